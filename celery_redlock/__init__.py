@@ -1,0 +1,51 @@
+"""Mutual exclusion for Celery tasks, on a Redlock that lives exactly as long as the task."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._base.errors import (
+    ConfigurationError,
+    DuplicateTask,
+    LockLost,
+    LockTimeout,
+    LockUnavailable,
+    RedlockError,
+)
+
+if TYPE_CHECKING:
+    from ._celery.body import current_lease
+    from ._celery.task import LockedTask, SingletonTask
+    from ._lease.lease import Lease
+    from ._redlock import Redlock
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigurationError",
+    "DuplicateTask",
+    "Lease",
+    "LockLost",
+    "LockTimeout",
+    "LockUnavailable",
+    "LockedTask",
+    "Redlock",
+    "RedlockError",
+    "SingletonTask",
+    "current_lease",
+]
+
+# Imported on first use, so that the lock alone and the watchdog process never load Celery.
+_HOMES = {
+    "Lease": "._lease.lease",
+    "LockedTask": "._celery.task",
+    "Redlock": "._redlock",
+    "SingletonTask": "._celery.task",
+    "current_lease": "._celery.body",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(_HOMES[name], __name__), name)
+        return value

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, parsing of settings, time and threads."""

@@ -1,0 +1,50 @@
+"""Background threads, with and without gevent's or eventlet's patches."""
+
+import _thread
+import importlib
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+log = logging.getLogger("celery_redlock")
+
+
+def green_library() -> str | None:
+    """Name the library that has turned this process's threads into greenlets, if any."""
+    if (gevent := sys.modules.get("gevent.monkey")) and gevent.is_module_patched("threading"):
+        return "gevent"
+    if (eventlet := sys.modules.get("eventlet.patcher")) and eventlet.is_monkey_patched("thread"):
+        return "eventlet"
+    return None
+
+
+def native(module: str, name: str) -> Any:
+    """Return a standard-library function as it was before any patching."""
+    library = green_library()
+    if library == "gevent":
+        return sys.modules["gevent.monkey"].get_original(module, name)
+    if library == "eventlet":
+        return getattr(sys.modules["eventlet.patcher"].original(module), name)
+    return getattr(importlib.import_module(module), name)
+
+
+def spawn(function: Callable[..., object], *args: object) -> None:
+    """Run `function` in a daemon thread, or a greenlet where threads are patched.
+
+    Unlike `Thread.start` this never waits or yields, so it is safe under a mutex.
+    """
+    _thread.start_new_thread(function, args)
+
+
+def spawn_native(function: Callable[[], object]) -> None:
+    """Run `function` in a thread that no greenlet can starve. It must use no patched object."""
+    native("_thread", "start_new_thread")(function, ())
+
+
+def outlive(step: Callable[[], object]) -> None:
+    """Take one step of a background loop that must go on whatever happens."""
+    try:
+        step()
+    except Exception:
+        log.exception("A background step failed and will be tried again")

@@ -1,0 +1,1 @@
+"""Celery: the task classes, and their part in the producer and in the worker."""

@@ -1,0 +1,229 @@
+"""Deciding, before a body starts, whether it runs, waits or is dropped."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from celery import canvas, states
+from celery._state import get_current_worker_task
+
+from .._base.clock import now, wall
+from .._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
+from .._base.threads import log
+from .._lease.block import reenter
+from .._lease.lease import Lease
+from .._lease.locker import Target, caller, timeout_error
+from .._quorum.locking import Holder, Refusal
+from . import signals, ticket
+from .body import Run
+from .call import call_name, target_of
+from .ticket import Dropped, Repeated, Ticket, Waiting
+
+if TYPE_CHECKING:
+    from .task import LockedTask
+
+_RECHECK = 0.1
+_DAY = 86_400
+
+
+def admit_in_place(
+    task: "LockedTask", request: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Run:
+    """Wait in this thread. For eager calls, and direct ones, which have no `request`."""
+    options, locker = task._options, task._context.locker
+    task_id = request.id if request else None
+    outer, target = reenter(locker, caller(), target_of(task, args, kwargs))
+    if outer is not None and not target.names:
+        return Run(task, request, outer, fresh=False)
+    label, began = Holder.label(task.name, task_id), now()
+    droppable = options.drop and not (request and _is_linked(request)) and not _in_local_workflow()
+
+    def attempt(place: bytes) -> Lease | Refusal:
+        outcome = locker.attempt(target, label, place, options.max_hold)
+        if isinstance(outcome, Refusal):
+            if droppable and outcome.holder:
+                raise DuplicateTask(_note_drop(task, task_id, target, _held(target, outcome)))
+            _note_wait(task, task_id, target, outcome, now() - began)
+        return outcome
+
+    lease = locker.acquire(target, options.max_wait, attempt, _RECHECK if droppable else _DAY)
+    return Run(task, request, lease, fresh=True, waited=now() - began)
+
+
+class Admission:
+    """One attempt of a message in a worker. It never waits: the main process does that."""
+
+    def __init__(self, task: "LockedTask", request: Any, given: Ticket) -> None:
+        self._task, self._request, self._ticket = task, request, given
+        self._options, self._context, self._header = task._options, task._context, given.header
+        #: Set if another copy of the message may be about.
+        self._message = given.message if now() >= given.exposed_at else ""
+        self._waited = max(wall() - self._header.since, 0) if self._header.since else 0.0
+
+    def admit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
+        """Return the run, or raise what ends this attempt."""
+        task, request = self._task, self._request
+        try:
+            call = ""
+            if self._options.unique == "until_done":
+                call = self._header.call or call_name(task, args, kwargs)
+            self._target = target_of(task, args, kwargs, call, self._message)
+        except ConfigurationError:
+            with suppress(RedlockError):
+                self._end_claim(wait=True)
+            raise
+        try:
+            lease = self._acquire()
+        except LockUnavailable as outage:
+            self._wait(Refusal(outage=outage))
+        run = Run(task, request, lease, fresh=True, message=self._message, waited=self._waited)
+        ticket.announce_start(self._ticket.serial)
+        return run
+
+    def _acquire(self) -> Lease:
+        options, request = self._options, self._request
+        if options.debounce and self._header.stamp:
+            self._yield_to_later_call()
+        label = Holder.label(self._task.name, request.id, request.hostname)
+        outcome = self._context.locker.attempt(
+            self._target, label, self._ticket.place, options.max_hold
+        )
+        if isinstance(outcome, Refusal):
+            self._refused(outcome)
+        try:
+            if self._progress() == "done":
+                self._repeated()
+            if self._task._singleton and self._header.call:
+                self._yield_to_later_run()
+            # From here on an "until_start" call must not collapse into this run: it would be
+            # missed. An "until_done" claim is now carried by the lease.
+            self._end_claim(wait=options.unique == "until_start")
+        except BaseException:
+            outcome.release()
+            raise
+        return outcome
+
+    def _refused(self, refusal: Refusal) -> NoReturn:
+        request, holder, limit = self._request, refusal.holder, self._options.max_wait
+        # A retry, a copy, and a task that its holder queued all meet a holder that is no rival.
+        if self._droppable and holder and holder.task_id not in _own_ids(request):
+            self._drop(_held(self._target, refusal))
+        if limit is not None and self._waited >= limit:
+            with suppress(LockUnavailable):
+                self._settle()
+            raise timeout_error(self._target, limit, holder) from refusal.outage
+        self._wait(refusal)
+
+    def _wait(self, refusal: Refusal) -> NoReturn:
+        _note_wait(self._task, self._request.id, self._target, refusal, self._waited)
+        outage, recheck = str(refusal.outage or ""), self._droppable and not refusal.holder
+        raise Waiting(self._target, refusal.key_index, outage, refusal.guarded_for, recheck)
+
+    @property
+    def _droppable(self) -> bool:
+        request, member = self._request, self._header.member
+        # Without our header, a chord's body looks like any task that another has sent.
+        if member or (member is None and request.parent_id) or _is_linked(request):
+            return False
+        return self._options.drop and not request.retries and not request.replaced_task_nesting
+
+    def _yield_to_later_call(self) -> None:
+        marks = self._context.marks.read(self._context.key("latest", self._header.call)).marks
+        if marks and marks[0][0] > self._header.stamp:
+            self._drop(f"superseded by the later call {marks[0][1]}")
+
+    def _yield_to_later_run(self) -> None:
+        context, header = self._context, self._header
+        key = context.key("began", header.call)
+        age = 0.0
+        if header.stamp:
+            reading = context.marks.read(key)
+            later = [id_ for at, id_ in reading.marks if at > header.stamp and id_ != header.task_id]
+            if len(later) >= context.locker.quorum.majority:
+                self._drop(f"superseded by {later[0]}, which began after it was sent", holding=True)
+            age = max(reading.fresh_stamp - header.stamp, 0) / 1e6
+        # The older this call, the longer the backlog behind it.
+        context.marks.write(key, header.task_id, context.unique_ttl + min(age, _DAY))
+
+    def _drop(self, reason: str, *, holding: bool = False) -> NoReturn:
+        task, request = self._task, self._request
+        self._settle(holding=holding)
+        error = DuplicateTask(_note_drop(task, request.id, self._target, reason))
+        ignored = task.ignore_result or request.ignore_result
+        store = not ignored or task.store_errors_even_if_ignored
+        task.backend.mark_as_failure(request.id, error, request=request, store_result=store)
+        if self._message:
+            self._context.mark_done(self._message)
+        raise Dropped(str(error))
+
+    def _settle(self, *, holding: bool = False) -> None:
+        """Prepare to store a result without running. A copy must leave the original's alone."""
+        progress = "" if holding else self._progress()
+        if progress == "done":
+            self._repeated()
+        if progress == "running":
+            self._wait(Refusal())
+        self._end_claim(wait=True)
+
+    def _progress(self) -> str:
+        if not self._message or self._header.ambiguous:
+            return ""
+        return self._context.progress(self._message)
+
+    def _repeated(self) -> NoReturn:
+        log.info("Task %s[%s] has run already; skipping this copy", self._task.name, self._request.id)
+        raise Repeated
+
+    def _end_claim(self, *, wait: bool) -> None:
+        if self._options.unique and self._header.call:
+            self._context.claims.end(self._header.claim, wait=wait)
+
+
+def record_start(task: "LockedTask", request: Any, pid: int) -> None:
+    """Store STARTED as `track_started` does, but only for an attempt that has the lock."""
+    if task._tracks_started and not (task.ignore_result or request.ignore_result):
+        meta = {"pid": pid, "hostname": request.hostname}
+        task.backend.store_result(request.id, meta, states.STARTED, request=request)
+
+
+def _own_ids(request: Any) -> set[str]:
+    return {request.id, request.parent_id} - {None}
+
+
+def _is_linked(request: Any) -> bool:
+    # The last task of a chain has an empty chain; any other task has none.
+    return request.chain is not None or bool(request.chord or request.callbacks or request.errbacks)
+
+
+def _in_local_workflow() -> bool:
+    """Say whether this call is one of a chunk, or a step of an eager chain or chord."""
+    if (outer := get_current_worker_task()) and outer.name in ("celery.map", "celery.starmap"):
+        return True
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals is vars(canvas):
+            if isinstance(frame.f_locals.get("self"), canvas._chain | canvas._chord):
+                return True
+    return False
+
+
+def _held(target: Target, refusal: Refusal) -> str:
+    cooling = target.linger and refusal.key_index == len(target.keys) - 1
+    return f"the lock on {target} is {'cooling down after' if cooling else 'held by'} {refusal.holder}"
+
+
+def _note_drop(task: "LockedTask", task_id: str | None, target: Target, reason: str) -> str:
+    text = f"{task.name}[{task_id}] was dropped: {reason}"
+    log.info("%s", text, extra=signals.facts("dropped", task, task_id, target.names))
+    signals.send(signals.lock_dropped, task, task_id, target.names, reason=text)
+    return text
+
+
+def _note_wait(
+    task: "LockedTask", task_id: str | None, target: Target, refusal: Refusal, waited: float
+) -> None:
+    extra = signals.facts("waiting", task, task_id, target.names)
+    log.debug("Task %s[%s] waits for %s", task.name, task_id, target, extra=extra)
+    holder = refusal.holder
+    signals.send(signals.lock_waiting, task, task_id, target.names, holder=holder, waited=waited)

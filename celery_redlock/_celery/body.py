@@ -1,0 +1,153 @@
+"""A run: the time for which one call holds its lock, with the body in the middle."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from celery.exceptions import Ignore, Retry, TaskPredicate
+
+from .._base.clock import now
+from .._base.errors import LockLost, RedlockError
+from .._base.threads import log
+from .._lease import block, sentry
+from .._lease.alarm import Alarm
+from .._lease.lease import Lease, opened
+from .._lease.locker import caller
+from . import signals
+
+if TYPE_CHECKING:
+    from .task import LockedTask
+
+current_run: "ContextVar[Run | None]" = ContextVar("current_run", default=None)
+
+
+def current_lease() -> Lease:
+    """Return the lease of the locked task that is running.
+
+    Raises:
+        RedlockError: No locked task is running in this thread, greenlet or asyncio task.
+    """
+    run = current_run.get()
+    if run is None:
+        raise RedlockError("current_lease() works only inside a task with base=LockedTask")
+    return run.lease
+
+
+class Run:
+    """Begins when the lease is granted, and ends when the task's hooks are done."""
+
+    def __init__(
+        self,
+        task: "LockedTask",
+        request: Any,
+        lease: Lease,
+        *,
+        fresh: bool,
+        message: str = "",
+        waited: float = 0.0,
+    ) -> None:
+        """Begin. Without `fresh` the lease is an enclosing run's; `message` gets a done mark."""
+        self.task, self.request, self.lease = task, request, lease
+        self.task_id: str | None = request.id if request else None
+        self.body_started = self.body_ended = self._finished = self._reported = False
+        self._fresh, self._message = fresh, message
+        self._pid, self._caller, self._outer = os.getpid(), caller(), current_run.get()
+        self._began = now()
+        current_run.set(self)
+        if fresh:
+            block.remember(task._context.locker, self._caller, lease)
+            signals.send(signals.lock_acquired, task, self.task_id, lease.keys, waited=waited)
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        """Surround the body: interrupt it if the lease is lost, and end the leases it opens."""
+        self.body_started = True
+        interrupt = self.task._options.interrupt
+        alarm = Alarm(self.lease) if interrupt and self._fresh else None
+        leases: dict[Lease, None] = {}
+        outer_leases = opened.get()
+        opened.set(leases)
+        error: BaseException | None = None
+        try:
+            try:
+                if alarm:
+                    alarm.arm()
+                elif self._fresh:
+                    sentry.ordinary.watch(self.lease, self._report_loss)
+                if not (interrupt and self.lease.lost):
+                    yield
+            finally:
+                if alarm:
+                    alarm.disarm()
+        except BaseException as caught:  # noqa: BLE001  # raised again below
+            error = caught
+        if alarm and error:
+            alarm.disarm()  # it may have gone off inside the first call
+        self.body_ended = True
+        opened.set(outer_leases)
+        sentry.ordinary.forget(self._report_loss)
+        for lease in list(leases):
+            lease.release()
+        try:
+            self._conclude(error)
+        except BaseException as outcome:
+            if not self._will_autoretry(outcome):
+                self.finish()
+            raise
+        self.finish()
+
+    def finish(self) -> None:
+        """Stop counting as a running holder. Celery stores the result before `after_return`."""
+        if self._fresh and not self._finished and self.request and self.task._options.rivalled:
+            self._finished = True
+            self.lease._finish()
+
+    def end(self, *, done: bool) -> None:
+        """Release. `done` says that the message has had its run, and no copy should."""
+        if self._pid != os.getpid():  # a fork of the body that unwinds through Celery
+            return
+        current_run.set(self._outer)
+        if not self._fresh:
+            return
+        context = self.task._context
+        if done and self._message:
+            context.mark_done(self._message)
+        block.forget(context.locker, self._caller, self.lease)
+        # Nothing marks a direct call as finishing, so its caller must see the release done.
+        self.lease._end(wait=self.request is None and self.task._options.rivalled)
+        held = now() - self._began
+        signals.send(signals.lock_released, self.task, self.task_id, self.lease.keys, held=held)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if self.lease.lost:
+            self._report_loss()
+            # A body that swallowed the loss, or turned it into another error, still fails
+            # with it. One that has already published its retry or replacement stands by that.
+            ordinary = isinstance(error, Exception | None) and not isinstance(error, TaskPredicate)
+            explained = isinstance(error, LockLost) and error.args
+            if self.task._options.interrupt and ordinary and not explained:
+                try:
+                    self.lease.check()
+                except LockLost as lost:
+                    raise lost from error
+        if error is not None:
+            raise error
+
+    def _report_loss(self) -> None:
+        if self._fresh and not self._reported:
+            self._reported = True
+            log.warning(
+                "Task %s[%s] lost its lock on %s",
+                *(self.task.name, self.task_id, self.lease.target),
+                extra=signals.facts("lost", self.task, self.task_id, self.lease.keys),
+            )
+            held = now() - self._began
+            signals.send(signals.lock_lost, self.task, self.task_id, self.lease.keys, held=held)
+
+    def _will_autoretry(self, error: BaseException) -> bool:
+        # Then `retry` finishes the run, once the next attempt has taken over the claim.
+        never = (Ignore, Retry, *getattr(self.task, "dont_autoretry_for", ()))
+        wanted = tuple(getattr(self.task, "autoretry_for", ()))
+        return isinstance(error, wanted) and not isinstance(error, never)

@@ -1,0 +1,1 @@
+"""From a task's options and a call's arguments to keys."""

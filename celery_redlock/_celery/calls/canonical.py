@@ -1,0 +1,95 @@
+"""One spelling for each value.
+
+Two values are the same if a task would receive the same thing for both through Celery's JSON.
+The result is part of the stored format: a change here changes users' keys.
+"""
+
+import dataclasses
+import datetime
+import enum
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from kombu.utils.json import JSONEncoder
+
+_KOMBU = JSONEncoder()
+# The encoder sorts keys before it turns them into strings: 2 before 10, but "10" before "2".
+# If one key of a sortable dict is no string then none is, so the first key tells.
+_CONVERTED_KEY = re.compile(r'\{"(?:[-\d]|true"|false"|NaN"|Infinity")')
+
+
+class Spelling:
+    """Writes values as JSON. With `pickled`, also any object that pickle could carry."""
+
+    def __init__(self, *, pickled: bool) -> None:
+        self._pickled = pickled
+        self._encode = json.JSONEncoder(
+            sort_keys=True, separators=(",", ":"), check_circular=False, default=self._reduce
+        ).encode
+
+    def __call__(self, value: Any) -> str:
+        """Raise TypeError for a value that has no stable spelling."""
+        if type(value) is int:
+            return str(value)
+        with suppress(TypeError):
+            text = self._encode(value)
+            if type(value) is str or not _CONVERTED_KEY.search(text):
+                return text
+        return self._encode(self.plain(value))
+
+    def plain(self, value: Any) -> Any:
+        """Make containers and enums what JSON would make of them, with keys in order."""
+        if isinstance(value, dict):
+            pairs = {self._key(key): self.plain(item) for key, item in value.items()}
+            return dict(sorted(pairs.items(), key=lambda pair: pair[0]))
+        if isinstance(value, list | tuple):
+            return [self.plain(item) for item in value]
+        if isinstance(value, enum.Enum) and isinstance(value, str | int | float):
+            return value.value
+        return value
+
+    def _key(self, key: Any) -> str:
+        return str(self.plain(key)) if isinstance(key, str) else self(key)
+
+    def _reduce(self, value: Any) -> Any:
+        with suppress(TypeError):
+            return self.plain(_KOMBU.default(value))
+        if hasattr(value, "model_dump"):
+            return self.plain(_dump(value))
+        if isinstance(value, set | frozenset):
+            return _tagged("set", sorted(map(self, value)))
+        if isinstance(value, Mapping):
+            return self.plain(dict(value))
+        if hasattr(value, "__qualname__") and self._pickled:
+            return _tagged("global", f"{value.__module__}.{value.__qualname__}")
+        kind = f"{type(value).__module__}.{type(value).__qualname__}"
+        if isinstance(value, enum.Enum):
+            return _tagged(kind, self.plain(value.value))
+        if isinstance(value, datetime.timedelta):
+            return _tagged(kind, [value.days, value.seconds, value.microseconds])
+        if dataclasses.is_dataclass(value):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return _tagged(kind, self.plain(fields))
+        if not self._pickled:
+            raise TypeError(f"a value of type {type(value).__name__} has no stable spelling")
+        _, args, state, items, pairs, *_ = *value.__reduce_ex__(2), None, None, None
+        return _tagged(kind, self.plain([args, state, list(items or ()), dict(pairs or ())]))
+
+
+def _tagged(kind: str, value: Any) -> dict[str, Any]:
+    return {"__type__": kind, "__value__": value}
+
+
+def _dump(model: Any) -> Any:
+    with suppress(ValueError):
+        dumped = model.model_dump(mode="json")
+        if model.model_validate(dumped) == model:
+            return dumped
+    # The dump hides something, such as a secret, in which two calls may differ.
+    return {
+        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
+        for name, value in model
+    }

@@ -1,0 +1,207 @@
+"""The forms of `lock_key`, each compiled to a function from a call to a key."""
+
+import hashlib
+import inspect
+import re
+import string
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..._base.errors import ConfigurationError
+from ..._base.values import refuse_unknown
+from .canonical import Spelling
+from .parameters import Parameters
+
+Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+
+class Keys:
+    """Compiles the key options of one task."""
+
+    def __init__(self, task_name: str, parameters: Parameters, spell: Spelling) -> None:
+        self._task_name, self._parameters, self._spell = task_name, parameters, spell
+
+    def one(self, option: str, form: Any) -> Builder:
+        """Compile `lock_key` or `lock_unique_key`."""
+        return self._reporting(option, self._compile(option, form), _text)
+
+    def several(self, option: str, form: Any) -> Builder:
+        """Compile `lock_keys`: templates or callables, or one callable that returns keys."""
+        if callable(form):
+            return self._reporting(option, self._callable(option, form), _texts)
+        if isinstance(form, str):
+            form = [part for part in re.split(r",(?![^{]*\})", form) if part.strip()]
+        if not isinstance(form, list | tuple) or not form:
+            raise ConfigurationError(f"{option} must be a list of templates, or a callable")
+        for part in form:
+            if isinstance(part, str) and part.strip() in self._parameters.names:
+                raise ConfigurationError(
+                    f"{option} takes templates, not names: write 'prefix:{{{part.strip()}}}'"
+                )
+        builders = [self._compile(option, part) for part in form]
+        return self._reporting(option, lambda a, k: [build(a, k) for build in builders], _texts)
+
+    def _compile(self, option: str, form: Any) -> Builder:
+        if form is None:
+            return self._hashed(None)
+        if isinstance(form, str) and form.strip():
+            return self._template(option, form.strip())
+        if callable(form):
+            return self._callable(option, form)
+        if isinstance(form, list | tuple | set) and all(isinstance(name, str) for name in form):
+            names = {name.strip() for name in form}
+            self._refuse_strangers(option, names)
+            return self._hashed(names) if names else lambda _args, _kwargs: self._task_name
+        raise ConfigurationError(
+            f"{option} must be a template, a list of parameter names or a callable; got {form!r}"
+        )
+
+    def _reporting(self, option: str, build: Builder, clean: Callable[[Any], Any]) -> Builder:
+        def built(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            try:
+                return clean(build(args, kwargs))
+            except Exception as error:
+                # The text of users' errors can quote arguments, which Celery may be hiding.
+                told = f": {error}" if isinstance(error, _Unfit) else ""
+                raise ConfigurationError(
+                    f"Cannot build {option} for this call of {self._task_name}"
+                    f"{told or f': it raised {type(error).__name__}'}"
+                ) from (None if told else error)
+
+        return built
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, stable: bool) -> Any:
+        try:
+            return self._parameters.bind(args, kwargs, stable=stable)
+        except TypeError as error:
+            raise _Unfit(error) from None
+
+    def _hashed(self, names: set[str] | None) -> Builder:
+        parameters, spell = self._parameters, self._spell
+        # An argument at its default is left out. So a deploy that adds a parameter with a
+        # default keeps its keys, and old and new workers still exclude each other.
+        usual = {parameters.rest: "[]", parameters.extra: "{}"}
+        for name, default in parameters.defaults.items():
+            with suppress(TypeError, RecursionError):
+                usual[name] = spell(default)
+
+        def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+            given, digest = self._bind(args, kwargs, stable=True), hashlib.sha256()
+            if names is not None:
+                given = {**given.get(parameters.extra, {}), **given}
+            for name in sorted(given if names is None else names & given.keys()):
+                if given[name] is parameters.defaults.get(name, usual):
+                    continue
+                try:
+                    text = spell(given[name])
+                except (TypeError, RecursionError) as error:
+                    advice = "choose the parameters that make the key"
+                    raise _Unfit(f"in argument {name!r}, {error}; {advice}") from None
+                if text != usual.get(name):
+                    digest.update(f"{name}={text}\n".encode())
+            return f"{self._task_name}:{digest.hexdigest()[:32]}"
+
+        return build
+
+    def _template(self, option: str, template: str) -> Builder:
+        try:
+            fields = list(_fields(template))
+        except ValueError as error:
+            raise ConfigurationError(f"{option} {template!r} is no template: {error}") from None
+        if any(not field or field[0].isdigit() for field in fields):
+            raise ConfigurationError(f"{option} {template!r} must name its parameters")
+        self._refuse_strangers(option, {re.split(r"[.\[]", field)[0] for field in fields})
+        formatter = _Formatter(self._spell)
+
+        def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+            values = self._parameters.complete(self._bind(args, kwargs, stable=False))
+            if all(type(values.get(field)) in (str, int) for field in fields):
+                return template.format_map(values)
+            return formatter.vformat(template, (), values)
+
+        return build
+
+    def _callable(self, option: str, function: Callable[..., Any]) -> Builder:
+        parameters, wanted = self._parameters, inspect.signature(function)
+        kinds = {p.kind for p in wanted.parameters.values()}
+        named = [
+            p.name
+            for p in wanted.parameters.values()
+            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+            and (p.default is p.empty or p.name in parameters.names)
+        ]
+        by_name = set(named) <= set(parameters.names) and not kinds & {
+            inspect.Parameter.VAR_POSITIONAL,
+            inspect.Parameter.POSITIONAL_ONLY,
+        }
+
+        def arguments(values: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+            if not by_name:
+                given = {name: values[name] for name in parameters.names}
+                bound = inspect.BoundArguments(parameters.signature, given)  # type: ignore[arg-type]
+                return bound.args, bound.kwargs
+            gathers = inspect.Parameter.VAR_KEYWORD in kinds
+            chosen = values.keys() - {parameters.extra} if gathers else named
+            return (), {name: values[name] for name in chosen}
+
+        def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            args, kwargs = arguments(parameters.complete(self._bind(args, kwargs, stable=False)))
+            return function(*args, **kwargs)
+
+        if not (parameters.rest or parameters.extra):
+            args, kwargs = arguments(dict.fromkeys(parameters.names))
+            try:
+                wanted.bind(*args, **kwargs)
+            except TypeError as error:
+                raise ConfigurationError(
+                    f"{option} must take the task's arguments {parameters.signature}: {error}"
+                ) from None
+        return build
+
+    def _refuse_strangers(self, option: str, names: set[str]) -> None:
+        if self._parameters.extra is None:
+            refuse_unknown(f"parameter in {option}", sorted(names), self._parameters.names)
+
+
+class _Unfit(Exception):  # noqa: N818
+    """A reason why a key cannot be built that quotes no argument."""
+
+
+class _Formatter(string.Formatter):
+    """`str.format`, with each field as it would be after a trip through the broker."""
+
+    def __init__(self, spell: Spelling) -> None:
+        self._plain = spell.plain
+
+    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            value, used = super().get_field(field_name, args, kwargs)
+        except (LookupError, AttributeError, TypeError):
+            raise _Unfit(f"the arguments have no {{{field_name}}}") from None
+        kind = type(value)
+        if kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__:
+            raise _Unfit(f"{{{field_name}}} is a {kind.__name__}, which prints as its address")
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=str)
+        return self._plain(value), used
+
+
+def _fields(template: str) -> Iterator[str]:
+    for _, field, spec, _ in string.Formatter().parse(template):
+        if field is not None:
+            yield field
+            yield from _fields(spec or "")
+
+
+def _text(key: Any) -> str:
+    if not isinstance(key, str | int | uuid.UUID) or isinstance(key, bool):
+        raise _Unfit(f"a key must be a string, not {type(key).__name__}")
+    return format(key)
+
+
+def _texts(keys: Any) -> list[str]:
+    if not isinstance(keys, list | tuple | set | frozenset | Iterator):
+        raise _Unfit(f"it must give a list of keys, not {type(keys).__name__}")
+    return [_text(key) for key in keys]

@@ -1,0 +1,105 @@
+"""A task's `lock_*` options, checked and compiled."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..._base.errors import ConfigurationError
+from ..._base.values import choice, count, refuse_unknown, seconds
+from ..._lease.locker import MOST_HOLDERS
+from .canonical import Spelling
+from .keys import Builder, Keys
+from .parameters import Parameters
+
+NAMES = [
+    f"lock_{name}"
+    for name in (
+        *("key", "keys", "conflict", "max_wait", "max_hold", "limit"),
+        *("unique", "unique_key", "debounce", "cooldown", "lost"),
+    )
+]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Clean options. Durations are seconds."""
+
+    #: From a call to its lock key, or its list of keys.
+    key: Builder
+    #: From a call to what makes it equal to another.
+    unique_key: Builder
+    drop: bool
+    max_wait: float | None
+    max_hold: float | None
+    limit: int
+    unique: str | None
+    debounce: float | None
+    cooldown: float | None
+    interrupt: bool
+    #: Whether some call could be dropped or collapsed in favour of a run of this task.
+    rivalled: bool
+
+    @classmethod
+    def of(cls, task_class: Any, task: object = None, *, pickled: bool = False) -> "Options":
+        """Read a task class's options. `task` is what methods among them are bound to."""
+        name = task_class.name or task_class.__name__
+        try:
+            return cls._read(task_class, name, task, Spelling(pickled=pickled))
+        except ConfigurationError as error:
+            raise ConfigurationError(f"Task {name}: {error}") from None
+
+    @classmethod
+    def _read(cls, task_class: Any, name: str, task: object, spell: Spelling) -> "Options":
+        given = {
+            option: inspect.getattr_static(task_class, option)
+            for option in dir(task_class)
+            if option.startswith("lock_")
+        }
+        refuse_unknown("option", (o for o, value in given.items() if not _is_method(value)), NAMES)
+        for option, value in given.items():
+            if isinstance(value, staticmethod | classmethod) or _is_method(value):
+                given[option] = value.__get__(task or task_class, task_class)
+
+        def optional(option: str, read: Callable[..., Any], **terms: Any) -> Any:
+            return None if given[option] is None else read(option, given[option], **terms)
+
+        keys = Keys(name, Parameters(task_class), spell)
+        one, several = given["lock_key"], given["lock_keys"]
+        drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
+        unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
+        shared = several is not None or isinstance(one, str) or callable(one)
+        options = cls(
+            key=keys.one("lock_key", one) if several is None else keys.several("lock_keys", several),
+            unique_key=keys.one("lock_unique_key", given["lock_unique_key"]),
+            drop=drop,
+            max_wait=optional("lock_max_wait", seconds),
+            max_hold=optional("lock_max_hold", seconds, least=0.001),
+            limit=count("lock_limit", given["lock_limit"], most=MOST_HOLDERS),
+            unique=unique,
+            debounce=optional("lock_debounce", seconds, least=0.001),
+            cooldown=optional("lock_cooldown", seconds, least=0.001),
+            interrupt=choice("lock_lost", given["lock_lost"], ("interrupt", "continue"))
+            == "interrupt",
+            rivalled=shared or drop or unique == "until_done",
+        )
+        contradictions = {
+            "lock_key and lock_keys exclude each other": one is not None and several is not None,
+            "lock_cooldown needs one key, not lock_keys": options.cooldown and several is not None,
+            "lock_unique keeps the first of equal calls and lock_debounce the last: choose one": (
+                unique and options.debounce
+            ),
+            "lock_unique='until_start' promises one more run, which lock_conflict='drop' would "
+            "drop": unique == "until_start" and drop,
+            "lock_unique_key does nothing without lock_unique or lock_debounce": (
+                given["lock_unique_key"] is not None and not (unique or options.debounce)
+            ),
+        }
+        for message, holds in contradictions.items():
+            if holds:
+                raise ConfigurationError(message)
+        return options
+
+
+def _is_method(value: object) -> bool:
+    return inspect.isfunction(value) and list(inspect.signature(value).parameters)[:1] == ["self"]

@@ -1,0 +1,70 @@
+"""A task's parameters, and one call's arguments by name."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from inspect import Parameter
+from typing import Any
+
+
+class Parameters:
+    """Binds calls to a task's signature."""
+
+    def __init__(self, task_class: type) -> None:
+        run = inspect.getattr_static(task_class, "run")
+        function: Callable[..., Any] = getattr(run, "__func__", run)
+        listed = list(inspect.signature(function).parameters.values())
+        if not isinstance(run, staticmethod) and listed[0].kind is not Parameter.VAR_POSITIONAL:
+            del listed[0]
+        self.signature = inspect.Signature(listed)
+        self.names = [parameter.name for parameter in listed]
+        self.defaults = {p.name: p.default for p in listed if p.default is not Parameter.empty}
+        self.rest = next((p.name for p in listed if p.kind is Parameter.VAR_POSITIONAL), None)
+        self.extra = next((p.name for p in listed if p.kind is Parameter.VAR_KEYWORD), None)
+        self._simple = all(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in listed)
+        self._models = _models(function)
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, stable: bool
+    ) -> dict[str, Any]:
+        """Return the arguments that were given, as the body will see them. Raises TypeError.
+
+        With `stable`, a dict stays one if its model would fill in a random or current value.
+        """
+        if self._simple and not kwargs and len(args) == len(self.names):
+            given = dict(zip(self.names, args, strict=True))
+        else:
+            given = self.signature.bind(*args, **kwargs).arguments
+        for name, model in self._models.items():
+            if isinstance(value := given.get(name), dict):
+                with suppress(ValueError):  # the body's own validation will report it
+                    instance = model.model_validate(value)
+                    if not stable or instance == model.model_validate(value):
+                        given[name] = instance
+        return given
+
+    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Add defaults, and let the keywords that `**kwargs` gathers be named directly."""
+        values = {**self.defaults, **given}
+        if self.rest:
+            values.setdefault(self.rest, ())
+        if self.extra:
+            values = {**values.setdefault(self.extra, {}), **values}
+        return values
+
+
+def _models(function: Callable[..., Any]) -> dict[str, Any]:
+    """Find the parameters that Celery's `pydantic=True` turns into models."""
+    code = getattr(function, "__code__", None)
+    if code is None or "task_signature" not in code.co_freevars:
+        return {}
+    hints = getattr(function, "__annotations__", {})
+    with suppress(NameError, TypeError):
+        hints = typing.get_type_hints(function)
+    return {
+        name: option
+        for name, hint in hints.items()
+        for option in (typing.get_args(hint) if type(None) in typing.get_args(hint) else [hint])
+        if hasattr(option, "model_validate")
+    }

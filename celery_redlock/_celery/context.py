@@ -1,0 +1,44 @@
+"""One app's view of the lock nodes, with the keys that its tasks keep there."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+from .._quorum.claims import Claims
+from .._quorum.marks import Marks
+from .config import locker_for, unique_ttl
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+_DEFAULT_VISIBILITY_TIMEOUT = 3600
+
+
+class Context:
+    """Made at first use, after the app's settings are complete."""
+
+    _all: "weakref.WeakKeyDictionary[Celery, Context]" = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, app: "Celery") -> "Context":
+        """Return the app's context."""
+        return cls._all.get(app) or cls._all.setdefault(app, cls(app))
+
+    def __init__(self, app: "Celery") -> None:
+        self.locker = locker_for(app)
+        self.key = self.locker.quorum.key
+        self.claims = Claims(self.locker.quorum)
+        self.marks = Marks(self.locker.quorum)
+        self.unique_ttl = unique_ttl(app)
+        transport = app.conf.broker_transport_options or {}
+        self.visibility_timeout = float(
+            transport.get("visibility_timeout") or _DEFAULT_VISIBILITY_TIMEOUT
+        )
+
+    def mark_done(self, message: str) -> None:
+        """Record that a message has run, for as long as a copy of it could still come."""
+        self.marks.write(self.key("done", message), "", self.visibility_timeout + self.unique_ttl)
+
+    def progress(self, message: str) -> str:
+        """Say whether some copy of a message is "done" or "running", or else ""."""
+        reading = self.marks.read(self.key("done", message), self.key("message", message))
+        return "done" if reading.marks else "running" if reading.held else ""

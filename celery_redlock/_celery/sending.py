@@ -1,0 +1,155 @@
+"""Publishing a call: its header, its claim, and collapsing it into an equal one."""
+
+import datetime
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from .._base.clock import wall
+from .._base.errors import ConfigurationError, RedlockError
+from .._base.threads import log
+from .._quorum.claims import PATIENCE, Claim, Rival
+from .._quorum.locking import dice
+from . import signals
+from .body import current_run
+from .call import call_name
+from .header import Header
+
+if TYPE_CHECKING:
+    from .task import LockedTask
+
+_WORKFLOW_OPTIONS = ("link", "link_error", "chord", "parent_id")
+
+
+class Sending:
+    """One `apply_async`. `publish` is Celery's, and takes the options."""
+
+    def __init__(
+        self,
+        task: "LockedTask",
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: dict[str, Any],
+        publish: Callable[..., Any],
+    ) -> None:
+        for name in options:
+            if name.startswith("lock_"):
+                raise ConfigurationError(f"{name} is an option of the task, not of one call")
+        self._task, self._args, self._kwargs = task, args, kwargs
+        self._options, self._publish = options, publish
+        given_id = options.get("task_id")
+        self._inherited = inherited = given_id and Header.read(options.get("headers"), given_id)
+        self._retry = bool(options.get("retries"))
+        tick = inherited if inherited and inherited.tick and not self._retry else None
+        # Celery freezes a workflow's tasks, which gives them `reply_to`. A bare group waits on
+        # no result, so its members may be dropped.
+        member = (
+            options.get("chain") is not None
+            or any(options.get(name) for name in _WORKFLOW_OPTIONS)
+            or ("reply_to" in options and not options.get("group_id"))
+        )
+        #: Whether nobody can be waiting for this call by its own id.
+        self._collapsible = not member and not self._retry and (not given_id or tick is not None)
+        self._header = Header(
+            str(given_id or uuid.UUID(int=dice.getrandbits(128), version=4)),
+            tick.nonce if tick else f"{dice.getrandbits(96):024x}",
+            member,
+        )
+
+    def send(self) -> Any:
+        """Publish unless an equal call is pending. Return an `AsyncResult` either way."""
+        task_options = self._task._options
+        if task_options.unique:
+            return self._send_unique()
+        if task_options.debounce and self._collapsible and not self._due():
+            return self._send_debounced(task_options.debounce)
+        return self._send(self._header)
+
+    def _send(self, header: Header, **more: Any) -> Any:
+        headers = header.added_to(self._options.get("headers"))
+        options = {**self._options, "task_id": header.task_id, "headers": headers, **more}
+        result = self._publish(self._args, self._kwargs, **options)
+        result.deduplicated = False
+        return result
+
+    def _send_unique(self) -> Any:
+        task, context = self._task, self._task._context
+        # A retry is the same call still, whatever arguments it goes on with.
+        same = self._retry and self._inherited and task._options.unique == "until_done"
+        call = (same and self._inherited.call) or call_name(task, self._args, self._kwargs)
+        header = self._header._replace(call=call)
+        if self._options.get("ignore_result") and not task.ignore_result:
+            return self._send(header)  # a caller that collapsed into it would never get a result
+        due = self._due()
+        outcome = self._claim(header.claim, 0 if self._retry else due)
+        if isinstance(outcome, Rival) and self._collapsible:
+            return self._collapse(outcome)
+        if not isinstance(outcome, int):
+            return self._send(header)
+        if self._collapsible and not due:
+            header = header._replace(stamp=outcome)
+        try:
+            result = self._send(header)
+        except BaseException:
+            context.claims.end(header.claim, wait=False)
+            raise
+        lasts = max(due - wall(), 0) + context.unique_ttl
+        if (expires := self._options.get("expires", task.expires)) is not None:
+            lasts = min(lasts, self._moment(expires) - wall())
+        context.claims.keep(header.claim, lasts)
+        return result
+
+    def _claim(self, claim: Claim, due: float) -> int | Rival | None:
+        claims, run = self._task._context.claims, current_run.get()
+        sender = (run and run.task_id) or "-"
+        outcome = claims.take(claim, due, sender, wait=self._collapsible)
+        if isinstance(outcome, Rival) and outcome.delegated_nonce:
+            if self._task.AsyncResult(outcome.task_id).ready():
+                return claims.take(claim, due, sender, outcome.delegated_nonce)
+        return outcome
+
+    def _collapse(self, rival: Rival) -> Any:
+        task = self._task
+        log.debug("Task %s[%s] is pending already", task.name, rival.task_id)
+        if signals.lock_dropped.receivers:
+            reason = f"{task.name} was not sent: the equal call {rival.task_id} is pending"
+            signals.send(signals.lock_dropped, task, None, (), reason=reason)
+        result = task.AsyncResult(rival.task_id)
+        result.ignored, result.deduplicated = task.ignore_result, True
+        return result
+
+    def _send_debounced(self, quiet: float) -> Any:
+        context = self._task._context
+        call = call_name(self._task, self._args, self._kwargs)
+        key, stamp = context.key("latest", call), 0
+        with suppress(RedlockError):
+            stamp = context.marks.read(key, timeout=PATIENCE).fresh_stamp
+        result = self._send(self._header._replace(call=call, stamp=stamp), countdown=quiet)
+        if stamp:  # only now: a call that never reached the broker supersedes nothing
+            context.marks.write(key, result.id, quiet + context.unique_ttl, stamp)
+        return result
+
+    def _due(self) -> float:
+        """Say when the call is to run, in seconds since 1970, or 0 for at once."""
+        when = self._options.get("countdown") or self._options.get("eta")
+        return max(self._moment(when), 0) if when else 0.0
+
+    def _moment(self, when: float | str | datetime.datetime) -> float:
+        if isinstance(when, str | datetime.datetime):
+            return float(maybe_make_aware(maybe_iso8601(when), self._task.app.timezone).timestamp())
+        return wall() + float(when)
+
+
+def delegate_claim(task: "LockedTask", request: Any) -> None:
+    """Keep equal calls out while the task that replaces this one is pending."""
+    header = Header.read(request.headers, request.id)
+    shares_results = not isinstance(task.backend, DisabledBackend | RPCBackend)
+    if header and header.call and shares_results and not request.ignore_result:
+        context = task._context
+        if isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int):
+            context.claims.keep(header.claim, context.unique_ttl, delegated=True)

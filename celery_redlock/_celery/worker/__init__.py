@@ -1,0 +1,1 @@
+"""The worker's main process. All use of Celery's worker internals is in this package."""

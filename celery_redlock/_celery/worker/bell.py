@@ -1,0 +1,32 @@
+"""A named pipe that wakes the worker's main loop, from its own threads and from the pool."""
+
+import os
+import posix  # `os` without the patches by which eventlet would make these calls wait
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+_NOTE = struct.Struct("Q")
+
+
+class Bell:
+    """Carries numbers. Each is written whole, so writers need no lock."""
+
+    def __init__(self, path: Path) -> None:
+        with suppress(FileExistsError):
+            os.mkfifo(path, 0o600)
+        # Open at both ends, so that it neither blocks here nor ever reads as closed.
+        self.fileno = posix.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+    def ring(self, number: int = 0) -> None:
+        """Never blocks. A full pipe wakes the reader anyway, and a task's end says it began."""
+        with suppress(BlockingIOError):
+            posix.write(self.fileno, _NOTE.pack(number))
+
+    def hear(self) -> list[int]:
+        """Return the numbers rung since the last call."""
+        try:
+            notes = posix.read(self.fileno, 65536)
+        except BlockingIOError:
+            return []
+        return [number for (number,) in _NOTE.iter_unpack(notes) if number]

@@ -1,0 +1,151 @@
+"""Where a worker's main process keeps track of locked tasks' messages.
+
+Pools, the room and the republisher all run in threads of their own. They `post` to the desk,
+and what they post runs one thing at a time, where Celery allows tasks to be dispatched.
+"""
+
+import os
+import select
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery.worker import state
+
+from ..._base.clock import now
+from ..._base.threads import outlive, spawn
+from ..._lease import supervisor
+from ..context import Context
+from ..ticket import Waiting
+from .bell import Bell
+from .delivery import Delivery
+from .parking import Parking
+from .prefetch import Prefetch
+
+_TICK = 0.05
+#: A connection may break this long before Celery notices, and swallow acknowledgements.
+_DOUBT = 30.0
+
+
+class Desk:
+    """One for each consumer. It outlives the consumer's broker connections."""
+
+    @classmethod
+    def of(cls, consumer: Any) -> "Desk":
+        """Return the consumer's desk."""
+        if "_redlock_desk" not in vars(consumer):
+            consumer._redlock_desk = cls(consumer)
+        desk: Desk = consumer._redlock_desk
+        return desk
+
+    def __init__(self, consumer: Any) -> None:
+        self.consumer = consumer
+        self.context = Context.of(consumer.app)
+        self.transport: str = consumer.conninfo.transport.driver_type
+        self.broadcasts = {
+            queue.exchange.name
+            for queue in consumer.app.amqp.queues.values()
+            if queue.exchange and queue.exchange.type == "fanout"
+        }
+        #: Stands for the current broker connection; None while there is none.
+        self.session: object = None
+        #: The requests whose bodies have not started, by serial. Celery may discard them.
+        self.pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.prefetch = Prefetch(consumer, self.transport)
+        self.parking = Parking(self)
+        self._bell = Bell(supervisor.make_folder() / "bell")
+        self._posted: deque[Callable[[], object]] = deque()
+        self._acknowledged: deque[tuple[float, str]] = deque(maxlen=256)
+        self._pid = os.getpid()
+        self._ticking = False
+        if consumer.hub is None:
+            spawn(self._serve)
+
+    def open(self) -> None:
+        """Begin a broker connection."""
+        self.session = object()
+        self.prefetch.reset()
+        if self.consumer.hub is not None:
+            self.consumer.hub.add_reader(self._bell.fileno, self._work)
+
+    def close(self) -> None:
+        """End a broker connection. Its unacknowledged messages go back to their queues."""
+        if self.session is None:
+            return
+        self.hear()
+        self.session = None
+        if self.consumer.hub is not None:
+            self.consumer.hub.remove(self._bell.fileno)
+        stopping = state.should_stop is not None or state.should_terminate is not None
+        while self._acknowledged:
+            moment, message = self._acknowledged.pop()
+            if now() - moment < (1.0 if stopping else _DOUBT):
+                self.context.mark_done(message)
+        self.parking.abandon(republish=self.transport != "amqp" and not stopping)
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Have `action` run at the desk. Safe from any thread."""
+        self._posted.append(action)
+        self._bell.ring()
+
+    def receive(self, delivery: Delivery) -> None:
+        """Take in a new message."""
+        if self.consumer.pool.is_green:
+            # This loop applies a new prefetch count only between messages, so it is raised
+            # before we know that the task will wait. A full green pool blocks the loop.
+            self.prefetch.widen(delivery)
+        try:
+            delivery.dispatch()
+        except BaseException:
+            self.prefetch.narrow(delivery)
+            raise
+
+    def started(self, serial: int) -> None:
+        """Hear that a body is about to start."""
+        if request := self.pending.get(serial):
+            request.start()
+
+    def hear(self) -> None:
+        """Read the children's reports."""
+        for serial in self._bell.hear():
+            self.started(serial)
+
+    def park(self, delivery: Delivery, waiting: Waiting) -> None:
+        """Keep a message whose task must wait."""
+        self.post(partial(self.parking.park, delivery, waiting))
+        if not self._ticking:
+            self._ticking = True
+            spawn(self._tick)
+
+    def dismiss(self, delivery: Delivery, *, ran: bool) -> None:
+        """Forget a message that will not wait any more."""
+        self.prefetch.narrow(delivery)
+        if delivery.waiter is not None:
+            self.parking.release(delivery, ran=ran)
+        if ran and not delivery.request.task.acks_late and delivery.exposed_at > now():
+            # The run will leave no mark. If its acknowledgement is in doubt, we leave one.
+            if delivery.session is self.session:
+                self._acknowledged.append((now(), delivery.name))
+            else:
+                self.context.mark_done(delivery.name)
+        delivery.forget()
+
+    def _work(self) -> None:
+        self.hear()
+        for _ in range(len(self._posted)):
+            outlive(self._posted.popleft())
+
+    def _serve(self) -> None:
+        while self._pid == os.getpid():
+            select.select([self._bell.fileno], [], [], 1.0)
+            self._work()
+
+    def _tick(self) -> None:
+        while self._pid == os.getpid():
+            # Looking costs time for each waiter, so many are looked at less often.
+            time.sleep(_TICK + len(self.parking) * 5e-5)
+            if len(self.parking) and not self._posted:
+                self.post(self.parking.review)

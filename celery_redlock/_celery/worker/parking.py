@@ -1,0 +1,216 @@
+"""Waiting tasks. Each is a message that the worker holds unacknowledged, outside the pool."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from celery.worker import state
+
+from ..._base.clock import now, wall
+from ..._base.threads import spawn
+from ..._lease.room import Room, Waiter
+from ..._quorum.locking import dice
+from ..ticket import Waiting
+from .delivery import Delivery
+from .republisher import Republisher
+
+if TYPE_CHECKING:
+    from .desk import Desk
+
+#: RabbitMQ's consumer timeout is 30 minutes by default, and should not be set below 5.
+_LONGEST_HOLD = 240.0
+#: After an outage a waiter stays out of the line for a moment, lest it be woken in a loop.
+_REST = 0.2
+
+
+class _Spot(NamedTuple):
+    delivery: Delivery
+    #: When to do what, unless its turn comes first. The earliest is last.
+    agenda: list[tuple[float, Callable[[Delivery], None]]]
+
+
+class Parking:
+    """All of it runs at the desk, except `release`, `abandon` and the wake-up."""
+
+    def __init__(self, desk: "Desk") -> None:
+        self._desk, self._consumer, self._context = desk, desk.consumer, desk.context
+        # A room of its own: it pauses keys when the pool is full, and bodies in that pool may
+        # be waiting for the same keys.
+        self._room = Room(desk.context.locker.quorum)
+        self._republisher = Republisher(desk.consumer)
+        #: By the name of the message.
+        self._spots: dict[str, _Spot] = {}
+        #: The serials of the waiters that are woken and not yet handed to the pool.
+        self._woken: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._spots)
+
+    def park(self, delivery: Delivery, waiting: Waiting) -> None:
+        """Keep a message until its turn, or until something else is due for it."""
+        if not delivery.header.since:
+            delivery.header = delivery.header._replace(since=wall())
+        delivery.exposed_at = 0.0
+        waiter = delivery.waiter
+        if waiter is None or waiter.target != waiting.target:
+            self.release(delivery, ran=False)
+            waiter = Waiter(waiting.target, delivery.header.since, partial(self._wake, delivery))
+            delivery.waiter, delivery.place = waiter, self._room.place(waiter)
+        if delivery.session is not self._desk.session:
+            self._orphan(delivery, republish=self._desk.transport != "amqp")
+        elif not (self._is_second_copy(delivery) or delivery.request.revoked()):
+            agenda = self._plan(delivery, waiting)
+            self._spots[delivery.name] = _Spot(delivery, agenda)
+            if waiting.outage:
+                self._context.locker.report(waiting.outage, waiting.guarded_for)
+                self._room.leave(waiter)
+            else:
+                self._room.enter(waiter, waiting.key_index)
+            self._room.resume(waiter)
+            self._attend(self._spots[delivery.name], now())
+
+    def review(self) -> None:
+        """Do what has come due."""
+        moment = now()
+        for spot in [spot for spot in self._spots.copy().values() if spot.agenda[-1][0] <= moment]:
+            self._attend(spot, moment)
+        if self._desk.session is not None:
+            self._desk.prefetch.repair()
+
+    def discard_revoked(self) -> None:
+        """Let Celery end the waiters that have been revoked."""
+        for spot in list(self._spots.values()):
+            spot.delivery.request.revoked()
+
+    def release(self, delivery: Delivery, *, ran: bool) -> None:
+        """Let go of a waiter. One that `ran` has used its turn; any other passes it on."""
+        self._vacate(delivery)
+        if (waiter := delivery.waiter) is not None:
+            delivery.waiter = None
+            if not ran:
+                self._room.leave(waiter)
+            self._room.resume(waiter)
+
+    def abandon(self, *, republish: bool) -> None:
+        """Let go of every waiter, because their broker connection is gone."""
+        for spot in list(self._spots.values()):
+            self._orphan(spot.delivery, republish=republish)
+        self._room.resume_all()
+
+    def _plan(
+        self, delivery: Delivery, waiting: Waiting
+    ) -> list[tuple[float, Callable[[Delivery], None]]]:
+        moment, request, header = now(), delivery.request, delivery.header
+        waited = max(wall() - header.since, 0)
+        back_off = min(0.05 + waited / 4, 1.0) * dice.uniform(0.5, 1)
+        agenda: list[tuple[float, Callable[[Delivery], None]]] = []
+        if delivery.broadcast:  # published again, it would reach every worker again
+            self._desk.prefetch.widen(delivery)
+            leave_at = math.inf
+        elif delivery.crowded_out >= 3 or not self._desk.prefetch.widen(delivery):  # noqa: PLR2004
+            # Timed from its last publish, and queues are in order: so whatever is queued behind
+            # any number of such waiters is held up by one back-off at most.
+            leave_at = moment + min(header.rotated + back_off - wall(), back_off)
+        else:
+            hold = min(self._context.visibility_timeout / 2, _LONGEST_HOLD)
+            leave_at = delivery.received_at + hold * dice.uniform(0.8, 1)
+        agenda.append((leave_at, self._rotate))
+        if waiting.outage:
+            agenda.append((moment + _REST, lambda d: self._room.enter(d.waiter, 0)))  # type: ignore[arg-type]
+        if waiting.droppable:  # a holder may yet show, and no turn would tell us
+            agenda.append((moment + back_off, self._attempt))
+        if (limit := request.task._options.max_wait) is not None:
+            # Past its limit and back here, it is a copy that waits for its original.
+            agenda.append((moment + (limit - waited if waited < limit else 1.0), self._attempt))
+        if request.expires:
+            agenda.append((moment + request.expires.timestamp() - wall() + 0.01, self._attempt))
+        if header.call and request.task._options.unique:
+            agenda.append((moment, self._keep_claim))
+        return sorted(agenda, key=lambda item: -item[0])
+
+    def _attend(self, spot: _Spot, moment: float) -> None:
+        while self._spots.get(spot.delivery.name) is spot and spot.agenda[-1][0] <= moment:
+            spot.agenda.pop()[1](spot.delivery)
+
+    def _keep_claim(self, delivery: Delivery) -> None:
+        # Short and often, so that the claim ends with this worker.
+        lasts = self._context.locker.settings.ttl
+        self._context.claims.keep(delivery.header.claim, lasts)
+        if spot := self._spots.get(delivery.name):
+            spot.agenda.append((now() + lasts / 3, self._keep_claim))
+            spot.agenda.sort(key=lambda item: -item[0])
+
+    def _wake(self, delivery: Delivery) -> bool:
+        """Say, from the room's thread, whether the waiter can use its turn at once."""
+        pool, name = self._consumer.pool, delivery.message.headers.get("task")
+        slots = pool.limit if pool.is_green else pool.num_processes
+        free = len(state.reserved_requests) + len(self._woken) < slots
+        bucket = self._consumer.task_buckets.get(name)
+        ready = free and not (bucket and bucket.expected_time(1))
+        # One that is not ready still queues for the pool, and takes its chance when it gets there.
+        delivery.crowded_out += not free
+        self._woken.add(delivery.serial)
+        self._desk.post(partial(self._attempt, delivery))
+        return ready
+
+    def _attempt(self, delivery: Delivery) -> None:
+        def dispatch() -> None:
+            try:
+                delivery.dispatch()
+            finally:
+                self._woken.discard(delivery.serial)
+
+        if not self._vacate(delivery):
+            self._woken.discard(delivery.serial)
+        elif self._consumer.pool.is_green:  # a full green pool blocks its caller
+            spawn(dispatch)
+        else:
+            dispatch()
+
+    def _vacate(self, delivery: Delivery) -> bool:
+        spot = self._spots.get(delivery.name)
+        if spot is None or spot.delivery is not delivery:
+            return False
+        self._spots.pop(delivery.name, None)
+        if delivery.waiter is not None:
+            self._room.step_out(delivery.waiter)
+        return True
+
+    def _rotate(self, delivery: Delivery) -> None:
+        """Publish the message again, and only then acknowledge this one."""
+        self.release(delivery, ran=False)
+        self._republish(delivery, partial(self._desk.post, partial(self._retire, delivery)))
+
+    def _orphan(self, delivery: Delivery, *, republish: bool) -> None:
+        # RabbitMQ redelivers at once. Redis takes a visibility timeout, if it kept its data.
+        self.release(delivery, ran=False)
+        if republish and not delivery.broadcast:
+            self._republish(delivery, lambda: None)
+
+    def _republish(self, delivery: Delivery, then: Callable[[], object]) -> None:
+        header = delivery.header._replace(rotated=wall())
+        if header.call and delivery.request.task._options.unique:
+            self._context.claims.keep(header.claim, self._context.unique_ttl)
+        self._republisher.send(delivery.message, header, then)
+
+    def _retire(self, delivery: Delivery) -> None:
+        self._desk.prefetch.narrow(delivery)
+        if delivery.session is self._desk.session:
+            delivery.request.acknowledge()
+        delivery.forget()
+
+    def _is_second_copy(self, delivery: Delivery) -> bool:
+        """Let go of a copy of a message that waits here already."""
+        spot = self._spots.get(delivery.name)
+        if spot is None:
+            return False
+        if delivery.header.ambiguous or spot.delivery.header.ambiguous:
+            delivery.name += f":{delivery.serial}"  # it may be a new message, so both stay
+            return False
+        self.release(delivery, ran=False)
+        if spot.delivery.message.delivery_tag == delivery.message.delivery_tag:
+            self._desk.prefetch.narrow(delivery)  # on Redis the two share one acknowledgement
+        else:
+            self._retire(delivery)
+        return True

@@ -1,0 +1,154 @@
+"""Celery's `Request`, changed so that a message is acknowledged only once its body starts.
+
+Until then the broker still has the message, so a task that must wait has nothing to lose.
+"""
+
+import functools
+from contextlib import suppress
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery.exceptions import WorkerLostError
+from celery.worker import state
+
+from ..._base.errors import LockLost, RedlockError
+from ..._lease import supervisor
+from ..._quorum.locking import Holder
+from ..ticket import PROPERTY, Dropped, Repeated, Waiting
+
+#: The attribute of a kombu message that holds its delivery.
+DELIVERY = "_redlock_delivery"
+
+
+class LockedRequest:
+    """Mixed in ahead of the task's own `Request` class."""
+
+    _accepting = _started = False
+
+    def __init_subclass__(cls) -> None:
+        # Celery derives a last class whose `on_success` does not call `super()`.
+        if on_success := vars(cls).get("on_success"):
+
+            @functools.wraps(on_success)
+            def announcing(self: Any, outcome: Any, **kwargs: Any) -> Any:
+                if isinstance(outcome, tuple) and not outcome[0]:
+                    self.start()
+                return on_success(self, outcome, **kwargs)
+
+            cls.on_success = announcing  # type: ignore[attr-defined]
+
+    def __init__(self: Any, message: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        self._delivery = delivery = getattr(message, DELIVERY)
+        delivery.desk.pending[delivery.serial] = self
+        fields = self.request_dict
+        fields["properties"] = {**fields["properties"], PROPERTY: delivery.describe(self)}
+
+    def on_accepted(self: Any, pid: int, time_accepted: float) -> None:
+        """Note that the pool has the task, but hold back the acknowledgement and the event."""
+        self._accepting = True
+        try:
+            super().on_accepted(pid, time_accepted)  # type: ignore[misc]
+        finally:
+            self._accepting = False
+        if self._already_revoked:
+            self.acknowledge()
+
+    def acknowledge(self: Any) -> None:
+        """Acknowledge, unless the pool has merely accepted the task."""
+        if not self._accepting:
+            super().acknowledge()  # type: ignore[misc]
+
+    def send_event(self: Any, kind: str, **fields: Any) -> None:
+        """Send an event, unless it would call a waiting task started."""
+        if kind != "task-started" or not self._accepting:
+            super().send_event(kind, **fields)  # type: ignore[misc]
+
+    def start(self: Any, *, ran: bool = True) -> None:
+        """Do what Celery does when a task starts. `ran` is False if it ends without starting."""
+        if self._started:
+            return
+        self._started = True
+        if not self.task.acks_late:
+            self.acknowledge()
+        if ran:
+            self.send_event("task-started")
+        self._delivery.desk.dismiss(self._delivery, ran=ran)
+
+    def on_failure(self: Any, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+        """Park a task that must wait, and tell the truth about one that was dropped or killed."""
+        error = getattr(exc_info.exception, "exc", exc_info.exception)
+        if isinstance(error, Waiting):
+            state.task_ready(self)
+            return None if self._started else self._delivery.desk.park(self._delivery, error)
+        if isinstance(error, Dropped | Repeated):
+            self.start(ran=False)
+            if isinstance(error, Dropped):
+                self.send_event("task-revoked", terminated=False, signum=None, expired=False)
+            return super().on_failure(exc_info, *args, **kwargs)  # type: ignore[misc]
+        if not kwargs.get("return_ok"):  # the body's own process did not get to say so
+            self._delivery.desk.hear()
+            self._finish_for_child()
+            if isinstance(error, WorkerLostError) and self._was_killed():
+                exc_info = _lock_lost(self.name)
+                self.acknowledge()
+        if not (self._already_cancelled or state.should_terminate is not None):
+            self.start()
+        return super().on_failure(exc_info, *args, **kwargs)  # type: ignore[misc]
+
+    def on_timeout(self: Any, soft: bool, timeout: float) -> None:
+        """Before Celery stores a hard time limit's failure, stop counting the run as a holder."""
+        if not soft:
+            self._finish_for_child()
+            self.start()
+        super().on_timeout(soft, timeout)  # type: ignore[misc]
+
+    def _announce_revoked(
+        self: Any, reason: str, terminated: bool, signum: Any, expired: bool
+    ) -> None:
+        delivery = self._delivery
+        if expired and delivery.exposed_at == 0 and not delivery.header.ambiguous:
+            with suppress(RedlockError):
+                if delivery.desk.context.progress(delivery.name):
+                    # A copy that comes too late says nothing of the original, which ran in time.
+                    state.revoked.discard(self.id)
+                    state.task_ready(self)
+                    self._already_revoked = True
+                    self.start(ran=False)
+                    return self.acknowledge()
+        if terminated:
+            self._finish_for_child()
+        else:
+            self._end_claim()
+        self.start(ran=False)
+        return super()._announce_revoked(reason, terminated, signum, expired)  # type: ignore[misc]
+
+    def _end_claim(self: Any) -> None:
+        header = self._delivery.header
+        if header.call and self.task._options.unique:
+            with suppress(RedlockError):
+                self._delivery.desk.context.claims.end(header.claim, wait=True)
+
+    def _finish_for_child(self: Any) -> None:
+        """A call sent after the result is stored must not be dropped in favour of this run."""
+        if not self.task._options.rivalled and not self.task._options.unique:
+            return
+        locker = self._delivery.desk.context.locker
+        for bid in locker.bids_of(self.worker_pid or 0):
+            if Holder.of(bid.owner).task_id == self.id:
+                locker.locking.finish(bid)
+        self._end_claim()
+
+    def _was_killed(self: Any) -> bool:
+        try:
+            supervisor.kill_note(supervisor.make_folder(), self.worker_pid).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+
+def _lock_lost(name: str) -> Any:
+    try:
+        raise LockLost(f"Task {name} lost its lock and did not stop, so its process was killed")  # noqa: TRY301
+    except LockLost:
+        return ExceptionInfo()

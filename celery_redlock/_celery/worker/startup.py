@@ -1,0 +1,117 @@
+"""Setting a worker up. Importing the task class connects all of this."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.utils.functional import maybe_list
+
+from ..._base.errors import ConfigurationError
+from ..._lease import supervisor
+from .. import ticket
+from ..calls.options import NAMES
+from ..config import setting
+from ..context import Context
+from .bell import Bell
+
+
+class Watchdog(bootsteps.Step):  # type: ignore[misc]
+    """Refuses to start on a bad set-up, and starts the watchdog process before the pool."""
+
+    name = "celery_redlock.Watchdog"
+
+    def __init__(self, worker: Any, **kwargs: Any) -> None:
+        super().__init__(worker, **kwargs)
+        for task in worker.app.tasks.values():
+            _check(task)
+        if _uses_locks(worker.app):
+            locker = Context.of(worker.app).locker
+            locker.quorum.verify()
+            folder = supervisor.make_folder()
+            locker.join_watchdog()  # the watchdog stays while this process has a ledger
+            supervisor.supervise(folder)
+
+
+class Waiting(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Tells the desk of each broker connection."""
+
+    name = "celery_redlock.Waiting"
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def include_if(self, consumer: Any) -> bool:
+        """Stay out of workers without locked tasks."""
+        return any(map(_is_locked, consumer.app.tasks.values()))
+
+    def start(self, consumer: Any) -> None:
+        """Open the desk."""
+        from .desk import Desk  # noqa: PLC0415  # producers need none of Celery's worker
+
+        self._desk = desk = Desk.of(consumer)
+        ticket.announce_start = desk.started
+        _follow_revokes()
+        desk.open()
+
+    def stop(self, _consumer: Any) -> None:
+        """Close the desk."""
+        if desk := getattr(self, "_desk", None):
+            desk.close()
+
+    shutdown = stop
+
+
+@signals.worker_init.connect(weak=False)  # type: ignore[untyped-decorator]
+def _add_steps(sender: Any, **_: Any) -> None:
+    # Celery logs a signal handler's errors and goes on. A bootstep's error stops the worker.
+    sender.app.steps["worker"].add(Watchdog)
+    sender.app.steps["consumer"].add(Waiting)
+
+
+@signals.worker_process_init.connect(weak=False)  # type: ignore[untyped-decorator]
+def _join_pool(**_: Any) -> None:
+    supervisor.join_worker()
+    if supervisor.folder is not None and supervisor.killable_pid == os.getpid():
+        ticket.announce_start = Bell(supervisor.folder / "bell").ring
+
+
+def _is_locked(task: Any) -> bool:
+    return hasattr(type(task), "_singleton")
+
+
+def _uses_locks(app: Any) -> bool:
+    return any(map(_is_locked, app.tasks.values())) or setting(app, "redlock_nodes") is not None
+
+
+def _check(task: Any) -> None:
+    if _is_locked(task):
+        _ = task._options
+        return
+    own, *bases = type(task).__mro__
+    for option in NAMES:
+        if "_decorated" in vars(own) and option in vars(own) and not hasattr(bases[0], option):
+            raise ConfigurationError(f"Task {task.name} sets {option} but lacks base=LockedTask")
+
+
+@functools.cache
+def _follow_revokes() -> None:
+    """Wrap Celery's revoke commands: neither waiters nor claims are requests that it knows."""
+    from celery.worker.control import Panel  # noqa: PLC0415
+
+    def following(command: Callable[..., Any], *, by_id: bool) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def revoke(state: Any, *args: Any, **kwargs: Any) -> Any:
+            desk = getattr(state.consumer, "_redlock_desk", None)
+            if desk and by_id:
+                # First, because Celery stores REVOKED at once, and a new call may follow that.
+                desk.context.claims.end_for(maybe_list(kwargs.get("task_id") or args[:1]))
+            try:
+                return command(state, *args, **kwargs)
+            finally:
+                if desk:
+                    desk.post(desk.parking.discard_revoked)
+
+        return revoke
+
+    for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
+        Panel.data[name] = following(Panel.data[name], by_id="headers" not in name)

@@ -1,0 +1,146 @@
+"""One holding of a lock."""
+
+import os
+import time
+from contextvars import ContextVar
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from .._base.clock import now
+from .._base.errors import ConfigurationError, LockLost
+from .ledger import ARMED, KILLABLE, LIVE, Entry
+
+if TYPE_CHECKING:
+    from .locker import Locker, Target
+
+#: The leases that the running task body has opened and not released. They end with it.
+opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
+
+_pid = os.getpid()
+
+
+def _after_fork() -> None:
+    global _pid  # noqa: PLW0603
+    _pid = os.getpid()
+    opened.set(None)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Lease:
+    """The right to a key, renewed in the background until it is released or lost.
+
+    As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
+    """
+
+    __slots__ = ("_body", "_entry", "_locker", "_lost", "_pid", "_token", "_unspent", "target")
+
+    def __init__(self, locker: "Locker", target: "Target", entry: Entry) -> None:
+        self._locker, self.target, self._entry = locker, target, entry
+        self._pid, self._lost, self._token = _pid, False, 0
+        #: Whoever pops this releases, so two threads cannot both do it.
+        self._unspent = [True]
+        self._body = body = opened.get()
+        if body is not None:
+            body[self] = None
+
+    def __repr__(self) -> str:
+        return f"<Lease {self.target}: {'held' if self.held else 'not held'}>"
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._end(wait=False)
+        if self._lost and kind is None:
+            self.check()
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys that the lease is for."""
+        return self.target.names
+
+    @property
+    def held(self) -> bool:
+        """Whether the lease is still ours. Asks no node, and once false it stays false."""
+        return not self.lost and bool(self._unspent) and self._entry.live
+
+    @property
+    def lost(self) -> bool:
+        """Whether the lease ended before it was released."""
+        if not self._lost and self._unspent:
+            # The clock is read first: a renewal between the two reads is then no loss.
+            late = now() >= self._deadline
+            self._lost |= late and bool(self._unspent) and self._entry.live
+        return self._lost
+
+    @property
+    def token(self) -> int:
+        """A number above that of every earlier holder of these keys, for a resource to check.
+
+        The first read asks the nodes, and raises `LockLost` if the lease ends before they agree.
+        """
+        if self.target.limits[0] > 1:
+            raise ConfigurationError("A lock with a limit above 1 has no fencing token")
+        while not self._token:
+            self.check()
+            token = self._locker.locking.fence(self._entry.bid)
+            if token is None:
+                time.sleep(self._locker.settings.tick)
+            else:
+                self.check()
+                self._token = self._token or token
+        return self._token
+
+    def check(self) -> None:
+        """Raise `LockLost` unless the lease is held."""
+        if self.held:
+            return
+        if not self._lost:
+            raise LockLost(f"The lock on {self.target} has been released")
+        if now() >= self._entry.limit:
+            raise LockLost(f"The lock on {self.target} was held for longer than lock_max_hold")
+        raise LockLost(f"The lock on {self.target} was lost: no majority of nodes renewed it")
+
+    def release(self) -> None:
+        """Give the lock up, and wait until a majority knows.
+
+        It never raises. A second call, or a call in a forked child, does nothing.
+        """
+        self._end(wait=True)
+
+    # The rest is for the library's own layers.
+
+    @property
+    def _deadline(self) -> float:
+        return min(self._entry.valid_until, self._entry.limit)
+
+    @property
+    def _ours(self) -> bool:
+        return self._pid == _pid and bool(self._unspent)
+
+    def _arm(self, *, armed: bool, killable: bool = False) -> None:
+        if self._ours:
+            self._entry.flags = LIVE | ARMED * armed | KILLABLE * killable
+
+    def _finish(self) -> None:
+        if self._ours:
+            self._locker.locking.finish(self._entry.bid)
+
+    def _end(self, *, wait: bool) -> None:
+        if self._pid != _pid:
+            return
+        _ = self.lost
+        try:
+            self._unspent.pop()
+        except IndexError:
+            return
+        self._locker.release(self._entry, wait=wait)
+        if self._body is not None:
+            self._body.pop(self, None)

@@ -1,0 +1,232 @@
+"""The leases of one process, in memory that its watchdog can read.
+
+In a worker the memory is a mapped file. Taking a lease then costs no system call, a holder
+that is stuck in C needs to do nothing, and a new watchdog finds all that the old one knew.
+
+Everything is counted in 8-byte words, and each word has one writer. After the header come
+blocks, which are reused but never moved or resized:
+
+    SHAPE    holder    the block's size in words, and above bit 32 the bid's length in bytes
+    STAMP    holder    the bid's checksum, and below bit 8 the flags; written last
+    FIRST    holder    valid until, in ms, as granted
+    LIMIT    holder    when the holder's own limit ends the lease, in ms, or 0
+    VERDICT  watchdog  valid until, in ms, and below bit 24 a tag that names the bid
+    ...      holder    the bid
+"""
+
+import fcntl
+import marshal
+import math
+import mmap
+import os
+import pickle
+import tempfile
+import threading
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._base.clock import now
+from .._base.errors import ConfigurationError
+from .._node.settings import Settings
+from .._quorum.locking import Bid
+
+#: The watchdog renews it; a body wants a signal when it ends; the process may then be killed.
+LIVE, ARMED, KILLABLE = 1, 2, 4
+
+_BYTES = 256 * 2**20  # address space only: a page costs memory once a block uses it
+_START, _END, _PID, _HEARTBEAT, _HEADER = range(5)
+_SHAPE, _STAMP, _FIRST, _LIMIT, _VERDICT, _BID = range(6)
+_TAG = 2**24 - 1
+
+
+class Entry:
+    """One block, as the holder or the watchdog sees it."""
+
+    __slots__ = ("_first", "_words", "at", "bid", "checksum", "limit")
+
+    def __init__(self, words: memoryview, at: int, checksum: int, bid: Bid) -> None:
+        self._words, self.at, self.checksum, self.bid = words, at, checksum, bid
+        self._first, self.limit = 0.0, math.inf
+
+    @property
+    def flags(self) -> int:
+        """The flags, or none once the block has gone to another bid."""
+        stamp = self._words[self.at + _STAMP]
+        return stamp & 255 if stamp >> 8 == self.checksum else 0
+
+    @flags.setter
+    def flags(self, flags: int) -> None:
+        self._words[self.at + _STAMP] = self.checksum << 8 | flags
+
+    @property
+    def live(self) -> bool:
+        """Whether the lease is granted and not yet released."""
+        return bool(self.flags)
+
+    @property
+    def valid_until(self) -> float:
+        """When the holder must stop."""
+        verdict = self._words[self.at + _VERDICT]
+        # The watchdog may write its verdict on a lease after the block has been reused.
+        return (verdict >> 24) / 1000 if verdict & _TAG == self.checksum & _TAG | 1 else self._first
+
+    @valid_until.setter
+    def valid_until(self, moment: float) -> None:
+        self._words[self.at + _VERDICT] = int(moment * 1000) << 24 | self.checksum & _TAG | 1
+
+    def grant(self, valid_until: float, max_hold: float | None) -> None:
+        """Hand the lease to the watchdog."""
+        words, at = self._words, self.at
+        self._first = valid_until
+        if max_hold:
+            self.limit = now() + max_hold
+        words[at + _FIRST] = int(valid_until * 1000)
+        words[at + _LIMIT] = int(self.limit * 1000) if max_hold else 0
+        words[at + _STAMP] = self.checksum << 8 | LIVE
+
+    def load(self) -> None:
+        """Read what `grant` wrote."""
+        self._first = self._words[self.at + _FIRST] / 1000
+        self.limit = self._words[self.at + _LIMIT] / 1000 or math.inf
+
+
+class Ledger:
+    """A process's blocks. Make one with `private`, `create` or `attach`."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._memory = mmap.mmap(fd, _BYTES, mmap.MAP_PRIVATE if fd < 0 else mmap.MAP_SHARED)
+        self._words = memoryview(self._memory).cast("Q")
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        self._known: dict[int, Entry] = {}
+        self._mutex = threading.Lock()
+        if fd >= 0:
+            weakref.finalize(self, os.close, fd).atexit = False
+
+    @classmethod
+    def private(cls) -> "Ledger":
+        """Make a ledger for a watchdog in this process."""
+        ledger = cls(-1)
+        ledger._words[_START] = ledger._words[_END] = _HEADER
+        return ledger
+
+    @classmethod
+    def create(cls, folder: Path, settings: Settings) -> "Ledger":
+        """Make a ledger for the watchdog process that watches `folder`."""
+        described = pickle.dumps(settings)
+        fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
+        # The kernel drops this lock when the process dies, and a forked child never has it.
+        fcntl.lockf(fd, fcntl.LOCK_EX)
+        os.ftruncate(fd, _BYTES)
+        os.pwrite(fd, bytes(_HEADER * 8) + described, 0)
+        ledger = cls(fd)
+        ledger._words[_START] = ledger._words[_END] = _HEADER + len(described) // 8 + 1
+        ledger._words[_PID] = os.getpid()
+        ledger.beat()
+        Path(draft).rename(f"{draft}.ledger")
+        return ledger
+
+    @classmethod
+    def attach(cls, path: Path) -> "Ledger":
+        """Open another process's ledger."""
+        return cls(os.open(path, os.O_RDWR))
+
+    # The holder's side.
+
+    def enter(self, bid: Bid) -> Entry:
+        """Write a bid down, so that it is released if this process dies."""
+        data = marshal.dumps(tuple(bid))
+        size = 1 << (_BID + len(data) // 8).bit_length()
+        try:
+            at = self._free[size].pop()
+        except IndexError:
+            at = self._grow(size)
+        words, checksum, start = self._words, zlib.crc32(data), (at + _BID) * 8
+        words[at] = len(data) << 32 | size
+        self._memory[start : start + len(data)] = data
+        words[at + _STAMP] = checksum << 8
+        return Entry(words, at, checksum, bid)
+
+    def strike(self, entry: Entry, *, forget: bool = False) -> None:
+        """Stop renewal. The bid stays readable, in case the process dies before its release."""
+        self._words[entry.at + _STAMP] = 0 if forget else entry.checksum << 8
+        self._free[self._words[entry.at] & 0xFFFFFFFF].append(entry.at)
+
+    def unattended_for(self) -> float:
+        """Say how long ago a watchdog process last looked."""
+        beat = self._words[_HEARTBEAT]
+        return now() - beat / 1000 if beat else math.inf
+
+    def _grow(self, size: int) -> int:
+        with self._mutex:
+            at = self._words[_END]
+            if (at + size) * 8 > _BYTES:
+                raise ConfigurationError("This process holds too many leases: 256 MiB of them")
+            if self._fd >= 0:  # a full disk is an error here, but a crash through the map
+                os.pwrite(self._fd, bytes(size * 8), at * 8)
+            self._words[at] = size
+            self._words[_END] = at + size
+        return at
+
+    # The watchdog's side.
+
+    @property
+    def pid(self) -> int:
+        """The holder's process id."""
+        return self._words[_PID]
+
+    def settings(self) -> Settings:
+        """Read the settings that the holder uses."""
+        described = self._memory[_HEADER * 8 : self._words[_START] * 8]
+        settings: Settings = pickle.loads(described)  # noqa: S301  # only our user can write here
+        return settings
+
+    def beat(self) -> None:
+        """Show the holder that its leases are looked after."""
+        self._words[_HEARTBEAT] = int(now() * 1000)
+
+    def abandoned(self) -> bool:
+        """Say whether the holder has died."""
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def live(self) -> list[Entry]:
+        """List the leases that are granted and not released."""
+        words, known, found = self._words, self._known, {}
+        for at in self._blocks():
+            stamp = words[at + _STAMP]
+            if stamp & LIVE:
+                entry = known.get(at)
+                if entry is None or entry.checksum != stamp >> 8:
+                    entry = self._read(at, stamp)
+                if entry is not None:
+                    found[at] = entry
+        self._known = found
+        return list(found.values())
+
+    def bids(self) -> list[Bid]:
+        """List every bid that may have reached a node."""
+        entries = (self._read(at, self._words[at + _STAMP]) for at in self._blocks())
+        return [entry.bid for entry in entries if entry]
+
+    def _blocks(self) -> Iterator[int]:
+        words = self._words
+        at, end = words[_START], words[_END]
+        while at < end:
+            yield at
+            at += words[at] & 0xFFFFFFFF
+
+    def _read(self, at: int, stamp: int) -> Entry | None:
+        start = (at + _BID) * 8
+        data = self._memory[start : start + (self._words[at] >> 32)]
+        if not data or zlib.crc32(data) != stamp >> 8:
+            return None  # the holder is rewriting the block
+        entry = Entry(self._words, at, stamp >> 8, Bid(*marshal.loads(data)))  # noqa: S302
+        entry.load()
+        return entry if self._words[at + _STAMP] >> 8 == stamp >> 8 else None

@@ -1,0 +1,208 @@
+"""The waiters of one process.
+
+Only the oldest two for each key stand in Redis's line, so a wait costs the nodes the same
+however many wait behind it, and the second is in place when the first takes its turn.
+"""
+
+import bisect
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .._base.clock import now
+from .._base.threads import outlive, spawn
+from .._quorum.line import Item, Line
+from .._quorum.votes import Quorum
+
+if TYPE_CHECKING:
+    from .locker import Target
+
+_IN_LINE = 2
+_REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
+_SOON = 0.02
+_BATCH = 500
+_tickets = itertools.count(1)
+
+
+class Waiter:
+    """Someone who waits for a target.
+
+    `wake` is called under the room's mutex, so it must not block. If it returns False, the waiter
+    cannot run just now: its turn goes to another room, and its keys pause here until `resume`.
+    """
+
+    def __init__(self, target: "Target", since: float, wake: Callable[[], bool | None]) -> None:
+        self.target, self.wake = target, wake
+        self.since, self.ticket = int(since * 1e6), next(_tickets)
+        self.wakes = 0
+        #: For each key that it is in line for, the nodes that have given it the turn.
+        self.turns: dict[bytes, set[int]] = {}
+
+    def __lt__(self, other: "Waiter") -> bool:
+        return (self.since, self.ticket) < (other.since, other.ticket)
+
+    def item(self, key: bytes) -> Item:
+        """Describe it for the line of `key`."""
+        return key, self.ticket, self.since, self.target.limits[self.target.keys.index(key)]
+
+
+class Room:
+    """Wakes each waiter when a majority of nodes has given it the turn."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self._quorum = quorum
+        self._line = Line(quorum, self._on_turn, self._hurry)
+        self._mutex = threading.Lock()
+        self._queues: dict[bytes, list[Waiter]] = {}
+        self._present: dict[int, Waiter] = {}
+        self._paused: dict[bytes, Waiter] = {}
+        self._partial: set[bytes] = set()
+        self._pace = _REFRESH
+        self._due = self._partial_due = self._used_at = 0.0
+        self._running = False
+
+    def place(self, waiter: Waiter) -> bytes:
+        """Name the waiter for its attempt, so that it may use its turn."""
+        return self._line.place(waiter.ticket)
+
+    def enter(self, waiter: Waiter, key_index: int) -> None:
+        """Wait for the key that was refused. A waiter that is woken has left the room."""
+        target = waiter.target
+        # One that is passed over while it goes from key to key starts to keep its turns.
+        keys = target.keys if waiter.wakes >= _IN_LINE else [target.keys[key_index]]
+        with self._mutex:
+            had = waiter.turns
+            if others := [key for key in had if key not in keys]:
+                self._line.leave(others, waiter.ticket)
+            waiter.turns = {key: set() for key in keys}
+            self._present[waiter.ticket] = waiter
+            for key in keys:
+                queue = self._queues.setdefault(key, [])
+                position = bisect.bisect(queue, waiter)
+                queue.insert(position, waiter)
+                if position < _IN_LINE and key not in self._paused:
+                    self._line.join([waiter.item(key)])
+                    for displaced in queue[_IN_LINE : _IN_LINE + 1]:
+                        displaced.turns[key].clear()
+                        self._line.leave([key], displaced.ticket)
+                elif key in had:
+                    self._line.leave([key], waiter.ticket)
+            if target.linger:  # that key expires, and no release announces it
+                self._pace = min(self._pace, max(target.linger / 20, _SOON))
+            self._used_at = now()
+            if not self._running:
+                spawn(self._run, os.getpid())
+                self._running = True
+
+    def leave(self, waiter: Waiter) -> None:
+        """Stop waiting, and pass on any turn that the waiter has not used."""
+        with self._mutex:
+            if waiter.turns:
+                self._line.leave(list(waiter.turns), waiter.ticket)
+            if waiter.ticket in self._present:
+                self._remove(waiter)
+            waiter.turns = {}
+
+    def step_out(self, waiter: Waiter) -> None:
+        """Leave the room, as if woken, to make an attempt out of turn."""
+        with self._mutex:
+            if waiter.ticket in self._present:
+                self._remove(waiter)
+
+    def resume(self, waiter: Waiter) -> None:
+        """Line up again for the keys that paused for this waiter."""
+        with self._mutex:
+            for key in waiter.target.keys:
+                if self._paused.get(key) is waiter:
+                    del self._paused[key]
+                    if heads := self._heads(key):
+                        self._line.join(heads)
+
+    def resume_all(self) -> None:
+        """Forget every pause, as those who caused them will not report back."""
+        with self._mutex:
+            self._paused.clear()
+
+    def _pause(self, waiter: Waiter) -> None:
+        for key in waiter.turns:
+            self._paused[key] = waiter
+            # Youngest first, so that the turn is not offered to this room again.
+            for head in reversed(self._queues[key][:_IN_LINE]):
+                self._line.leave([key], head.ticket)
+
+    def _heads(self, key: bytes) -> list[Item]:
+        """List who stands in the line for `key`, and forget their turns until told anew."""
+        heads = self._queues.get(key, [])[:_IN_LINE]
+        for waiter in heads:
+            waiter.turns[key].clear()
+        return [waiter.item(key) for waiter in heads]
+
+    def _remove(self, waiter: Waiter) -> None:
+        del self._present[waiter.ticket]
+        for key in waiter.turns:
+            queue = self._queues[key]
+            position = bisect.bisect_left(queue, waiter)
+            del queue[position]
+            if not queue:
+                del self._queues[key]
+            elif position < _IN_LINE <= len(queue) and key not in self._paused:
+                self._line.join([queue[_IN_LINE - 1].item(key)])
+
+    def _on_turn(self, node: int, ticket: int, key: bytes, *, announced: bool = True) -> None:
+        with self._mutex:
+            waiter = self._present.get(ticket)
+            if waiter is None or key not in waiter.turns or key in self._paused:
+                return
+            waiter.turns[key].add(node)
+            if min(map(len, waiter.turns.values())) >= self._quorum.majority:
+                waiter.wakes += 1
+                if waiter.wake() is False:
+                    self._pause(waiter)
+                self._remove(waiter)
+                self._partial.discard(key)
+            elif announced:
+                # If the other nodes chose someone else, asking again settles it by age.
+                if not self._partial:
+                    self._partial_due = now() + _SOON
+                self._partial.add(key)
+
+    def _hurry(self) -> None:
+        # While nobody was subscribed, the nodes took this room's waiters for dead.
+        self._due = 0.0
+
+    def _run(self, pid: int) -> None:
+        while pid == os.getpid():  # a greenlet outlives a fork
+            outlive(self._step)
+            with self._mutex:
+                if self._present:
+                    self._used_at = now()
+                    continue
+                self._pace = _REFRESH
+                if now() - self._used_at > self._quorum.settings.ttl:
+                    self._running = False
+                    return
+
+    def _step(self) -> None:
+        moment = now()
+        if moment >= self._due:
+            self._due = moment + self._pace
+            self._line.probe()
+            self._refresh(list(self._queues))
+        elif self._partial and moment >= self._partial_due:
+            self._refresh(list(self._partial))
+        self._line.listen(_SOON if self._present else _REFRESH / 5)
+
+    def _refresh(self, keys: list[bytes]) -> None:
+        self._partial.clear()
+        for start in range(0, len(keys), _BATCH // _IN_LINE):
+            with self._mutex:
+                items = []
+                for key in keys[start : start + _BATCH // _IN_LINE]:
+                    if key not in self._paused:
+                        items += self._heads(key)
+                # Sent under the mutex, so it cannot put back a waiter that has left since.
+                turns = self._line.refresh(items) if items else list
+            for turn in turns():
+                self._on_turn(*turn, announced=False)

@@ -1,0 +1,52 @@
+"""Noticing, in the holder's own process, that a lease has been lost."""
+
+import os
+import time
+from collections.abc import Callable
+
+from .._base.clock import now
+from .._base.threads import native, outlive, spawn, spawn_native
+from .lease import Lease
+
+
+class Sentry:
+    """A thread that calls an action, once, when its lease is lost."""
+
+    def __init__(self, *, unpatched: bool) -> None:
+        self._unpatched = unpatched
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._watched: dict[Callable[[], object], Lease] = {}
+        self._started = False
+
+    def watch(self, lease: Lease, action: Callable[[], object]) -> None:
+        """Start watching. A released lease is forgotten by itself."""
+        self._watched[action] = lease
+        if not self._started:
+            self._started = True
+            (spawn_native if self._unpatched else spawn)(self._run)
+
+    def forget(self, action: Callable[[], object]) -> None:
+        """Stop watching. The action may be running already."""
+        self._watched.pop(action, None)
+
+    def _run(self) -> None:
+        sleep = native("time", "sleep") if self._unpatched else time.sleep
+        watched = self._watched
+        while watched is self._watched:  # a greenlet outlives a fork
+            # Looking costs time for each lease. With many, only a deadline cuts the pause short.
+            due = now() + min(0.05 + len(watched) * 2e-4, 2.0)
+            for action, lease in watched.copy().items():
+                if lease.held:
+                    due = min(due, lease._deadline)
+                elif watched.pop(action, None) and lease.lost:
+                    outlive(action)
+            sleep(max(due - now(), 0.005))
+
+
+#: For actions that may touch greenlets, patched locks or users' code.
+ordinary = Sentry(unpatched=False)
+#: For actions that must come on time though a greenlet never yields.
+unpatched = Sentry(unpatched=True)

@@ -1,0 +1,78 @@
+"""Starting a worker's watchdog process, and starting it again if it dies."""
+
+import os
+import posix
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from .._base.threads import native, spawn_native
+
+_VARIABLE = "CELERY_REDLOCK_FOLDER"
+_SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from celery_redlock._lease.watchdog_process import main; main()"
+)
+# Bodies go on through a warm shutdown, and so must their leases.
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
+
+#: Where this process puts its ledgers. None outside a worker.
+folder: Path | None = None
+#: The one process here that may be killed to stop a body: a pool's child, not its forks.
+killable_pid = 0
+_supervising = False
+
+
+def make_folder() -> Path:
+    """Make this process a worker. Its children learn of the folder from the environment."""
+    global folder  # noqa: PLW0603
+    if folder is None:
+        parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+        folder = Path(tempfile.mkdtemp(prefix="celery-redlock-", dir=parent))
+        os.environ[_VARIABLE] = f"{os.getpid()}:{folder}"
+    return folder
+
+
+def join_worker() -> None:
+    """Make this process, forked or spawned, one of its worker's pool."""
+    global folder, killable_pid  # noqa: PLW0603
+    worker, _, path = os.environ.get(_VARIABLE, "").partition(":")
+    if path and int(worker) != os.getpid():
+        folder, killable_pid = Path(path), os.getpid()
+
+
+def kill_note(where: Path, pid: int) -> Path:
+    """Name the file by which the watchdog tells the worker why a child died."""
+    return where / f"{pid}.killed"
+
+
+def supervise(where: Path) -> None:
+    """Keep a watchdog process on the folder for as long as this process lives."""
+    global _supervising  # noqa: PLW0603
+    if _supervising:
+        return
+    _supervising = True
+    sleep, pid = native("time", "sleep"), _start(where)
+
+    # `posix` is what `os` was before gevent or eventlet patched it.
+    def restart() -> None:
+        nonlocal pid
+        while where.exists():
+            with suppress(OSError):
+                posix.waitpid(pid, 0)
+            sleep(0.05)
+            with suppress(OSError):
+                pid = _start(where)
+
+    spawn_native(restart)
+
+
+def _start(where: Path) -> int:
+    command = [sys.executable, "-c", _PROGRAM, str(where), *sys.path]
+    # Its own process group lets it outlive a kill of the worker's, and free the keys at once.
+    return posix.posix_spawn(
+        sys.executable, command, os.environ, setpgroup=0, setsigmask=_STOP_SIGNALS
+    )

@@ -1,0 +1,56 @@
+"""Renewing leases. The same loop runs in a worker's watchdog process and in a thread."""
+
+from collections.abc import Callable
+
+from .._base.clock import now
+from .._quorum.locking import Locking
+from .._quorum.votes import Quorum
+from .ledger import Entry
+
+_BATCH = 500  # one batch keeps Redis busy for a few milliseconds
+
+
+class Watchdog:
+    """Renews every live entry each sixth of the TTL, and at once when a node comes back."""
+
+    def __init__(self, quorum: Quorum, entries: Callable[[], list[Entry]]) -> None:
+        self._fanout = quorum.fanout
+        self._settings = quorum.settings
+        self._locking = Locking(quorum)
+        self._entries = entries
+        self._due = self._sweep_due = 0.0
+        self._greetings = 0
+        self._renewed: list[Entry] = []
+
+    def step(self) -> None:
+        """Do what is due. Call this every tick."""
+        began, interval = now(), self._settings.ttl / 6
+        if began >= self._due or self._greetings != self._fanout.greetings:
+            self._greetings = self._fanout.greetings
+            decided = self._renew(began)
+            # Undecided leases are tried again until their deadline, at a pace that leaves CPU.
+            self._due = began + (interval - self._settings.tick if decided else now() - began)
+        elif began >= self._sweep_due:
+            self._sweep_due = began if self._locking.sweep() else began + interval
+
+    def _renew(self, began: float) -> bool:
+        self._release_ended()
+        self._renewed = entries = [
+            entry for entry in self._entries() if began < min(entry.valid_until, entry.limit)
+        ]
+        decided = True
+        for start in range(0, len(entries), _BATCH):
+            decided &= self._locking.renew(entries[start : start + _BATCH])
+        self._release_ended()
+        return decided
+
+    def _release_ended(self) -> None:
+        # A renewal that crossed the holder's release may have put the lease back on some node.
+        # This release follows it on the same link.
+        still_live = []
+        for entry in self._renewed:
+            if entry.live:
+                still_live.append(entry)
+            else:
+                self._locking.release(entry.bid)
+        self._renewed = still_live

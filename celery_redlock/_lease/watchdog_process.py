@@ -1,0 +1,148 @@
+"""A worker's watchdog process. It renews leases, frees those of the dead, and stops the late.
+
+It learns everything from the ledgers in one folder, and exits when their last holder has gone.
+"""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .._base.clock import now
+from .._base.threads import log, outlive, spawn
+from .._node.fanout import Fanout
+from .._node.settings import Settings
+from .._quorum.locking import Locking
+from .._quorum.votes import Quorum
+from .ledger import ARMED, KILLABLE, Entry, Ledger
+from .supervisor import kill_note
+from .watchdog import Watchdog
+
+
+class _Renewal:
+    """Renews the ledgers that share one set of nodes, in a thread of its own."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.quorum = Quorum(Fanout(settings))
+        self.ledgers: list[Ledger] = []
+        self._watchdog = Watchdog(self.quorum, self._entries)
+        self.stopped = False
+        spawn(self._run)
+
+    def _entries(self) -> list[Entry]:
+        return [entry for ledger in list(self.ledgers) for entry in ledger.live()]
+
+    def _run(self) -> None:
+        while not self.stopped:
+            outlive(self._watchdog.step)
+            for ledger in list(self.ledgers):
+                ledger.beat()
+            time.sleep(self.quorum.settings.tick)
+
+
+class _Ward:
+    """One holder's ledger."""
+
+    def __init__(self, path: Path, ledger: Ledger, renewal: _Renewal) -> None:
+        self.path, self.ledger, self.renewal = path, ledger, renewal
+        self._due = 0.0
+        self._signalled: set[bytes] = set()
+        renewal.ledgers.append(ledger)
+
+    def enforce(self) -> None:
+        """Interrupt a body that is past its deadline, and kill one that goes on."""
+        moment, grace = now(), self.renewal.quorum.settings.grace
+        if moment < self._due:
+            return
+        entries, late = self.ledger.live(), set()
+        # Looking costs time for each lease, so a large ledger is looked at less often.
+        self._due = moment + min(len(entries) * 2e-4, 2 * grace)
+        for entry in entries:
+            deadline = min(entry.valid_until, entry.limit)
+            if deadline > self._due or not entry.flags & ARMED:
+                continue
+            self._due = moment
+            if moment >= deadline + grace / 2 and entry.flags & KILLABLE:
+                log.error("Killing process %d: it runs on without its lock", self.ledger.pid)
+                with suppress(OSError):
+                    kill_note(self.path.parent, self.ledger.pid).touch()
+                self._signal(signal.SIGKILL)
+            elif moment >= deadline:
+                late.add(entry.bid.owner)
+        if late - self._signalled:
+            self._signal(signal.SIGURG)
+        self._signalled = late
+
+    def bury(self) -> None:
+        """Release everything that the dead holder may have had."""
+        self.renewal.ledgers.remove(self.ledger)
+        locking = Locking(self.renewal.quorum)
+        entries = self.ledger.live()
+        for entry in entries:
+            entry.flags = 0  # a renewal under way must not put it back
+        for bid in self.ledger.bids():
+            locking.release(bid)
+        self.path.unlink(missing_ok=True)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.ledger.pid, number)
+
+
+class _Folder:
+    """The ledgers in the folder."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._wards: dict[Path, _Ward] = {}
+        self._unreadable: dict[Path, Ledger] = {}
+        self._renewals: dict[Settings, _Renewal] = {}
+
+    def watch(self) -> None:
+        """Run until the last holder has gone."""
+        while True:
+            outlive(self._discover)
+            for ward in list(self._wards.values()):
+                if ward.ledger.abandoned():
+                    outlive(self._wards.pop(ward.path).bury)
+                else:
+                    outlive(ward.enforce)
+            for settings, renewal in list(self._renewals.items()):
+                if not renewal.ledgers:
+                    self._renewals.pop(settings).stopped = True
+                    renewal.quorum.fanout.drain()
+            if not self._wards and self._remove():
+                return
+            time.sleep(min((settings.tick for settings in self._renewals), default=0.1))
+
+    def _discover(self) -> None:
+        for path, ledger in list(self._unreadable.items()):
+            if ledger.abandoned():
+                del self._unreadable[path]
+                path.unlink(missing_ok=True)
+        for path in {*self._path.glob("*.ledger")} - self._wards.keys() - self._unreadable.keys():
+            # Until its settings are read it has no heartbeat, so its holder renews for itself.
+            self._unreadable[path] = ledger = Ledger.attach(path)
+            settings = ledger.settings()
+            if settings not in self._renewals:
+                self._renewals[settings] = _Renewal(settings)
+            self._wards[path] = _Ward(path, self._unreadable.pop(path), self._renewals[settings])
+
+    def _remove(self) -> bool:
+        # This fails if a ledger has just appeared. Once it works, none can.
+        with suppress(OSError):
+            for path in self._path.iterdir():
+                if path.suffix != ".ledger":
+                    path.unlink()
+            self._path.rmdir()
+        return not self._path.exists()
+
+
+def main() -> None:
+    """Watch the folder named on the command line."""
+    os.closerange(3, 65536)
+    logging.basicConfig(level=logging.ERROR, format="[%(asctime)s: redlock watchdog] %(message)s")
+    _Folder(Path(sys.argv[1])).watch()

@@ -1,0 +1,1 @@
+"""Talking to Redis. The only layer that knows redis-py."""

@@ -1,0 +1,229 @@
+"""Asking every node at once, from the caller's own thread.
+
+The process has one link to each node. That bounds its connections, and keeps its commands in
+order: a release cannot overtake its acquire, and the next acquire sees the release. Of the
+threads that wait for replies, one reads for all.
+"""
+
+import atexit
+import math
+import os
+import select
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .._base.clock import now
+from .._base.errors import LockUnavailable
+from .._base.threads import outlive, spawn
+from .node import Node
+from .request import Request, Settled
+from .settings import Settings
+
+_SLICE = 0.05  # the longest that the reader sleeps without looking around
+_ABANDONED = 1.0  # a reader silent for this long was interrupted before it could hand over
+
+
+class Fanout:
+    """This process's links to the nodes. Safe across threads, greenlets and fork."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        subscription: bytes = b"",
+        on_push: Callable[[int, Any], None] = lambda _index, _push: None,
+    ) -> None:
+        self.settings = settings
+        #: A packed SUBSCRIBE that opens every link, and who hears its messages under the mutex.
+        self.subscription, self.on_push = subscription, on_push
+        #: How many links have been opened. A rise means that a node may have restarted.
+        self.greetings = 0
+        self.nodes: list[Node] = []
+        self._reset()
+        _everyone.add(self)
+
+    def _reset(self) -> None:
+        for node in self.nodes:
+            if node.link:
+                node.link.close()
+        self.mutex = threading.Lock()
+        self.nodes = [Node(self, *each) for each in enumerate(self.settings.nodes)]
+        self.used_at = -math.inf
+        self._waiting: dict[Request, float] = {}
+        self._reader: object = None
+        self._read_at = 0.0
+        self._tending = False
+
+    def ask(
+        self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
+    ) -> Request:
+        """Send `command`, and wait until it is `settled`, all have answered or time is up."""
+        return self.wait(self.start(command, settled, owed_since))
+
+    def start(
+        self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
+    ) -> Request:
+        """Send `command` after all that this process has sent before, without blocking."""
+        request = Request(command, len(self.nodes), now(), settled, owed_since)
+        with self.mutex:
+            self._send(request)
+        return request
+
+    def wait(self, request: Request, timeout: float = math.inf) -> Request:
+        """Wait for the replies to a request that has been started."""
+        try:
+            with self.mutex:
+                self._waiting[request] = now() + min(timeout, self.settings.timeout)
+                reading = self._take_over(request)
+            while not request.done:
+                if reading:
+                    self._read(_SLICE)
+                    reading = self._reader is request
+                else:
+                    reading = self._follow(request)
+        finally:
+            with self.mutex:
+                request.done = True
+                self._waiting.pop(request, None)
+                self._hand_over(request)
+        return request
+
+    def tell(self, command: bytes, owed_since: float = math.inf) -> None:
+        """Send `command` and return at once. If it is owed, it is repeated until it is answered."""
+        request = Request(command, 0, now(), None, owed_since)
+        request.done = True
+        with self.mutex:
+            self._send(request)
+
+    def listen(self, timeout: float) -> None:
+        """Read what arrives within `timeout`, unless another thread is reading already."""
+        me = object()
+        try:
+            with self.mutex:
+                reading = self._take_over(me)
+            if reading:
+                self._read(timeout)
+            elif timeout:
+                time.sleep(0.001)
+        finally:
+            with self.mutex:
+                self._hand_over(me)
+
+    def touch(self) -> None:
+        """Stay connected for a while, so that a restart is noticed."""
+        with self.mutex:
+            self._use(now())
+
+    def drain(self) -> None:
+        """Wait, up to the timeout, until the nodes that are up have answered everything."""
+        end = now() + self.settings.timeout
+        while now() < end and any(
+            node.link.unanswered or node.backlog if node.link else node.backlog and not node.error
+            for node in self.nodes
+        ):
+            self.listen(0.001)
+
+    def _send(self, request: Request) -> None:
+        moment = request.since
+        self._use(moment)
+        for node in self.nodes:
+            node.send(request, moment)
+
+    def _use(self, moment: float) -> None:
+        self.used_at = moment
+        if not self._tending:
+            spawn(self._tend)
+            self._tending = True
+
+    def _take_over(self, who: object) -> bool:
+        if self._reader is None or now() - self._read_at > _ABANDONED:
+            self._reader, self._read_at = who, now()
+        return self._reader is who
+
+    def _hand_over(self, who: object) -> None:
+        if self._reader is who:
+            self._reader = None
+        if self._reader is None:
+            for request in self._waiting:
+                if not request.done:
+                    request.rouse()
+                    break
+
+    def _follow(self, request: Request) -> bool:
+        """Sleep until the request is done or the reader leaves. Say whether we now read."""
+        gate = threading.Lock()
+        gate.acquire()
+        with self.mutex:
+            if request.done or self._take_over(request):
+                return self._reader is request
+            request.gate = gate
+        gate.acquire(timeout=_ABANDONED)
+        return False
+
+    def _read(self, timeout: float) -> None:
+        # Timeouts are judged by the time before the poll. If this process stalls afterwards,
+        # replies that came meanwhile are read before anyone is called late.
+        moment = self._read_at = now()
+        links = {}
+        for node in self.nodes:
+            if link := node.link:
+                links[link.fileno] = node, link
+            if (node.backlog and not node.error) or (link and link.unsent):
+                timeout = min(timeout, 0.001)  # another thread is about to change what we poll
+        ready = _readable(links, timeout)
+        with self.mutex:
+            for fileno in ready:
+                node, link = links.pop(fileno)
+                node.receive(link)
+            for node, _ in links.values():
+                node.check(moment)
+            for request, deadline in self._waiting.items():
+                if deadline > moment:
+                    break
+                if not ready or moment - deadline > _SLICE:
+                    self._expire(request)
+
+    def _expire(self, request: Request) -> None:
+        for index, address in enumerate(self.settings.nodes):
+            request.answer(index, LockUnavailable(f"{address}: no answer in time"))
+
+    def _tend(self) -> None:
+        """Read what nobody waits for, for as long as a lease taken here could be live."""
+        while True:
+            outlive(lambda: self.listen(0))
+            with self.mutex:
+                moment = now()
+                if moment - self.used_at > self.settings.ttl:
+                    self._tending = False
+                    return
+                for node in self.nodes:
+                    node.tend(moment)
+            time.sleep(self.settings.tick)
+
+
+def _readable(filenos: Collection[int], timeout: float) -> list[int]:
+    if not hasattr(select, "poll"):  # eventlet removes it
+        return select.select(list(filenos), [], [], timeout)[0]
+    poll = select.poll()
+    for fileno in filenos:
+        poll.register(fileno, select.POLLIN)
+    return [fileno for fileno, _ in poll.poll(timeout * 1000)]
+
+
+_everyone: "weakref.WeakSet[Fanout]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for fanout in list(_everyone):
+        fanout._reset()
+
+
+@atexit.register
+def _before_exit() -> None:
+    for fanout in list(_everyone):
+        fanout.drain()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,64 @@
+"""One connection, shared by every thread of the process, that never blocks."""
+
+import socket
+import ssl
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import hiredis
+from redis.connection import AbstractConnection
+
+from .._base.clock import now
+from .request import Request
+
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Link:
+    """Writes commands and parses replies. Redis answers in order, which pairs them up."""
+
+    def __init__(self, connection: AbstractConnection) -> None:
+        # redis-py did the DNS, TLS and AUTH. Its reads block, so from here we use its socket.
+        self._connection = connection
+        self._socket: socket.socket = connection._sock  # type: ignore[assignment]
+        self._socket.setblocking(False)
+        self.fileno = self._socket.fileno()
+        self.parser = hiredis.Reader()
+        self.opened_at = now()
+        self.unsent = b""
+        #: When each request was written, oldest first.
+        self.unanswered: deque[tuple[float, Request]] = deque()
+        #: Set during a write or read. If an exception from a signal handler leaves it set,
+        #: bytes may be lost and replies could be paired with the wrong requests.
+        self.torn = False
+
+    def write(self, command: bytes) -> None:
+        """Send what the kernel will take now, and keep the rest. Raises OSError."""
+        data = self.unsent + command
+        try:
+            self.unsent = data[self._socket.send(data) :]
+        except _NOT_NOW:
+            self.unsent = data
+
+    def read(self) -> list[Any]:
+        """Return the replies that have arrived. Raises OSError."""
+        try:
+            data = self._socket.recv(65536)
+        except _NOT_NOW:
+            return []
+        if not data:
+            raise ConnectionResetError("the server closed the connection")
+        parser, replies = self.parser, []
+        parser.feed(data)
+        try:
+            while (reply := parser.gets()) is not False:
+                replies.append(reply)
+        except hiredis.ProtocolError as error:
+            raise ConnectionAbortedError(str(error)) from None
+        return replies
+
+    def close(self) -> None:
+        """Close the connection; in a forked child, only this process's copy of it."""
+        with suppress(OSError):
+            self._connection.disconnect()  # type: ignore[no-untyped-call]

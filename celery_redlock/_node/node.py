@@ -1,0 +1,256 @@
+"""One node as this process sees it: up, being dialled, or down."""
+
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
+
+from hiredis import ReplyError
+
+from .._base.clock import now
+from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
+from .._base.threads import log, spawn
+from .address import Address
+from .dial import Dialer
+from .link import Link
+from .request import Request
+from .settings import Settings
+
+# Errors that a new connection cures: it finds the primary, loads the scripts and greets.
+_CURABLE = re.compile("NOSCRIPT|FLUSHED|READONLY|MOVED|LOADING|MASTERDOWN|CLUSTERDOWN|NOAUTH")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+_MOST_OWED = 20_000
+
+
+class Host(Protocol):
+    """What a node needs from the fan-out that owns it."""
+
+    settings: Settings
+    mutex: Any
+    nodes: list["Node"]
+    used_at: float
+    greetings: int
+    subscription: bytes
+    on_push: Callable[[int, Any], None]
+
+
+class Node:
+    """Keeps a node's requests in order across connections. Callers hold the host's mutex."""
+
+    def __init__(self, host: Host, index: int, address: Address) -> None:
+        self._host = host
+        self._index = index
+        self._ttl = host.settings.ttl
+        self.dialer = Dialer(address, host.settings)
+        self.link: Link | None = None
+        #: Why the node is down. While this is set, nobody waits for it.
+        self.error: RedlockError | None = None
+        #: Requests that wait for a link or a proof, and releases owed to a node that is down.
+        self.backlog: deque[Request] = deque(maxlen=_MOST_OWED)
+        #: When the server was last known to be the primary; infinite if it has no replica.
+        self._proved_at = math.inf
+        self._checked_at = self._up_until = self._heard_at = -math.inf
+        self._busy = False
+        self._hung: Link | None = None
+        #: Whether the link began by repeating requests that its predecessor failed.
+        self._redialled = False
+        self._complained = False
+
+    def send(self, request: Request, moment: float) -> None:
+        """Write the request now, or as soon as that is possible, or answer it with an error."""
+        link = self.link
+        if link is not None and not self.backlog and moment - self._proved_at < self._ttl / 6:
+            self._write(link, request, moment)
+            return
+        if self.error is None:
+            self.backlog.append(request)
+        else:
+            self._refuse(request, self.error)
+        self._start()
+
+    def receive(self, link: Link) -> None:
+        """Hand the replies that have arrived to their requests."""
+        if link is not self.link:
+            return
+        try:
+            self._enter(link)
+            for reply in link.read():
+                if self._host.subscription:
+                    if type(reply) is list and reply[0] != b"pong":
+                        self._host.on_push(self._index, reply)
+                        continue
+                    if not link.unanswered:  # SUBSCRIBE was refused; timers cover for it
+                        continue
+                request = link.unanswered[0][1]
+                if type(reply) is ReplyError:
+                    if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
+                        raise ConnectionAbortedError(str(reply))  # noqa: TRY301
+                    reply = LockUnavailable(f"{self.dialer.address}: {reply}")  # noqa: PLW2901
+                request.answer(self._index, reply)
+                link.unanswered.popleft()
+            link.torn = False
+            self._heard_at = self._host.used_at
+        except OSError as error:
+            self._drop(link, error)
+
+    def check(self, moment: float) -> None:
+        """Notice a hung link. Whatever had arrived by `moment` must have been offered a read."""
+        link = self.link
+        if link is None or not link.unanswered:
+            return
+        if link.unsent:
+            self._write(link, None, moment)
+        elif link.torn:
+            self._drop(link, InterruptedError("a read or write was interrupted"))
+        if link is self.link and moment - link.unanswered[0][0] > self._host.settings.timeout:
+            self._drop(link, TimeoutError("no answer in time"))
+
+    def tend(self, moment: float) -> None:
+        """Keep the node connected and its proof fresh."""
+        interval = self._ttl / 12 if self._proved_at < math.inf else self._ttl
+        if self.link is None or moment - self._checked_at > interval:
+            self._start()
+
+    def _enter(self, link: Link) -> None:
+        if link.torn:
+            raise InterruptedError("a read or write was interrupted")
+        link.torn = True
+
+    def _write(self, link: Link, request: Request | None, moment: float) -> None:
+        try:
+            if request is not None:
+                request.since = min(request.since, self._proved_at)
+                was_torn, link.torn = link.torn, True
+                link.unanswered.append((moment, request))
+                link.torn = was_torn
+            self._enter(link)
+            link.write(request.command if request else b"")
+            link.torn = False
+        except OSError as error:
+            self._drop(link, error)
+
+    def _drop(self, link: Link, cause: Exception) -> None:
+        """Give up a link. What it left unanswered goes first on the next one."""
+        self.link = None
+        self._up_until = now()
+        if self._up_until - link.opened_at > self._ttl:
+            self._complained = False  # a new outage, not more of the last
+        self.backlog.extendleft(request for _, request in reversed(link.unanswered))
+        if isinstance(cause, TimeoutError):
+            # It may yet deliver an acquire, so the release must be able to follow on it.
+            self._hung = link
+        else:
+            spawn(link.close)
+        if self._hung or isinstance(cause, RedlockError) or self._is_flapping(link, cause):
+            self._fail(LockUnavailable(f"{self.dialer.address}: {cause}"))
+        self._start()
+
+    def _is_flapping(self, link: Link, cause: Exception) -> bool:
+        young = self._up_until - link.opened_at < _LONGEST_PAUSE
+        return young and self._redialled and not isinstance(cause, InterruptedError)
+
+    def _fail(self, error: RedlockError) -> None:
+        self.error = error
+        waiting = list(self.backlog)
+        self.backlog.clear()
+        for request in waiting:
+            self._refuse(request, error, repeat=True)
+
+    def _refuse(self, request: Request, error: RedlockError, *, repeat: bool = False) -> None:
+        request.answer(self._index, error)
+        if request.owed_since <= self._up_until and now() - request.since < 2 * self._ttl:
+            self.backlog.append(request)
+            if self._hung and not repeat:
+                with suppress(OSError):
+                    self._hung.write(request.command)
+
+    def _start(self) -> None:
+        if not self._busy:
+            spawn(self._work)
+            self._busy = True
+
+    def _work(self) -> None:
+        """Dial or prove until the node is usable or nobody needs it. The node's own thread."""
+        pause = _FIRST_PAUSE
+        while True:
+            if self.error is not None:
+                self._complain()
+                time.sleep(pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+            if self.link is None:
+                self._dial()
+            else:
+                self._prove(self.link)
+            with self._host.mutex:
+                if self.link is None and not self.backlog and now() - self._host.used_at > self._ttl:
+                    self.error = None  # old news: the next caller waits for a fresh attempt
+                elif self.link is None:
+                    continue
+                self._busy = False
+                return
+
+    def _dial(self) -> None:
+        began = now()
+        try:
+            link = self.dialer.dial(self._heard_at)
+        except RedlockError as error:
+            with self._host.mutex:
+                self._fail(error)
+            return
+        with self._host.mutex:
+            if twin := self._twin():
+                link.close()
+                self._fail(
+                    ConfigurationError(
+                        f"Lock nodes {twin} and {self.dialer.address} are one server, listed twice"
+                    )
+                )
+                return
+            if self._hung:
+                spawn(self._hung.close)
+            self._redialled = bool(self.backlog) and self._up_until > -math.inf
+            self.link, self.error, self._hung = link, None, None
+            self._host.greetings += 1
+            link.unsent = self._host.subscription
+            if link.unsent:
+                self._write(link, None, began)
+            self._resume(began)
+
+    def _prove(self, link: Link) -> None:
+        began = now()
+        cause: Exception | None
+        try:
+            cause = None if self.dialer.still_primary() else ConnectionError("no longer the primary")
+        except RedlockError as error:
+            cause = error
+        with self._host.mutex:
+            if link is not self.link:
+                return
+            if cause is None:
+                self._resume(began)
+            elif self._proved_at == math.inf and isinstance(cause, LockUnavailable):
+                self._checked_at = began  # a working link to a lone server is proof enough
+            else:
+                self._drop(link, cause)
+
+    def _resume(self, proved_at: float) -> None:
+        self._checked_at = proved_at
+        self._proved_at = proved_at if self.dialer.needs_proof else math.inf
+        while self.link is not None and self.backlog:
+            self._write(self.link, self.backlog.popleft(), now())
+
+    def _twin(self) -> Address | None:
+        server = self.dialer.server
+        for node in self._host.nodes:
+            other = node.dialer.server
+            if node.link and server and other and server.run_id and server.run_id == other.run_id:
+                return node.dialer.address
+        return None
+
+    def _complain(self) -> None:
+        if not self._complained and not self._host.subscription:
+            self._complained = True
+            log.warning("A lock node is not voting: %s", self.error)

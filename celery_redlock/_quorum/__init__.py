@@ -1,0 +1,1 @@
+"""The protocols: what to ask the nodes, and how to count their answers."""

@@ -1,0 +1,119 @@
+"""Claims: which of several equal calls is the one in the broker.
+
+A claim fails open. When the nodes cannot agree the call is sent, and its lock does the rest.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._base.clock import now
+from .locking import Holder, dice
+from .votes import Quorum, script, votes
+
+_CLAIM = script("records", "claim")
+_SETTLE = script("settle")
+
+#: How long a producer has to publish. If it dies, an equal call waits this long at most.
+_UNCONFIRMED = 2.0
+#: How long a producer waits for nodes that do not answer.
+PATIENCE = 1.0
+
+
+class Claim(NamedTuple):
+    """One message's hold on a call."""
+
+    #: The task's name and what makes its calls equal.
+    call: str
+    nonce: str
+    task_id: str
+
+
+class Rival(NamedTuple):
+    """The equal call that came first."""
+
+    task_id: str
+    #: Set if it replaced itself with another task; only its result tells whether that is done.
+    delegated_nonce: str = ""
+
+
+class Claims:
+    """The claims' protocol."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self._quorum = quorum
+        self._fanout = quorum.fanout
+        self._key = quorum.key
+
+    def take(
+        self, claim: Claim, due: float, sender: str, overrule: str = "", *, wait: bool = True
+    ) -> int | Rival | None:
+        """Return the nodes' time in µs if claimed, the rival, or None if there is no telling.
+
+        Args:
+            claim: What to claim.
+            due: When the call is to run, in seconds since 1970, or 0 for at once.
+            sender: The id of the running task that sends the call, if any.
+            overrule: The nonce of a claim that is known to be over.
+            wait: Whether to wait for the outcome of a rival's publish.
+        """
+        keys = (self._quorum.state_key, self._key("claim", claim.call), self._key("run", claim.call))
+        majority, give_up, pause = self._quorum.majority, now() + 2 * _UNCONFIRMED, 0.001
+        while True:
+            terms = (math.floor(due * 1000), int(_UNCONFIRMED * 1000), sender, overrule)
+            command = _CLAIM(keys, claim.nonce, claim.task_id, *terms)
+            replies = self._fanout.wait(self._fanout.start(command, self._agreed), PATIENCE).replies
+            answers = votes(replies)
+            stamps = [answer for answer in answers if type(answer) is int]
+            if len(stamps) >= majority:
+                return max(stamps)
+            if stamps or len(answers) < len(replies):
+                self.end(claim, wait=False)
+            if len(answers) < majority:
+                return None
+            others = [answer for answer in answers if type(answer) is bytes]
+            commonest = max(others, key=others.count)
+            kind, _, rest = commonest.partition(b" ")
+            if others.count(commonest) >= majority and kind == b"h":
+                return Rival(Holder.of(rest).task_id or "")
+            nonce, _, task_id = rest.decode().partition(" ")
+            if others.count(commonest) >= majority and kind != b"p":
+                return Rival(task_id, nonce if kind == b"d" else "")
+            if not wait or now() > give_up:
+                return None
+            if pause > 0.01 and not any(other.startswith(b"p") for other in others):
+                # Nobody is publishing and still no majority agrees: these are leftovers.
+                if overrule == nonce or kind == b"h":
+                    return None
+                overrule = nonce
+            time.sleep(pause * (0.5 + dice.random()))
+            pause = min(pause * 2, 0.02)
+
+    def keep(self, claim: Claim, lasts: float, *, delegated: bool = False) -> None:
+        """Confirm that the call is in the broker, for this many seconds more."""
+        kind = "d" if delegated else "q"
+        self._fanout.tell(self._settle(claim, kind, math.ceil(max(lasts, 0.001) * 1000)))
+
+    def end(self, claim: Claim, *, wait: bool) -> None:
+        """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
+        command = self._settle(claim, "", 0)
+        request = self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
+        if wait and not self._quorum.answered(self._fanout.wait(request).replies):
+            raise self._quorum.outage(request.replies)
+
+    def end_for(self, task_ids: Sequence[str]) -> None:
+        """End whatever claims these tasks have, and wait for the nodes that are up."""
+        commands = [_SETTLE([self._key("task", task_id)], "", "", 0) for task_id in task_ids]
+        for command in commands[:-1]:
+            self._fanout.tell(command)
+        for command in commands[-1:]:
+            self._fanout.wait(self._fanout.start(command, self._quorum.answered), PATIENCE)
+
+    def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
+        keys = (self._key("task", claim.task_id), self._key("claim", claim.call))
+        return _SETTLE(keys, claim.nonce, kind, ms)
+
+    def _agreed(self, replies: list[Any]) -> bool:
+        answers = [1 if type(answer) is int else answer for answer in votes(replies)]
+        return max(map(answers.count, answers), default=0) >= self._quorum.majority

@@ -1,0 +1,74 @@
+"""The line for a key. It is advisory: losing it costs time, never safety or a waiter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hiredis import pack_command
+
+from .._node.fanout import Fanout
+from .locking import RELEASE, dice
+from .votes import Quorum, script
+
+_LINE = script("records", "line")
+_PING = pack_command((b"PING",))
+
+#: A lock key, then the waiter's ticket, since when it has waited in µs, and its limit.
+Item = tuple[bytes, int, int, int]
+
+
+class Line:
+    """One process's places in the lines, and the channel on which it hears of its turns."""
+
+    def __init__(
+        self,
+        quorum: Quorum,
+        on_turn: Callable[[int, int, bytes], None],
+        on_subscribed: Callable[[], None],
+    ) -> None:
+        self._quorum = quorum
+        self._channel = b"%broom:%016x" % (quorum.root, dice.getrandbits(64))
+        self._on_turn, self._on_subscribed = on_turn, on_subscribed
+        self._ears = Fanout(quorum.settings, pack_command((b"SUBSCRIBE", self._channel)), self._hear)
+
+    def place(self, ticket: int) -> bytes:
+        """Name a waiter as the nodes know it."""
+        return b"%b %d" % (self._channel, ticket)
+
+    def join(self, items: Sequence[Item]) -> None:
+        """Line up. A turn is announced on the channel."""
+        self._quorum.fanout.tell(self._command(items))
+
+    def refresh(self, items: Sequence[Item]) -> Callable[[], list[tuple[int, int, bytes]]]:
+        """Stay in line. The result waits for the nodes, and lists (node, ticket, key) turns."""
+        fanout = self._quorum.fanout
+        request = fanout.start(self._command(items))
+        return lambda: [
+            (node, ticket, key)
+            for node, reply in enumerate(fanout.wait(request).replies)
+            if isinstance(reply, bytes)
+            for (key, ticket, *_), kind in zip(items, reply.decode(), strict=True)
+            if kind == "t"
+        ]
+
+    def leave(self, keys: Sequence[bytes], ticket: int) -> None:
+        """Give up a place, and with it any turn."""
+        self._quorum.fanout.tell(RELEASE((self._quorum.state_key, *keys), self.place(ticket)))
+
+    def probe(self) -> None:
+        """Keep the subscriptions open, and have a silent one replaced."""
+        self._ears.tell(_PING)
+
+    def listen(self, timeout: float) -> None:
+        """Report the turns that are announced within `timeout`."""
+        self._ears.listen(timeout)
+
+    def _command(self, items: Sequence[Item]) -> bytes:
+        keys = [self._quorum.state_key, *(item[0] for item in items)]
+        return _LINE(keys, self._channel, *(number for item in items for number in item[1:]))
+
+    def _hear(self, node: int, push: list[Any]) -> None:
+        if push[0] == b"message":
+            ticket, _, key = push[2].partition(b" ")
+            self._on_turn(node, int(ticket), key)
+        else:
+            self._on_subscribed()

@@ -1,0 +1,274 @@
+"""Redlock itself: acquire, renew, fence and release, each decided by a majority."""
+
+import json
+import math
+import os
+import random
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .._base import clock
+from .._base.errors import LockUnavailable, RedlockError
+from .._node.script import Argument
+from .votes import Quorum, script, votes
+
+_ACQUIRE = script("records", "acquire")
+RELEASE = script("records", "release")
+_RENEW = script("records", "renew")
+_FINISH = script("records", "finish")
+_FENCE = script("records", "fence")
+_SWEEP = script("records", "sweep")
+
+_REFUSED, _GRANTED, _GUARDED = 0, 1, 2
+_KEPT, _REFILLED = b"kr"
+
+# Not the module's generator: users seed that one, and two seeded processes would share owners.
+dice = random.Random()  # noqa: S311  # owners must be unique, not secret
+os.register_at_fork(after_in_child=dice.seed)
+
+
+class Bid(NamedTuple):
+    """One attempt to take some keys; once granted, what the nodes know of the lease."""
+
+    #: New for every attempt, so that the late clean-up of one cannot undo the next.
+    owner: bytes
+    keys: tuple[bytes, ...]
+    limits: tuple[int, ...]
+    slots: tuple[int, ...]
+    began: float
+
+
+class Grant(NamedTuple):
+    """A won attempt."""
+
+    slots: tuple[int, ...]
+    #: Until then, nobody else can be granted these slots.
+    valid_until: float
+
+
+class Refusal(NamedTuple):
+    """A failed attempt."""
+
+    #: The index of the key that was refused.
+    key_index: int = 0
+    #: Set only on evidence: a majority shows this same running holder.
+    holder: "Holder | None" = None
+    #: Set if too few nodes voted.
+    outage: RedlockError | None = None
+    #: Seconds until the restart guard lets a majority vote, if that is the whole trouble.
+    guarded_for: float = 0.0
+    #: Slots worth trying at once, if rivals split the vote.
+    retry_slots: tuple[int, ...] | None = None
+
+
+class Renewable(Protocol):
+    """A lease, as renewal sees it."""
+
+    bid: Bid
+    valid_until: float
+
+    @property
+    def live(self) -> bool:
+        """False from just before the holder sends its release."""
+
+
+class Holder(NamedTuple):
+    """Who holds a key, as written into the owner."""
+
+    host: str
+    pid: int
+    task: str | None = None
+    task_id: str | None = None
+
+    def __str__(self) -> str:
+        process = f"{self.host} (pid {self.pid})"
+        return f"{self.task}[{self.task_id}] on {process}" if self.task else process
+
+    @classmethod
+    def label(cls, task: str | None = None, task_id: str | None = None, host: str = "") -> bytes:
+        """Describe this process, and the task that it runs, for `new_owner`."""
+        return json.dumps(cls(host or socket.gethostname(), os.getpid(), task, task_id)).encode()
+
+    @classmethod
+    def of(cls, owner: bytes) -> "Holder":
+        """Read the description in an owner."""
+        return cls(*json.loads(owner.partition(b" ")[2])[: len(cls._fields)])
+
+
+def drift(duration: float) -> float:
+    """Say how much a node's clock may gain on a client's in this many seconds."""
+    return duration * 0.01 + 0.002
+
+
+def new_owner(label: bytes) -> bytes:
+    """Make an owner that no other attempt has."""
+    return b"%024x %b" % (dice.getrandbits(96), label)
+
+
+class Locking:
+    """The lock's protocol. It holds no state between calls."""
+
+    def __init__(self, quorum: Quorum, now: Callable[[], float] = clock.now) -> None:
+        self._quorum = quorum
+        self._fanout = quorum.fanout
+        self._majority = quorum.majority
+        self._state = quorum.state_key
+        self._now = now
+        ttl = quorum.settings.ttl
+        self._ttl_ms = b"%d" % math.ceil(ttl * 1000)
+        #: The TTL, less what the nodes' clocks may gain on ours and the holder's time to stop.
+        self.validity = ttl - drift(ttl) - quorum.settings.grace
+
+    def acquire(self, bid: Bid, place: bytes = b"", linger: float = 0.0) -> Grant | Refusal:
+        """Make one attempt.
+
+        `place` is the caller's place in the line. With `linger`, the last key is taken for that
+        many seconds instead of the TTL.
+        """
+        wishes: list[Argument] = []
+        for limit, slot in zip(bid.limits, bid.slots, strict=True):
+            wishes += (limit, slot, self._ttl_ms)
+        if linger:
+            wishes[-1] = math.ceil(linger * 1000)
+        command = _ACQUIRE((self._state, *bid.keys), bid.owner, place, *wishes)
+        request = self._fanout.ask(command, self._decided)
+        replies, valid_until = request.replies, request.since + self.validity
+        slots = self._granted_slots(replies, len(bid.keys))
+        if slots is not None and self._now() < valid_until:
+            return Grant(slots, valid_until)
+        # A node that was silent may have granted, and one that refused may hold an earlier key.
+        if len(bid.keys) > 1 or any(type(r) is not list or r[0] == _GRANTED for r in replies):
+            self.release(bid)
+        if slots is not None:
+            return Refusal(outage=LockUnavailable("The lock nodes took longer than the TTL"))
+        return self._refusal(replies, len(bid.keys))
+
+    def release(self, bid: Bid, *, wait: bool = False) -> None:
+        """Give the keys up on every node. A node that misses this is told again."""
+        command = RELEASE((self._state, *bid.keys), bid.owner)
+        if wait:
+            self._fanout.ask(command, self._quorum.answered, bid.began)
+        else:
+            self._fanout.tell(command, bid.began)
+
+    def finish(self, bid: Bid) -> None:
+        """Make sure that no majority shows this holder as running."""
+        self._fanout.ask(_FINISH((self._state, *bid.keys), bid.owner), self._quorum.answered)
+
+    def renew(self, leases: Sequence[Renewable]) -> bool:
+        """Extend leases, or end those that are lost. Say whether the nodes decided them all."""
+        lacking, undecided = self._renew(leases, refill=False)
+        # A lease may be missing because its holder has just released it. So it is put back
+        # only if it was still live after the nodes had said that it was missing.
+        if lacking := [lease for lease in lacking if lease.live]:
+            undecided += self._renew(lacking, refill=True)[1]
+        return not undecided
+
+    def fence(self, bid: Bid) -> int | None:
+        """Return a token above that of every earlier holder, or None without a majority."""
+        drawn = self._fence(bid, 0)
+        if len(drawn) < self._majority:
+            return None
+        token = max(drawn)
+        # The next holder's majority must meet a node that knows this token.
+        if drawn.count(token) < self._majority and len(self._fence(bid, token)) < self._majority:
+            return None
+        return token
+
+    def sweep(self) -> bool:
+        """Remove one page of dead records. Say whether there were any."""
+        request = self._fanout.ask(_SWEEP([self._state]), self._quorum.answered)
+        return any(votes(request.replies))
+
+    def _fence(self, bid: Bid, token: int) -> list[int]:
+        command = _FENCE((self._state, *bid.keys), bid.owner, token)
+        request = self._fanout.ask(command, self._quorum.agreeing(bool))
+        return [vote for vote in votes(request.replies) if vote]
+
+    def _renew(self, leases: Sequence[Renewable], *, refill: bool) -> tuple[list[Renewable], int]:
+        """Return the leases that some node lacks, and how many of the rest are undecided."""
+        keys = [self._state]
+        args: list[Argument] = [self._ttl_ms]
+        moment = self._now()
+        for lease in leases:
+            bid, confirmed_at = lease.bid, lease.valid_until - self.validity
+            age = math.ceil((moment - confirmed_at) * 1000) if refill else -1
+            keys += bid.keys
+            for slot, limit in zip(bid.slots, bid.limits, strict=True):
+                args += (bid.owner, slot, limit, age)
+        all_kept = b"k" * (len(keys) - 1)
+        request = self._fanout.ask(
+            _RENEW(keys, *args), lambda replies: replies.count(all_kept) >= self._majority
+        )
+        answers, moment = votes(request.replies), self._now()
+        unanimous = answers.count(all_kept) == len(answers) >= self._majority
+        lacking, undecided, end = [], 0, 0
+        for lease in leases:
+            start, end = end, end + len(lease.bid.keys)
+            verdicts = {unanimous or self._renewed(answers, item) for item in range(start, end)}
+            if moment >= lease.valid_until:
+                continue  # a late renewal would hide a time in which someone else may have run
+            if verdicts == {True}:
+                lease.valid_until = request.since + self.validity
+            if not (unanimous or refill) and any(b"m" in answer[start:end] for answer in answers):
+                lacking.append(lease)
+            elif False in verdicts:
+                lease.valid_until = moment
+            else:
+                undecided += None in verdicts
+        return lacking, undecided
+
+    def _renewed(self, answers: list[bytes], item: int) -> bool | None:
+        marks = [answer[item] for answer in answers]
+        kept, refilled = marks.count(_KEPT), marks.count(_REFILLED)
+        # Refills alone prove nothing: the keys may have been deleted and used by another.
+        if kept and kept + refilled >= self._majority:
+            return True
+        unknown = self._quorum.size - len(answers)
+        return None if unknown and kept + refilled + unknown >= self._majority else False
+
+    def _decided(self, replies: list[Any]) -> bool:
+        if replies.count(_GRANTED) >= self._majority:
+            return True
+        out = replies.count(None)
+        if out >= self._majority:
+            return False
+        answers = votes(replies)
+        most = max(map(answers.count, answers), default=0)
+        if most >= self._majority:
+            return True
+        # No agreement is possible any more. Go on only to tell a split vote from an outage.
+        return most + out < self._majority and not 0 < self._majority - len(answers) <= out
+
+    def _granted_slots(self, replies: list[Any], keys: int) -> tuple[int, ...] | None:
+        if replies.count(_GRANTED) >= self._majority:
+            return (0,) * keys
+        for reply in replies:
+            if type(reply) is list and reply[0] == _GRANTED:
+                if replies.count(reply) >= self._majority:
+                    return tuple(reply[1:])
+        return None
+
+    def _refusal(self, replies: list[Any], keys: int) -> Refusal:
+        answers = [[_GRANTED] + [0] * keys if a == _GRANTED else a for a in votes(replies)]
+        refused = [answer for answer in answers if answer[0] == _REFUSED]
+        granted = [tuple(answer[1:]) for answer in answers if answer[0] == _GRANTED]
+        guards = sorted(answer[1] / 1000 for answer in answers if answer[0] == _GUARDED)
+        lacking = self._majority - len(refused) - len(granted)
+        if lacking > len(guards):
+            return Refusal(outage=self._quorum.outage(replies))
+        if lacking > 0:
+            left = guards[lacking - 1]
+            message = (
+                f"The restart guard holds new locks back for {left:.1f} s: {len(guards)} of "
+                f"{self._quorum.size} lock nodes restarted, failed over or lost their data, "
+                "and may have forgotten a holder"
+            )
+            return Refusal(outage=LockUnavailable(message), guarded_for=left)
+        if not refused:
+            return Refusal(retry_slots=max(granted))
+        _, index, firm, owner = commonest = max(refused, key=refused.count)
+        if refused.count(commonest) >= self._majority:
+            return Refusal(index, Holder.of(owner) if firm else None)
+        return Refusal(index, retry_slots=max(granted, default=None))

@@ -1,0 +1,47 @@
+-- Take every key, or none.
+--
+-- KEYS[2..]  the lock keys
+-- ARGV       owner, the caller's place in the line or '', then for each key:
+--            its limit, the slot to try first, its ttl in ms
+-- Returns    1                       granted, every slot being 0
+--            {1, slot...}            granted
+--            {0, index, firm, owner} refused at that key; firm if a running holder is the reason
+--            {2, ms}                 the restart guard holds for that much longer
+local owner, place = ARGV[1], ARGV[2]
+local fields = redis.call('HMGET', state, 'open', unpack(KEYS, 2))
+if not fields[1] then return redis.error_reply('FLUSHED the marker is gone') end
+clock()
+
+local records, slots, shifted = {}, {1}, false
+for i = 2, #KEYS do
+  local entries, limit = parse(fields[i]), tonumber(ARGV[3 * i - 3])
+  local turn, index = find(entries, place)
+  if turn then table.remove(entries, index) end
+  local mine = find(entries, owner)  -- the same request, sent again
+  local slot = mine and mine.slot or free_slot(entries, limit, tonumber(ARGV[3 * i - 2]))
+  if not slot then
+    local firm, lowest = 1, nil
+    for _, entry in ipairs(entries) do
+      if entry.kind ~= 'w' then
+        if entry.kind ~= 'h' then firm = 0 end
+        if not lowest or entry.slot < lowest.slot then lowest = entry end
+      end
+    end
+    return {0, i - 2, firm, lowest.owner}
+  end
+  records[i], slots[i], shifted = not mine and entries, slot, shifted or slot > 0
+end
+if tonumber(fields[1]) > now then return {2, fields[1] - now} end
+
+for i = 2, #KEYS do
+  local entries, ttl = records[i], ARGV[3 * i - 1]
+  if entries then
+    if not redis.call('SET', slot_key(KEYS[i], slots[i]), owner, 'NX', 'PX', ttl) then
+      return {0, i - 2, 0, ''}
+    end
+    entries[#entries + 1] = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
+                             limit = ARGV[3 * i - 3], owner = owner}
+    save(KEYS[i], entries)
+  end
+end
+return shifted and slots or 1

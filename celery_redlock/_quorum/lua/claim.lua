@@ -1,0 +1,26 @@
+-- Claim a call, unless an equal one is queued or running.
+--
+-- KEYS[2]  the claim: "<kind> <due> <nonce> <task id>", where kind is
+--          p  its publish is not confirmed     q  it is in the broker
+--          d  it replaced itself with another task, which will not end the claim
+-- KEYS[3]  the lock key that a run of this call holds
+-- ARGV     nonce, task id, due in ms since 1970 or 0, ms until an unconfirmed claim lapses,
+--          the id of the task that sends this call or '', a claim's nonce to overrule or ''
+-- Returns  the node's time in µs                  claimed
+--          "p|q|d <nonce> <task id>", "h <owner>"  another call has the claim, or is running
+local nonce, task_id, due, sender, overruled = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[5], ARGV[6]
+local time = clock()
+
+local kind, their_due, their_nonce, their_id =
+    string.match(redis.call('GET', KEYS[2]) or '', '^(.) (%d+) (%S+) (.*)$')
+if kind and their_id ~= task_id and their_id ~= sender and their_nonce ~= overruled
+    and tonumber(their_due) <= math.max(due, now) then
+  return kind .. ' ' .. their_nonce .. ' ' .. their_id
+end
+for _, entry in ipairs(load(KEYS[3])) do
+  if entry.kind == 'h' and not string.find(entry.owner, '"' .. sender .. '"]', 1, true) then
+    return 'h ' .. entry.owner
+  end
+end
+redis.call('SET', KEYS[2], table.concat({'p', ARGV[3], nonce, task_id}, ' '), 'PX', ARGV[4])
+return time[1] * 1000000 + time[2]

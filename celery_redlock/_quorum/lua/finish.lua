@@ -1,0 +1,16 @@
+-- Show that a holder's body has ended, so that nobody is dropped in its favour any more.
+--
+-- KEYS[2..]  the lock keys
+-- ARGV       the owner
+-- Returns    1
+clock()
+for i = 2, #KEYS do
+  local entries = load(KEYS[i])
+  local mine = find(entries, ARGV[1])
+  if mine and mine.kind ~= 'x' then
+    mine.kind = 'f'
+    redis.call('HDEL', state, KEYS[i])  -- lets the write through when out of memory
+    save(KEYS[i], entries)
+  end
+end
+return 1

@@ -1,0 +1,37 @@
+-- Put waiters in the line or keep them there, and give out the turns that are due.
+--
+-- KEYS[2..]  one lock key for each item
+-- ARGV       the room's channel, then for each item: ticket, waiting since in µs, limit
+-- Returns    a character for each item: t if it has its turn, else w
+local channel = ARGV[1]
+local open = tonumber(redis.call('HGET', state, 'open'))
+if not open then return redis.error_reply('FLUSHED the marker is gone') end
+clock()
+
+local results = {}
+for i = 2, #KEYS do
+  local key, at = KEYS[i], 3 * i - 4
+  local place, entries = channel .. ' ' .. ARGV[at], load(key)
+  local mine = find(entries, place)
+  if not mine then
+    mine = {kind = 'w', since = ARGV[at + 1], slot = 0, limit = tonumber(ARGV[at + 2]),
+            owner = place}
+    entries[#entries + 1] = mine
+  end
+  if mine.kind == 'w' and not free_slot(entries, mine.limit, 0) then
+    -- Age alone decides. So nodes that gave the turn to different waiters come to agree, and
+    -- two waiters that each need the other's key cannot block each other.
+    local youngest = mine
+    for _, entry in ipairs(entries) do
+      if entry.kind == 't' and tonumber(entry.since) > tonumber(youngest.since) then
+        youngest = entry
+      end
+    end
+    youngest.kind, youngest.deadline = 'w', now + 5000
+  end
+  mine.deadline = now + (mine.kind == 't' and 750 or 5000)
+  if open <= now then offer(key, entries, channel) end
+  save(key, entries)
+  results[i - 1] = mine.kind
+end
+return table.concat(results)

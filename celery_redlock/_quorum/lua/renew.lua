@@ -1,0 +1,49 @@
+-- Extend a batch of leases, and put back those that this node lacks where that is safe.
+--
+-- KEYS[2..]  one lock key for each item
+-- ARGV       ttl in ms, then for each item: owner, slot, limit, and the ms since it was last
+--            confirmed, or -1 to put it back only under the guard
+-- Returns    a character for each item:
+--            k  kept, or put back while the guard shut everyone else out
+--            r  put back on an open node that has forgotten nothing since the confirmation
+--            m  missing
+local ttl = ARGV[1]
+local open = tonumber(redis.call('HGET', state, 'open'))
+if not open then return redis.error_reply('FLUSHED the marker is gone') end
+clock()
+
+local records, results = {}, {}
+for i = 2, #KEYS do
+  local key, at = KEYS[i], 4 * i - 6
+  local owner, slot, limit = ARGV[at], tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
+  local entries = records[key] or load(key)
+  local mine, index = find(entries, owner)
+  local result = 'm'
+  if mine and mine.slot ~= slot then  -- this node was outvoted on the slot
+    unset(key, mine)
+    table.remove(entries, index)
+    mine = nil
+  end
+  if mine then
+    if mine.kind ~= 'x' then
+      -- PEXPIRE comes first: after it, Redis lets the script write even when out of memory.
+      if redis.call('PEXPIRE', slot_key(key, slot), ttl) == 0 then
+        redis.call('SET', slot_key(key, slot), owner, 'PX', ttl)
+      end
+      mine.deadline, result = now + ttl, 'k'
+      if mine.kind == 'r' then mine.kind = 'h' end
+    end
+  elseif (open > now or (ARGV[at + 3] ~= '-1' and open <= now - ARGV[at + 3]))
+      and free_slot(entries, limit, slot, true) == slot
+      and redis.call('SET', slot_key(key, slot), owner, 'NX', 'PX', ttl) then
+    for _, entry in ipairs(entries) do
+      if entry.kind == 't' and entry.slot == slot then entry.kind = 'w' end
+    end
+    entries[#entries + 1] = {kind = 'r', deadline = now + ttl, since = now, slot = slot,
+                             limit = limit, owner = owner}
+    result = open > now and 'k' or 'r'
+  end
+  records[key], results[i - 1] = entries, result
+end
+for key, entries in pairs(records) do save(key, entries) end
+return table.concat(results)

@@ -1,0 +1,45 @@
+"""Marks: short-lived facts, such as "this message has run" or "this call is the latest"."""
+
+import math
+from typing import NamedTuple
+
+from .votes import Quorum, script
+
+_MARK = script("records", "mark")
+
+
+class Reading(NamedTuple):
+    """What a majority of nodes says of a mark."""
+
+    #: Each node's stamp and note, the latest first. Nodes without the mark are left out.
+    marks: list[tuple[int, str]]
+    #: Later than any stamp that a majority had, by the nodes' clocks.
+    fresh_stamp: int
+    #: Whether any of them shows a holder on the lock key that was asked about.
+    held: bool
+
+
+class Marks:
+    """Reads and writes marks. Both wait for a majority, or raise `LockUnavailable`."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self._quorum = quorum
+
+    def read(self, key: bytes, *lock_key: bytes, timeout: float = math.inf) -> Reading:
+        """Read a mark, and perhaps look at a lock key in the same step."""
+        answers = self._quorum.poll(_MARK((self._quorum.state_key, key, *lock_key)), timeout)
+        pairs = [mark.decode().split(" ", 1) for mark, _, _ in answers if mark]
+        return Reading(
+            sorted(((int(stamp), note) for stamp, note in pairs), reverse=True),
+            max(answer[1] for answer in answers),
+            any(answer[2] for answer in answers),
+        )
+
+    def write(self, key: bytes, note: str, lasts: float, stamp: int | None = None) -> None:
+        """Set a mark to `stamp`, or each node's time, ahead of this process's later commands.
+
+        This does not wait. A node that misses it is told again.
+        """
+        keys = (self._quorum.state_key, key)
+        command = _MARK(keys, stamp or "now", note, math.ceil(lasts * 1000))
+        self._quorum.fanout.tell(command, owed_since=-math.inf)

@@ -1,0 +1,69 @@
+"""Counting: a majority is always of the configured nodes, never of those that answer."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hiredis import pack_command
+
+from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
+from .._node.fanout import Fanout
+from .._node.script import Script
+
+
+def script(*files: str) -> Script:
+    """Load this layer's script from its `.lua` files."""
+    return Script(__package__, *files)
+
+
+def votes(replies: list[Any]) -> list[Any]:
+    """Keep the replies that are answers, not silence or errors."""
+    return [r for r in replies if r is not None and not isinstance(r, Exception)]
+
+
+class Quorum:
+    """The nodes, and how many of them make a majority."""
+
+    def __init__(self, fanout: Fanout) -> None:
+        self.fanout = fanout
+        self.settings = fanout.settings
+        self.size = len(fanout.settings.nodes)
+        self.majority = self.size // 2 + 1
+        self.root = fanout.settings.root
+        self.state_key = fanout.settings.state_key
+
+    def key(self, kind: str, name: str) -> bytes:
+        """Name a Redis key."""
+        return self.root + f"{kind}:{name}".encode(errors="surrogatepass")
+
+    def answered(self, replies: list[Any]) -> bool:
+        """Whether a majority has answered."""
+        return len(votes(replies)) >= self.majority
+
+    def agreeing(self, test: Callable[[Any], object]) -> Callable[[list[Any]], bool]:
+        """Make a test of whether a majority has answered in a way that passes `test`."""
+        return lambda replies: sum(1 for vote in votes(replies) if test(vote)) >= self.majority
+
+    def poll(self, command: bytes, timeout: float = math.inf) -> list[Any]:
+        """Return the answers of a majority, or raise `LockUnavailable`."""
+        replies = self.fanout.wait(self.fanout.start(command, self.answered), timeout).replies
+        if not self.answered(replies):
+            raise self.outage(replies)
+        return votes(replies)
+
+    def verify(self) -> None:
+        """Raise if any node is unfit for locks. One that is merely down may come back."""
+        for reply in self.fanout.ask(pack_command((b"HGET", self.state_key, b"open"))).replies:
+            if isinstance(reply, ConfigurationError):
+                raise ConfigurationError(*reply.args)
+
+    def outage(self, replies: list[Any]) -> RedlockError:
+        """Explain why these replies make no majority."""
+        errors = [reply for reply in replies if isinstance(reply, Exception)]
+        unfit = [error for error in errors if isinstance(error, ConfigurationError)]
+        if self.size - len(unfit) < self.majority:
+            return ConfigurationError(*unfit[0].args)
+        return LockUnavailable(
+            f"No quorum: {self.majority} of {self.size} lock nodes must vote. "
+            + "; ".join(map(str, errors))
+        )

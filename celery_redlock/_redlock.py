@@ -1,0 +1,123 @@
+"""The lock, for use with or without Celery."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from ._base.threads import outlive, spawn
+from ._base.values import Duration, count, seconds
+from ._celery.config import locker_for
+from ._lease import sentry
+from ._lease.block import Block
+from ._lease.lease import Lease
+from ._lease.locker import MOST_HOLDERS, Locker, Target
+from ._node.settings import Settings
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+Keys = str | Iterable[str]
+OnLost = Callable[[Lease], object]
+
+
+class Redlock:
+    """Locks on a majority of independent Redis nodes.
+
+    Nothing is connected until first use. Instances with equal settings share their connections,
+    and one instance serves any number of threads, greenlets and forked processes.
+
+    Args:
+        nodes: URLs, as a list or one comma-separated string.
+        ttl: How long a lease outlives a holder whose host has died. The same for all users of
+            a prefix.
+        prefix: What every Redis key starts with.
+        restart_guard: Whether, or for how long, a node that may have forgotten leases grants
+            nothing new.
+        node_timeout: How long a node may take to answer: 2 s, or a third of a shorter `ttl`.
+        node_options: redis-py connection options for every node, such as `ssl_ca_certs`.
+    """
+
+    def __init__(
+        self,
+        nodes: str | Iterable[str],
+        *,
+        ttl: Duration = 30,
+        prefix: str = "redlock",
+        restart_guard: bool | Duration = True,
+        node_timeout: Duration | None = None,
+        node_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._locker = Locker.of(
+            Settings.parse(nodes, ttl, prefix, restart_guard, node_timeout, node_options)
+        )
+
+    @classmethod
+    def for_app(cls, app: "Celery") -> "Redlock":
+        """Return the locks that the app's tasks use."""
+        locks = cls.__new__(cls)
+        locks._locker = locker_for(app)
+        return locks
+
+    def __repr__(self) -> str:
+        return f"<Redlock on {', '.join(map(str, self._locker.settings.nodes))}>"
+
+    def lock(
+        self,
+        key: Keys,
+        *more: str,
+        wait: Duration | None = None,
+        limit: int = 1,
+        on_lost: OnLost | None = None,
+    ) -> AbstractContextManager[Lease]:
+        """Hold a key, or several all at once, for a `with` block.
+
+        A thread, greenlet or asyncio task that holds a key may lock it again.
+
+        Args:
+            key: A key, or a list of keys.
+            more: Further keys.
+            wait: How long to wait in line; None waits for ever.
+            limit: How many may hold the key at once.
+            on_lost: Called with the lease, in a thread of its own, if the lease is lost.
+
+        Raises:
+            LockTimeout: Someone held the key throughout `wait`.
+            LockUnavailable: No majority of nodes voted when `wait` ran out.
+            LockLost: On leaving the block, if the lease was lost inside it.
+        """
+        locker = self._locker
+        patience = None if wait is None else seconds("wait", wait)
+        return Block(
+            locker,
+            self._target(key, more, limit),
+            lambda target: _watched(locker.acquire(target, patience), on_lost),
+        )
+
+    def try_lock(
+        self, key: Keys, *more: str, limit: int = 1, on_lost: OnLost | None = None
+    ) -> Lease | None:
+        """Return a lease, or None if anyone holds the key, the caller included.
+
+        Raises:
+            LockUnavailable: No majority of nodes voted.
+        """
+        locker, target = self._locker, self._target(key, more, limit)
+        while not isinstance(outcome := locker.attempt(target), Lease):
+            if outcome.outage is None:
+                return None
+            if not locker.is_brief(outcome):
+                raise outcome.outage
+            time.sleep(outcome.guarded_for)
+        return _watched(outcome, on_lost)
+
+    def _target(self, key: Keys, more: tuple[str, ...], limit: int) -> Target:
+        if type(limit) is not int or limit != 1:
+            limit = count("limit", limit, most=MOST_HOLDERS)
+        return self._locker.target((key, *more) if more else key, limit)  # type: ignore[arg-type]
+
+
+def _watched(lease: Lease, on_lost: OnLost | None) -> Lease:
+    if on_lost is not None:
+        sentry.ordinary.watch(lease, lambda: spawn(outlive, lambda: on_lost(lease)))
+    return lease
