@@ -15,7 +15,7 @@ from .._lease.block import reenter
 from .._lease.lease import Lease
 from .._lease.locker import Target, caller, timeout_error
 from .._quorum.locking import Holder, Refusal
-from . import signals, ticket
+from . import events, ticket
 from .body import Run
 from .call import call_name, target_of
 from .ticket import Dropped, Repeated, Ticket, Waiting
@@ -139,7 +139,9 @@ class Admission:
         age = 0.0
         if header.stamp:
             reading = context.marks.read(key)
-            later = [id_ for at, id_ in reading.marks if at > header.stamp and id_ != header.task_id]
+            later = [
+                id_ for at, id_ in reading.marks if at > header.stamp and id_ != header.task_id
+            ]
             if len(later) >= context.locker.quorum.majority:
                 self._drop(f"superseded by {later[0]}, which began after it was sent", holding=True)
             age = max(reading.fresh_stamp - header.stamp, 0) / 1e6
@@ -172,7 +174,10 @@ class Admission:
         return self._context.progress(self._message)
 
     def _repeated(self) -> NoReturn:
-        log.info("Task %s[%s] has run already; skipping this copy", self._task.name, self._request.id)
+        log.info(
+            "Task %s[%s] has run already; skipping this copy", self._task.name, self._request.id
+        )
+        self._end_claim(wait=False)  # a tick that was sent again has claimed again
         raise Repeated
 
     def _end_claim(self, *, wait: bool) -> None:
@@ -210,20 +215,22 @@ def _in_local_workflow() -> bool:
 
 def _held(target: Target, refusal: Refusal) -> str:
     cooling = target.linger and refusal.key_index == len(target.keys) - 1
-    return f"the lock on {target} is {'cooling down after' if cooling else 'held by'} {refusal.holder}"
+    return (
+        f"the lock on {target} is {'cooling down after' if cooling else 'held by'} {refusal.holder}"
+    )
 
 
 def _note_drop(task: "LockedTask", task_id: str | None, target: Target, reason: str) -> str:
     text = f"{task.name}[{task_id}] was dropped: {reason}"
-    log.info("%s", text, extra=signals.facts("dropped", task, task_id, target.names))
-    signals.send(signals.lock_dropped, task, task_id, target.names, reason=text)
+    log.info("%s", text, extra=events.facts("dropped", task, task_id, target.names))
+    events.send(events.lock_dropped, task, task_id, target.names, reason=text)
     return text
 
 
 def _note_wait(
     task: "LockedTask", task_id: str | None, target: Target, refusal: Refusal, waited: float
 ) -> None:
-    extra = signals.facts("waiting", task, task_id, target.names)
+    extra = events.facts("waiting", task, task_id, target.names)
     log.debug("Task %s[%s] waits for %s", task.name, task_id, target, extra=extra)
     holder = refusal.holder
-    signals.send(signals.lock_waiting, task, task_id, target.names, holder=holder, waited=waited)
+    events.send(events.lock_waiting, task, task_id, target.names, holder=holder, waited=waited)

@@ -15,7 +15,7 @@ from .._lease import block, sentry
 from .._lease.alarm import Alarm
 from .._lease.lease import Lease, opened
 from .._lease.locker import caller
-from . import signals
+from . import events
 
 if TYPE_CHECKING:
     from .task import LockedTask
@@ -58,7 +58,7 @@ class Run:
         current_run.set(self)
         if fresh:
             block.remember(task._context.locker, self._caller, lease)
-            signals.send(signals.lock_acquired, task, self.task_id, lease.keys, waited=waited)
+            events.send(events.lock_acquired, task, self.task_id, lease.keys, waited=waited)
 
     @contextmanager
     def body(self) -> Iterator[None]:
@@ -118,7 +118,7 @@ class Run:
         # Nothing marks a direct call as finishing, so its caller must see the release done.
         self.lease._end(wait=self.request is None and self.task._options.rivalled)
         held = now() - self._began
-        signals.send(signals.lock_released, self.task, self.task_id, self.lease.keys, held=held)
+        events.send(events.lock_released, self.task, self.task_id, self.lease.keys, held=held)
 
     def _conclude(self, error: BaseException | None) -> None:
         if self.lease.lost:
@@ -141,10 +141,10 @@ class Run:
             log.warning(
                 "Task %s[%s] lost its lock on %s",
                 *(self.task.name, self.task_id, self.lease.target),
-                extra=signals.facts("lost", self.task, self.task_id, self.lease.keys),
+                extra=events.facts("lost", self.task, self.task_id, self.lease.keys),
             )
             held = now() - self._began
-            signals.send(signals.lock_lost, self.task, self.task_id, self.lease.keys, held=held)
+            events.send(events.lock_lost, self.task, self.task_id, self.lease.keys, held=held)
 
     def _will_autoretry(self, error: BaseException) -> bool:
         # Then `retry` finishes the run, once the next attempt has taken over the claim.

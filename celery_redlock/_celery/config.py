@@ -61,7 +61,7 @@ def _settings(app: "Celery") -> Settings:
             settings = Settings.parse(**{**given, "prefix": key_prefix + settings.prefix})
     except ConfigurationError as error:
         message = str(error)
-        named = message.split()[0] in _LOCK_SETTINGS
+        named = message.split(maxsplit=1)[0] in _LOCK_SETTINGS
         raise ConfigurationError(f"redlock_{message}" if named else message) from None
     return settings
 

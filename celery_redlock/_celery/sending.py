@@ -15,7 +15,7 @@ from .._base.errors import ConfigurationError, RedlockError
 from .._base.threads import log
 from .._quorum.claims import PATIENCE, Claim, Rival
 from .._quorum.locking import dice
-from . import signals
+from . import events
 from .body import current_run
 from .call import call_name
 from .header import Header
@@ -59,6 +59,7 @@ class Sending:
             str(given_id or uuid.UUID(int=dice.getrandbits(128), version=4)),
             tick.nonce if tick else f"{dice.getrandbits(96):024x}",
             member,
+            tick=tick is not None,
         )
 
     def send(self) -> Any:
@@ -116,9 +117,9 @@ class Sending:
     def _collapse(self, rival: Rival) -> Any:
         task = self._task
         log.debug("Task %s[%s] is pending already", task.name, rival.task_id)
-        if signals.lock_dropped.receivers:
+        if events.lock_dropped.receivers:
             reason = f"{task.name} was not sent: the equal call {rival.task_id} is pending"
-            signals.send(signals.lock_dropped, task, None, (), reason=reason)
+            events.send(events.lock_dropped, task, None, (), reason=reason)
         result = task.AsyncResult(rival.task_id)
         result.ignored, result.deduplicated = task.ignore_result, True
         return result

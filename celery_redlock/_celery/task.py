@@ -87,7 +87,12 @@ class LockedTask(Task):  # type: ignore[misc]
         super().after_return(*args, **kwargs)
 
     def apply_async(
-        self, args: Any = None, kwargs: Any = None, task_id: str | None = None, *more: Any, **options: Any
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        *more: Any,
+        **options: Any,
     ) -> Any:
         """Send the call. The result's `deduplicated` says if it is an equal, earlier call's."""
         options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
@@ -204,7 +209,9 @@ def _guarded(task: LockedTask) -> Callable[..., Any]:
                 run.end(done=False)
 
     body = _of_class(task, "run")
-    return functools.wraps(body)(guarded_coroutine if inspect.iscoroutinefunction(body) else guarded)
+    return functools.wraps(body)(
+        guarded_coroutine if inspect.iscoroutinefunction(body) else guarded
+    )
 
 
 _WRAPPERS: dict[str, Callable[..., Any]] = {

@@ -1,8 +1,8 @@
 """Raising `LockLost` in a body whose lease is lost.
 
-    main thread   a signal, which also ends a blocking call
-    other thread  an asynchronous exception, which comes once Python code runs
-    greenlet      the signal if it is the one running, else a throw from the hub
+main thread   a signal, which also ends a blocking call
+other thread  an asynchronous exception, which comes once Python code runs
+greenlet      the signal if it is the one running, else a throw from the hub
 """
 
 import ctypes

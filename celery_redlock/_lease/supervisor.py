@@ -38,7 +38,7 @@ def make_folder() -> Path:
 
 def join_worker() -> None:
     """Make this process, forked or spawned, one of its worker's pool."""
-    global folder, killable_pid  # noqa: PLW0603
+    global folder, killable_pid
     worker, _, path = os.environ.get(_VARIABLE, "").partition(":")
     if path and int(worker) != os.getpid():
         folder, killable_pid = Path(path), os.getpid()

@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 from hiredis import ReplyError
 
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
-from .._base.threads import log, spawn
+from .._base.threads import log, outlive, spawn
 from .address import Address
 from .dial import Dialer
 from .link import Link
@@ -23,6 +24,9 @@ from .settings import Settings
 _CURABLE = re.compile("NOSCRIPT|FLUSHED|READONLY|MOVED|LOADING|MASTERDOWN|CLUSTERDOWN|NOAUTH")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _MOST_OWED = 20_000
+
+#: Each is called, in the node's own thread, whenever a node is found to be down.
+failure_listeners: list[Callable[[Address], object]] = []
 
 
 class Host(Protocol):
@@ -87,7 +91,7 @@ class Node:
                 request = link.unanswered[0][1]
                 if type(reply) is ReplyError:
                     if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
-                        raise ConnectionAbortedError(str(reply))  # noqa: TRY301
+                        raise ConnectionAbortedError(str(reply))
                     reply = LockUnavailable(f"{self.dialer.address}: {reply}")  # noqa: PLW2901
                 request.answer(self._index, reply)
                 link.unanswered.popleft()
@@ -185,7 +189,11 @@ class Node:
             else:
                 self._prove(self.link)
             with self._host.mutex:
-                if self.link is None and not self.backlog and now() - self._host.used_at > self._ttl:
+                if (
+                    self.link is None
+                    and not self.backlog
+                    and now() - self._host.used_at > self._ttl
+                ):
                     self.error = None  # old news: the next caller waits for a fresh attempt
                 elif self.link is None:
                     continue
@@ -223,7 +231,9 @@ class Node:
         began = now()
         cause: Exception | None
         try:
-            cause = None if self.dialer.still_primary() else ConnectionError("no longer the primary")
+            cause = (
+                None if self.dialer.still_primary() else ConnectionError("no longer the primary")
+            )
         except RedlockError as error:
             cause = error
         with self._host.mutex:
@@ -251,6 +261,8 @@ class Node:
         return None
 
     def _complain(self) -> None:
+        for listener in failure_listeners:
+            outlive(partial(listener, self.dialer.address))
         if not self._complained and not self._host.subscription:
             self._complained = True
             log.warning("A lock node is not voting: %s", self.error)

@@ -68,7 +68,9 @@ class Locator:
         place = self._witnesses.index(witness)
         self._witnesses.append(self._witnesses.pop(place))
         if self._address.kind == "sentinel":
-            named = self._call(witness, "SENTINEL", "get-master-addr-by-name", self._address.service)
+            named = self._call(
+                witness, "SENTINEL", "get-master-addr-by-name", self._address.service
+            )
             if not named:
                 raise UnknownService(f"no Sentinel service is named {self._address.service!r}")
             primary, masters = (named[0].decode(), int(named[1])), set()

@@ -40,7 +40,9 @@ class Settings:
         """Check and clean what the user gave."""
         ttl = seconds("ttl", ttl, least=0.1)
         if not isinstance(prefix, str) or not prefix.strip() or "{}" in prefix:
-            raise ConfigurationError(f"prefix must be text, not empty, without {{}}; got {prefix!r}")
+            raise ConfigurationError(
+                f"prefix must be text, not empty, without {{}}; got {prefix!r}"
+            )
         if not isinstance(node_options, Mapping | None):
             raise ConfigurationError("node_options must be a dict of connection options")
         switch = _SWITCHES.get(str(restart_guard).strip().lower())

@@ -58,7 +58,11 @@ class Claims:
             overrule: The nonce of a claim that is known to be over.
             wait: Whether to wait for the outcome of a rival's publish.
         """
-        keys = (self._quorum.state_key, self._key("claim", claim.call), self._key("run", claim.call))
+        keys = (
+            self._quorum.state_key,
+            self._key("claim", claim.call),
+            self._key("run", claim.call),
+        )
         majority, give_up, pause = self._quorum.majority, now() + 2 * _UNCONFIRMED, 0.001
         while True:
             terms = (math.floor(due * 1000), int(_UNCONFIRMED * 1000), sender, overrule)

@@ -28,7 +28,9 @@ class Line:
         self._quorum = quorum
         self._channel = b"%broom:%016x" % (quorum.root, dice.getrandbits(64))
         self._on_turn, self._on_subscribed = on_turn, on_subscribed
-        self._ears = Fanout(quorum.settings, pack_command((b"SUBSCRIBE", self._channel)), self._hear)
+        self._ears = Fanout(
+            quorum.settings, pack_command((b"SUBSCRIBE", self._channel)), self._hear
+        )
 
     def place(self, ticket: int) -> bytes:
         """Name a waiter as the nodes know it."""

@@ -165,7 +165,7 @@ class Keys:
             refuse_unknown(f"parameter in {option}", sorted(names), self._parameters.names)
 
 
-class _Unfit(Exception):  # noqa: N818
+class _Unfit(Exception):
     """A reason why a key cannot be built that quotes no argument."""
 
 

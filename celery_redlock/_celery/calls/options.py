@@ -70,7 +70,9 @@ class Options:
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
         shared = several is not None or isinstance(one, str) or callable(one)
         options = cls(
-            key=keys.one("lock_key", one) if several is None else keys.several("lock_keys", several),
+            key=keys.one("lock_key", one)
+            if several is None
+            else keys.several("lock_keys", several),
             unique_key=keys.one("lock_unique_key", given["lock_unique_key"]),
             drop=drop,
             max_wait=optional("lock_max_wait", seconds),

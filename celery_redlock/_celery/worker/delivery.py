@@ -32,6 +32,8 @@ class Delivery:
         self.place = b""
         #: How many of its turns came while the pool was full.
         self.crowded_out = 0
+        #: How many children have died while they tried to take its lock.
+        self.deaths = 0
 
     def describe(self, request: Any) -> Ticket:
         """Take note of a new attempt, and make its ticket."""
@@ -64,7 +66,7 @@ class Delivery:
         if self.broadcast:
             self.name += f":{request.hostname}"
         self.exposed_at = math.inf
-        if redelivered or request.eta or request.task.acks_late or header.since:
+        if redelivered or request.eta or request.task.acks_late or header.since or header.tick:
             self.exposed_at = 0.0
         elif desk.transport != "amqp":
             self.exposed_at = self.received_at + desk.context.visibility_timeout / 2

@@ -108,7 +108,7 @@ class Parking:
         if delivery.broadcast:  # published again, it would reach every worker again
             self._desk.prefetch.widen(delivery)
             leave_at = math.inf
-        elif delivery.crowded_out >= 3 or not self._desk.prefetch.widen(delivery):  # noqa: PLR2004
+        elif delivery.crowded_out >= 3 or not self._desk.prefetch.widen(delivery):
             # Timed from its last publish, and queues are in order: so whatever is queued behind
             # any number of such waiters is held up by one back-off at most.
             leave_at = moment + min(header.rotated + back_off - wall(), back_off)

@@ -12,7 +12,14 @@ from ..header import Header
 
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "message_id", "app_id")
 # What brokers write about one delivery, and what kombu writes anew.
-_SPENT_HEADERS = ("redelivered", "compression", "x-death", "x-delivery-count", "x-first-death", "x-last-death")
+_SPENT_HEADERS = (
+    "redelivered",
+    "compression",
+    "x-death",
+    "x-delivery-count",
+    "x-first-death",
+    "x-last-death",
+)
 _IDLE = 5.0
 
 

@@ -18,6 +18,7 @@ from ..ticket import PROPERTY, Dropped, Repeated, Waiting
 
 #: The attribute of a kombu message that holds its delivery.
 DELIVERY = "_redlock_delivery"
+_MOST_DEATHS = 3
 
 
 class LockedRequest:
@@ -79,7 +80,7 @@ class LockedRequest:
         """Park a task that must wait, and tell the truth about one that was dropped or killed."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, Waiting):
-            state.task_ready(self)
+            self._withdraw()
             return None if self._started else self._delivery.desk.park(self._delivery, error)
         if isinstance(error, Dropped | Repeated):
             self.start(ran=False)
@@ -88,6 +89,9 @@ class LockedRequest:
             return super().on_failure(exc_info, *args, **kwargs)  # type: ignore[misc]
         if not kwargs.get("return_ok"):  # the body's own process did not get to say so
             self._delivery.desk.hear()
+            if isinstance(error, WorkerLostError) and self._may_try_again():
+                self._withdraw()
+                return self._delivery.desk.post(self._delivery.dispatch)
             self._finish_for_child()
             if isinstance(error, WorkerLostError) and self._was_killed():
                 exc_info = _lock_lost(self.name)
@@ -112,7 +116,7 @@ class LockedRequest:
                 if delivery.desk.context.progress(delivery.name):
                     # A copy that comes too late says nothing of the original, which ran in time.
                     state.revoked.discard(self.id)
-                    state.task_ready(self)
+                    self._withdraw()
                     self._already_revoked = True
                     self.start(ran=False)
                     return self.acknowledge()
@@ -122,6 +126,20 @@ class LockedRequest:
             self._end_claim()
         self.start(ran=False)
         return super()._announce_revoked(reason, terminated, signum, expired)  # type: ignore[misc]
+
+    def _withdraw(self: Any) -> None:
+        """Take an attempt that ran nothing off the worker's books."""
+        state.task_ready(self)
+        for other in tuple(state.active_requests):
+            if other.id == self.id:  # the original of this copy: `terminate` must still find it
+                state.requests[other.id] = other
+
+    def _may_try_again(self: Any) -> bool:
+        """Say whether the child died before the body started, and not for the third time."""
+        delivery = self._delivery
+        delivery.deaths += 1
+        current = delivery.session is delivery.desk.session
+        return current and not self._started and delivery.deaths < _MOST_DEATHS
 
     def _end_claim(self: Any) -> None:
         header = self._delivery.header

@@ -1,0 +1,117 @@
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestWorker
+
+from celery_redlock import Redlock
+from celery_redlock.testing import RedisServer
+
+from .support.processes import Process, Service, rabbitmq
+from .support.site import Site
+from .support.waiting import need
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # RabbitMQ is slow to start, so one test process runs all that need it.
+    for item in items:
+        if "rabbitmq" in item.name:
+            item.add_marker(pytest.mark.xdist_group("rabbitmq"))
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def servers(stack):
+    """Start Redis processes that the test may break."""
+    need("redis-server")
+    return lambda count, *config: [stack.enter_context(RedisServer(*config)) for _ in range(count)]
+
+
+@pytest.fixture(scope="session")
+def steady():
+    """Five nodes that tests share and do not break."""
+    need("redis-server")
+    with ExitStack() as stack:
+        yield [stack.enter_context(RedisServer()) for _ in range(5)]
+
+
+@pytest.fixture(params=[1, 3, 5], ids=lambda count: f"{count}-nodes")
+def nodes(request, steady):
+    return steady[: request.param]
+
+
+@pytest.fixture
+def prefix():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def connect(prefix):
+    """Make a Redlock, and wait out the restart guard of fresh nodes."""
+
+    def connect(nodes, **settings):
+        locks = Redlock([node.url for node in nodes], prefix=prefix, **settings)
+        with locks.lock("ready", wait=30):
+            return locks
+
+    return connect
+
+
+@pytest.fixture
+def locks(connect, nodes):
+    return connect(nodes)
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_url():
+    with rabbitmq() as url:
+        yield url
+
+
+@pytest.fixture
+def broker():
+    """Parametrize this to choose the broker."""
+    return "redis"
+
+
+@pytest.fixture
+def celery_broker(request, broker, servers):
+    if broker == "rabbitmq":
+        return CeleryTestBroker(Service(request.getfixturevalue("rabbitmq_url")))
+    (server,) = servers(1)
+    return CeleryTestBroker(Service(server.url, server))
+
+
+@pytest.fixture
+def celery_backend(steady):
+    return CeleryTestBackend(Service(f"{steady[-1].url}/1"))
+
+
+@pytest.fixture
+def celery_worker(tmp_path):
+    worker = CeleryTestWorker(Process(tmp_path, "w0"), app=None)
+    yield worker
+    worker.teardown()
+
+
+@pytest.fixture
+def site(celery_setup, tmp_path):
+    site = Site(celery_setup, tmp_path)
+    yield site
+    site.stop()

@@ -1,0 +1,162 @@
+"""Local processes in the shape of the containers that pytest-celery's nodes wrap."""
+
+import getpass
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from kombu import Connection
+
+from celery_redlock.testing.servers import reserved_port
+
+from .waiting import need, until
+
+ROOT = Path(__file__).parents[2]
+
+
+class Service:
+    """A broker or backend that is running already."""
+
+    def __init__(self, url, server=None):
+        self.celeryconfig = {"url": url, "host_url": url}
+        self.server = server
+
+    def ready(self):
+        return True
+
+    def teardown(self):
+        pass
+
+
+class Process:
+    """A `celery` command for the app in `folder`."""
+
+    def __init__(self, folder, name):
+        self.name = self.id = name
+        self._folder, self._log = folder, folder / f"{name}.log"
+        self._popen, self._family = None, set()
+
+    def start(self, *arguments):
+        with self._log.open("wb") as log:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments],
+                cwd=self._folder,
+                env={
+                    **os.environ,
+                    "PYTHONPATH": str(ROOT),
+                    "TEST_SITE": str(self._folder),
+                    "C_FORCE_ROOT": "1",
+                },
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.pid = self._popen.pid
+
+    @property
+    def status(self):
+        return "running" if self._popen and self._popen.poll() is None else "exited"
+
+    def ready(self):
+        return " ready." in self.logs()
+
+    def logs(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    def exit_code(self):
+        return self._popen.wait(60)
+
+    def watchdogs(self):
+        """List the live watchdog processes that this worker has started."""
+        found = []
+        for process in self._descendants():
+            with suppress(psutil.Error):
+                if "watchdog_process" in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def kill(self, signal="SIGKILL"):
+        self._descendants()
+        self._popen.send_signal(_number(signal))
+
+    def kill_everything(self):
+        """End the worker and its watchdog at one moment, as the death of their host would."""
+        family = self._descendants()
+        folders = {process.cmdline()[3] for process in self.watchdogs()}
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in family:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+        self._popen.wait()
+        for folder in folders:
+            subprocess.run(["rm", "-rf", folder], check=True)
+
+    def reload(self):
+        pass
+
+    def teardown(self):
+        if self._popen:
+            self.kill_everything()
+            print(f"--- {self.name}\n{self.logs()[-6000:]}")
+
+    def _descendants(self):
+        if self.status == "running":
+            with suppress(psutil.Error):
+                me = psutil.Process(self.pid)
+                self._family |= {me, *me.children(recursive=True)}
+        return self._family
+
+
+def _number(name):
+    return signal.Signals[name] if isinstance(name, str) else name
+
+
+@contextmanager
+def rabbitmq(*config):
+    """Run a RabbitMQ of our own, and yield its URL."""
+    program = need("rabbitmq-server", "/usr/lib/rabbitmq/bin")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        port, distribution, mapper = (stack.enter_context(reserved_port()) for _ in range(3))
+        lines = [f"listeners.tcp.1 = 127.0.0.1:{port}", *config]
+        (folder / "rabbitmq.conf").write_text("\n".join(lines) + "\n")
+        (folder / "plugins").write_text("[].")
+        env = {
+            **os.environ,
+            "HOME": str(folder),
+            "USER": getpass.getuser(),
+            "ERL_EPMD_PORT": str(mapper),
+            "RABBITMQ_NODENAME": f"test{port}@localhost",
+            "RABBITMQ_DIST_PORT": str(distribution),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder / "log"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
+                "+sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false "
+                "-kernel inet_dist_use_interface {127,0,0,1}"
+            ),
+        }
+        for command in ([need("epmd"), "-address", "127.0.0.1"], [program]):
+            log = stack.enter_context((folder / "output").open("ab"))
+            process = subprocess.Popen(
+                command, env=env, cwd=folder, stdout=log, stderr=log, start_new_session=True
+            )
+            stack.callback(process.wait)
+            stack.callback(os.killpg, process.pid, signal.SIGKILL)
+        url = f"amqp://guest:guest@127.0.0.1:{port}//"
+
+        def listening():
+            assert process.poll() is None, (folder / "output").read_text()
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        until(listening, 100)
+        Connection(url).ensure_connection(timeout=20).release()
+        yield url

@@ -1,0 +1,32 @@
+import os
+import shutil
+import time
+
+import pytest
+
+from celery_redlock._base.clock import now
+
+
+def until(condition, timeout=30):
+    """Return the condition's first true value."""
+    end = now() + timeout
+    while not (value := condition()):
+        assert now() < end, f"still false after {timeout} s"
+        time.sleep(0.005)
+    return value
+
+
+def throughout(seconds, condition):
+    """Check that the condition stays true for a span of time that the test is about."""
+    end = now() + seconds
+    while now() < end:
+        assert condition()
+        time.sleep(0.02)
+
+
+def need(program, path=None):
+    """Return the program's path. Its absence is a skip on a laptop and a failure in CI."""
+    found = shutil.which(program, path=path) or shutil.which(program)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return found
