@@ -1,7 +1,7 @@
 """One app's view of the lock nodes, with the keys that its tasks keep there."""
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from .._quorum.claims import Claims
 from .._quorum.marks import Marks
@@ -16,7 +16,7 @@ _DEFAULT_VISIBILITY_TIMEOUT = 3600
 class Context:
     """Made at first use, after the app's settings are complete."""
 
-    _all: "weakref.WeakKeyDictionary[Celery, Context]" = weakref.WeakKeyDictionary()
+    _all: ClassVar["weakref.WeakKeyDictionary[Celery, Context]"] = weakref.WeakKeyDictionary()
 
     @classmethod
     def of(cls, app: "Celery") -> "Context":

@@ -43,7 +43,8 @@ class Sending:
         self._task, self._args, self._kwargs = task, args, kwargs
         self._options, self._publish = options, publish
         given_id = options.get("task_id")
-        self._inherited = inherited = given_id and Header.read(options.get("headers"), given_id)
+        inherited = Header.read(options.get("headers"), given_id) if given_id else None
+        self._inherited_call = inherited.call if inherited else ""
         self._retry = bool(options.get("retries"))
         tick = inherited if inherited and inherited.tick and not self._retry else None
         # Celery freezes a workflow's tasks, which gives them `reply_to`. A bare group waits on
@@ -81,8 +82,8 @@ class Sending:
     def _send_unique(self) -> Any:
         task, context = self._task, self._task._context
         # A retry is the same call still, whatever arguments it goes on with.
-        same = self._retry and self._inherited and task._options.unique == "until_done"
-        call = (same and self._inherited.call) or call_name(task, self._args, self._kwargs)
+        same = self._retry and task._options.unique == "until_done"
+        call = (same and self._inherited_call) or call_name(task, self._args, self._kwargs)
         header = self._header._replace(call=call)
         if self._options.get("ignore_result") and not task.ignore_result:
             return self._send(header)  # a caller that collapsed into it would never get a result

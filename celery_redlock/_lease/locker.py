@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, LockTimeout
@@ -53,7 +53,7 @@ class Target(NamedTuple):
 class Locker:
     """Takes and releases leases. `Locker.of` gives the one for some settings."""
 
-    _all: "weakref.WeakValueDictionary[Settings, Locker]" = weakref.WeakValueDictionary()
+    _all: ClassVar["weakref.WeakValueDictionary[Settings, Locker]"] = weakref.WeakValueDictionary()
 
     @classmethod
     def of(cls, settings: Settings) -> "Locker":
@@ -99,7 +99,9 @@ class Locker:
         """Try to take the target, waiting for nobody."""
         ledger = self.ledger()
         slots = (0,) * len(target.keys)
-        for tries in range(1, _SPLIT_VOTE_TRIES + 1):
+        tries = 0
+        while True:
+            tries += 1
             self._used_at = began = now()
             bid = Bid(new_owner(label or self._label), target.keys, target.limits, slots, began)
             entry = ledger.enter(bid)
@@ -117,10 +119,9 @@ class Locker:
                 self._watch()
             ledger.strike(entry)
             if outcome.retry_slots is None or tries == _SPLIT_VOTE_TRIES:
-                break
+                return outcome
             slots = outcome.retry_slots
             time.sleep(dice.random() * tries * (now() - began))
-        return outcome
 
     def acquire(
         self,
@@ -192,7 +193,7 @@ class Locker:
         return self._ledger
 
     def join_watchdog(self) -> None:
-        """Make sure of a ledger in the worker's folder, though locks were used before it existed."""
+        """Make sure of a ledger in the worker's folder, even if locks were used earlier."""
         ledger = self.ledger()
         if ledger.unattended_for() == math.inf:
             self._retainer = self._new_ledger()

@@ -124,7 +124,7 @@ def _parse_node(url: str, shared: Mapping[str, Any]) -> Address:
 
 def _parse_part(url: str, kind: str) -> tuple[Endpoint, dict[str, Any]]:
     try:
-        given: dict[str, Any] = parse_url(url)  # type: ignore[no-untyped-call]
+        given: dict[str, Any] = parse_url(url)
         given["db"] = int(given.pop("virtual_host", given.get("db", 0)))
     except ValueError:
         # The parser's own message would quote what it took for a port: often half a password.
@@ -167,7 +167,7 @@ def _connection_options(options: Mapping[str, Any], tls: bool) -> dict[str, Any]
 
 
 def _refuse_repeats(addresses: Iterable[Address]) -> None:
-    seen = set()
+    seen: set[tuple[str, str, int]] = set()
     for address in addresses:
         places = {
             (address.service, "127.0.0.1" if host == "localhost" else host.rstrip("."), port)

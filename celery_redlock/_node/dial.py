@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import redis
-from hiredis import pack_command
 from redis.connection import AbstractConnection
 
 from .._base.clock import now
@@ -18,7 +17,7 @@ from .._base.threads import log
 from .address import Address, Endpoint
 from .link import Link
 from .primary import Locator, UnknownService
-from .script import Script
+from .script import Script, pack
 from .settings import Settings
 
 _GREET = Script(__package__, "greet")
@@ -73,14 +72,14 @@ class Dialer:
         connection = None
         try:
             connection, server = self._inspect(self._locator.locate())
-            loads = [pack_command(("SCRIPT", "LOAD", source)) for source in Script.sources]
-            connection.send_packed_command([b"".join(loads)])  # type: ignore[no-untyped-call]
+            loads = [pack(("SCRIPT", "LOAD", source)) for source in Script.sources]
+            connection.send_packed_command([b"".join(loads)])
             for _ in loads:
                 connection.read_response()
             self._greet(connection, server, heard_at)
         except Exception as error:  # noqa: BLE001  # credential providers raise what they like
             if connection:
-                connection.disconnect()  # type: ignore[no-untyped-call]
+                connection.disconnect()
             raise self._explain(error) from None
         if not server.info and not self.server:
             log.warning(
@@ -101,7 +100,7 @@ class Dialer:
             connection, server = self._inspect(endpoint)
         except Exception as error:  # noqa: BLE001
             raise self._explain(error) from None
-        connection.disconnect()  # type: ignore[no-untyped-call]
+        connection.disconnect()
         if server.identity != self.server.identity:
             return False
         self.server = server
@@ -160,7 +159,7 @@ class Dialer:
             round(settings.guard(self.address, promoted=promoted) * 1000),
             self._born if relied else b"",
         )
-        connection.send_packed_command([call])  # type: ignore[no-untyped-call]
+        connection.send_packed_command([call])
         self._born = b"%d" % connection.read_response()
 
     def _explain(self, error: Exception) -> RedlockError:

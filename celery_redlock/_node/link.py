@@ -61,4 +61,4 @@ class Link:
     def close(self) -> None:
         """Close the connection; in a forked child, only this process's copy of it."""
         with suppress(OSError):
-            self._connection.disconnect()  # type: ignore[no-untyped-call]
+            self._connection.disconnect()

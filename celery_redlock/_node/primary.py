@@ -102,7 +102,7 @@ class Locator:
                 decode_responses=False,
             )
             self._clients[witness] = redis.Redis(*witness, **options)
-        return self._clients[witness].execute_command(*command)  # type: ignore[no-untyped-call]
+        return self._clients[witness].execute_command(*command)
 
 
 class UnknownService(redis.RedisError):

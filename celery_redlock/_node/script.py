@@ -1,13 +1,16 @@
 """Lua scripts and the bytes that call them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import ClassVar
 
-from hiredis import pack_command
+import hiredis
 
 Argument = bytes | str | int
+
+#: Turns a command into the bytes of the wire protocol.
+pack: Callable[[tuple[Argument, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
 
 class Script:
@@ -24,4 +27,4 @@ class Script:
 
     def __call__(self, keys: Sequence[bytes], *args: Argument) -> bytes:
         """Pack a call, once for all nodes."""
-        return pack_command((b"EVALSHA", self.sha, len(keys), *keys, *args))
+        return pack((b"EVALSHA", self.sha, len(keys), *keys, *args))

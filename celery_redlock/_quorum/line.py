@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hiredis import pack_command
-
 from .._node.fanout import Fanout
+from .._node.script import pack
 from .locking import RELEASE, dice
 from .votes import Quorum, script
 
 _LINE = script("records", "line")
-_PING = pack_command((b"PING",))
+_PING = pack((b"PING",))
 
 #: A lock key, then the waiter's ticket, since when it has waited in µs, and its limit.
 Item = tuple[bytes, int, int, int]
@@ -28,9 +27,7 @@ class Line:
         self._quorum = quorum
         self._channel = b"%broom:%016x" % (quorum.root, dice.getrandbits(64))
         self._on_turn, self._on_subscribed = on_turn, on_subscribed
-        self._ears = Fanout(
-            quorum.settings, pack_command((b"SUBSCRIBE", self._channel)), self._hear
-        )
+        self._ears = Fanout(quorum.settings, pack((b"SUBSCRIBE", self._channel)), self._hear)
 
     def place(self, ticket: int) -> bytes:
         """Name a waiter as the nodes know it."""

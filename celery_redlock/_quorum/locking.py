@@ -251,7 +251,9 @@ class Locking:
         return None
 
     def _refusal(self, replies: list[Any], keys: int) -> Refusal:
-        answers = [[_GRANTED] + [0] * keys if a == _GRANTED else a for a in votes(replies)]
+        answers: list[Any] = [
+            [_GRANTED] + [0] * keys if a == _GRANTED else a for a in votes(replies)
+        ]
         refused = [answer for answer in answers if answer[0] == _REFUSED]
         granted = [tuple(answer[1:]) for answer in answers if answer[0] == _GRANTED]
         guards = sorted(answer[1] / 1000 for answer in answers if answer[0] == _GUARDED)

@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from hiredis import pack_command
-
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._node.fanout import Fanout
-from .._node.script import Script
+from .._node.script import Script, pack
 
 
 def script(*files: str) -> Script:
@@ -53,7 +51,7 @@ class Quorum:
 
     def verify(self) -> None:
         """Raise if any node is unfit for locks. One that is merely down may come back."""
-        for reply in self.fanout.ask(pack_command((b"HGET", self.state_key, b"open"))).replies:
+        for reply in self.fanout.ask(pack((b"HGET", self.state_key, b"open"))).replies:
             if isinstance(reply, ConfigurationError):
                 raise ConfigurationError(*reply.args)
 

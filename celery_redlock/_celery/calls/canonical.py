@@ -75,7 +75,8 @@ class Spelling:
             return _tagged(kind, self.plain(fields))
         if not self._pickled:
             raise TypeError(f"a value of type {type(value).__name__} has no stable spelling")
-        _, args, state, items, pairs, *_ = *value.__reduce_ex__(2), None, None, None
+        recipe: list[Any] = [*value.__reduce_ex__(2), None, None, None]
+        args, state, items, pairs = recipe[1:5]
         return _tagged(kind, self.plain([args, state, list(items or ()), dict(pairs or ())]))
 
 

@@ -62,7 +62,7 @@ class Keys:
         def built(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             try:
                 return clean(build(args, kwargs))
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001
                 # The text of users' errors can quote arguments, which Celery may be hiding.
                 told = f": {error}" if isinstance(error, _Unfit) else ""
                 raise ConfigurationError(
@@ -140,7 +140,7 @@ class Keys:
         def arguments(values: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
             if not by_name:
                 given = {name: values[name] for name in parameters.names}
-                bound = inspect.BoundArguments(parameters.signature, given)  # type: ignore[arg-type]
+                bound = inspect.BoundArguments(parameters.signature, given)
                 return bound.args, bound.kwargs
             gathers = inspect.Parameter.VAR_KEYWORD in kinds
             chosen = values.keys() - {parameters.extra} if gathers else named
@@ -180,7 +180,7 @@ class _Formatter(string.Formatter):
             value, used = super().get_field(field_name, args, kwargs)
         except (LookupError, AttributeError, TypeError):
             raise _Unfit(f"the arguments have no {{{field_name}}}") from None
-        kind = type(value)
+        kind: Any = type(value)
         if kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__:
             raise _Unfit(f"{{{field_name}}} is a {kind.__name__}, which prints as its address")
         if isinstance(value, set | frozenset):

@@ -10,6 +10,7 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 from celery.exceptions import WorkerLostError
 from celery.worker import state
+from celery.worker.request import Request
 
 from ..._base.errors import LockLost, RedlockError
 from ..._lease import supervisor
@@ -21,7 +22,7 @@ DELIVERY = "_redlock_delivery"
 _MOST_DEATHS = 3
 
 
-class LockedRequest:
+class LockedRequest(Request):  # type: ignore[misc]
     """Mixed in ahead of the task's own `Request` class."""
 
     _accepting = _started = False
@@ -36,36 +37,36 @@ class LockedRequest:
                     self.start()
                 return on_success(self, outcome, **kwargs)
 
-            cls.on_success = announcing  # type: ignore[attr-defined]
+            cls.on_success = announcing
 
-    def __init__(self: Any, message: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(message, *args, **kwargs)
         self._delivery = delivery = getattr(message, DELIVERY)
         delivery.desk.pending[delivery.serial] = self
         fields = self.request_dict
         fields["properties"] = {**fields["properties"], PROPERTY: delivery.describe(self)}
 
-    def on_accepted(self: Any, pid: int, time_accepted: float) -> None:
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
         """Note that the pool has the task, but hold back the acknowledgement and the event."""
         self._accepting = True
         try:
-            super().on_accepted(pid, time_accepted)  # type: ignore[misc]
+            super().on_accepted(pid, time_accepted)
         finally:
             self._accepting = False
         if self._already_revoked:
             self.acknowledge()
 
-    def acknowledge(self: Any) -> None:
+    def acknowledge(self) -> None:
         """Acknowledge, unless the pool has merely accepted the task."""
         if not self._accepting:
-            super().acknowledge()  # type: ignore[misc]
+            super().acknowledge()
 
-    def send_event(self: Any, kind: str, **fields: Any) -> None:
+    def send_event(self, kind: str, **fields: Any) -> None:
         """Send an event, unless it would call a waiting task started."""
         if kind != "task-started" or not self._accepting:
-            super().send_event(kind, **fields)  # type: ignore[misc]
+            super().send_event(kind, **fields)
 
-    def start(self: Any, *, ran: bool = True) -> None:
+    def start(self, *, ran: bool = True) -> None:
         """Do what Celery does when a task starts. `ran` is False if it ends without starting."""
         if self._started:
             return
@@ -76,7 +77,7 @@ class LockedRequest:
             self.send_event("task-started")
         self._delivery.desk.dismiss(self._delivery, ran=ran)
 
-    def on_failure(self: Any, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         """Park a task that must wait, and tell the truth about one that was dropped or killed."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, Waiting):
@@ -86,7 +87,7 @@ class LockedRequest:
             self.start(ran=False)
             if isinstance(error, Dropped):
                 self.send_event("task-revoked", terminated=False, signum=None, expired=False)
-            return super().on_failure(exc_info, *args, **kwargs)  # type: ignore[misc]
+            return super().on_failure(exc_info, *args, **kwargs)
         if not kwargs.get("return_ok"):  # the body's own process did not get to say so
             self._delivery.desk.hear()
             if isinstance(error, WorkerLostError) and self._may_try_again():
@@ -98,18 +99,16 @@ class LockedRequest:
                 self.acknowledge()
         if not (self._already_cancelled or state.should_terminate is not None):
             self.start()
-        return super().on_failure(exc_info, *args, **kwargs)  # type: ignore[misc]
+        return super().on_failure(exc_info, *args, **kwargs)
 
-    def on_timeout(self: Any, soft: bool, timeout: float) -> None:
+    def on_timeout(self, soft: bool, timeout: float) -> None:
         """Before Celery stores a hard time limit's failure, stop counting the run as a holder."""
         if not soft:
             self._finish_for_child()
             self.start()
-        super().on_timeout(soft, timeout)  # type: ignore[misc]
+        super().on_timeout(soft, timeout)
 
-    def _announce_revoked(
-        self: Any, reason: str, terminated: bool, signum: Any, expired: bool
-    ) -> None:
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> Any:
         delivery = self._delivery
         if expired and delivery.exposed_at == 0 and not delivery.header.ambiguous:
             with suppress(RedlockError):
@@ -125,29 +124,29 @@ class LockedRequest:
         else:
             self._end_claim()
         self.start(ran=False)
-        return super()._announce_revoked(reason, terminated, signum, expired)  # type: ignore[misc]
+        return super()._announce_revoked(reason, terminated, signum, expired)
 
-    def _withdraw(self: Any) -> None:
+    def _withdraw(self) -> None:
         """Take an attempt that ran nothing off the worker's books."""
         state.task_ready(self)
         for other in tuple(state.active_requests):
             if other.id == self.id:  # the original of this copy: `terminate` must still find it
                 state.requests[other.id] = other
 
-    def _may_try_again(self: Any) -> bool:
+    def _may_try_again(self) -> bool:
         """Say whether the child died before the body started, and not for the third time."""
         delivery = self._delivery
         delivery.deaths += 1
         current = delivery.session is delivery.desk.session
         return current and not self._started and delivery.deaths < _MOST_DEATHS
 
-    def _end_claim(self: Any) -> None:
+    def _end_claim(self) -> None:
         header = self._delivery.header
         if header.call and self.task._options.unique:
             with suppress(RedlockError):
                 self._delivery.desk.context.claims.end(header.claim, wait=True)
 
-    def _finish_for_child(self: Any) -> None:
+    def _finish_for_child(self) -> None:
         """A call sent after the result is stored must not be dropped in favour of this run."""
         if not self.task._options.rivalled and not self.task._options.unique:
             return
@@ -157,7 +156,7 @@ class LockedRequest:
                 locker.locking.finish(bid)
         self._end_claim()
 
-    def _was_killed(self: Any) -> bool:
+    def _was_killed(self) -> bool:
         try:
             supervisor.kill_note(supervisor.make_folder(), self.worker_pid).unlink()
         except FileNotFoundError:
@@ -167,6 +166,6 @@ class LockedRequest:
 
 def _lock_lost(name: str) -> Any:
     try:
-        raise LockLost(f"Task {name} lost its lock and did not stop, so its process was killed")  # noqa: TRY301
+        raise LockLost(f"Task {name} lost its lock and did not stop, so its process was killed")
     except LockLost:
         return ExceptionInfo()
