@@ -1,0 +1,1 @@
+"""Benchmarks against the peers and the targets. Run `python -m benchmarks --help`."""
