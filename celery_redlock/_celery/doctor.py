@@ -1,0 +1,80 @@
+"""The doctor's report: the nodes' health, and an app's locked tasks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from celery import Celery
+
+from .._base.errors import ConfigurationError
+from .._node.settings import Settings
+from .._quorum.health import Fault, Finding, Health, NodeHealth
+from .calls.options import NAMES
+from .task import LockedTask
+from .worker.startup import _check
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that `celery redlock doctor` prints."""
+
+    #: Whether a majority of the nodes votes.
+    quorum: bool
+    nodes: tuple[NodeHealth, ...]
+    faults: tuple[Fault, ...]
+    #: By each locked task's name, its options that are not at their defaults.
+    tasks: dict[str, dict[str, Any]]
+    findings: tuple[Finding, ...]
+
+
+def examine(settings: Settings, app: Celery | None) -> Report:
+    """Examine the nodes and, if there is an app, the tasks that a worker would load."""
+    health = Health(settings)
+    findings, tasks = list(health.findings()), {}
+    if app is not None:
+        app.loader.import_default_modules()
+        for name, task in sorted(app.tasks.items()):
+            findings += _findings(task)
+            if isinstance(task, LockedTask):
+                tasks[name] = _options(task)
+    quorum = health.voting >= health.majority
+    return Report(quorum, health.nodes, tuple(health.faults()), tasks, tuple(findings))
+
+
+def _findings(task: Any) -> Iterator[Finding]:
+    try:
+        _check(task)
+    except ConfigurationError as error:
+        fix = "Declare it with base=LockedTask and valid options; no worker starts until then."
+        yield Finding("error", task.name, f"{error}.", fix)
+        return
+    if not isinstance(task, LockedTask):
+        return
+    if not task._options.interrupt:
+        problem = "With lock_lost='continue' its body runs on after a loss, and may overlap."
+        fix = "Guard its writes with current_lease().token, or remove the option."
+        yield Finding("warning", task.name, problem, fix)
+    backend = str(task.app.backend_cls or task.app.conf.result_backend)
+    if task._options.unique and backend.startswith("rpc") and not task.ignore_result:
+        problem = "With the rpc:// backend, a call that collapses into another gets no result."
+        fix = "Use another result backend, or set ignore_result=True."
+        yield Finding("warning", task.name, problem, fix)
+
+
+def _options(task: LockedTask) -> dict[str, Any]:
+    given = {name: getattr(type(task), name) for name in NAMES}
+    return {name: _plain(v) for name, v in given.items() if v != getattr(LockedTask, name)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in value]
+    # Not the repr: that of a partial would show the values bound in it.
+    return (
+        f"{getattr(value, '__name__', type(value).__name__)}()" if callable(value) else str(value)
+    )

@@ -1,0 +1,87 @@
+"""The arguments of `celery redlock`. Every `celery` command imports this, so it loads no more."""
+
+import importlib
+from typing import Any
+
+import click
+from celery.bin.base import handle_preload_options
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+
+
+def _run(command: str, **options: Any) -> None:
+    context = click.get_current_context()
+    commands = importlib.import_module(".commands", __name__)
+    context.exit(commands.run(context.obj, command, **options))
+
+
+@click.group(name="redlock")
+@click.pass_context
+@handle_preload_options  # type: ignore[untyped-decorator]
+def redlock(_context: click.Context, **_preload_options: Any) -> None:
+    """Look at and release the locks of celery_redlock.
+
+    Exit codes: 0 yes or done, 1 no or nothing done, 2 bad usage, 69 no quorum, 78 bad set-up.
+    """
+
+
+@redlock.command(name="list")
+@click.argument("pattern", default="*")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    help="The most keys, and the most claims, to print.  [default: 100; with --json, all]",
+)
+@_json
+def list_(**options: Any) -> None:
+    """List the keys in use, and the claims.
+
+    In PATTERN, * stands for any text and every other character for itself.
+    """
+    _run("list", **options)
+
+
+@redlock.command()
+@click.argument("key")
+@_json
+def show(**options: Any) -> None:
+    """Show who holds KEY. Exits with 1 if nobody does."""
+    _run("show", **options)
+
+
+@redlock.command()
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=2.0,
+    show_default=True,
+    help="Seconds between looks.",
+)
+@click.option("--once", is_flag=True, help="Look once, as with --json or without a terminal.")
+@_json
+def top(**options: Any) -> None:
+    """Watch contended keys, long holders and the nodes."""
+    _run("top", **options)
+
+
+@redlock.command()
+@click.argument("key", required=False)
+@click.option("--claims", metavar="PATTERN", help="Clear matching claims, as after a queue purge.")
+@click.option("--wait", is_flag=True, help="Return only when the holders are gone.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@_json
+def release(**options: Any) -> None:
+    """Tell the holders of KEY to stop, or clear claims.
+
+    The key opens only when they have stopped or their leases have run out.
+    """
+    if options["key"] is None and options["claims"] is None:
+        raise click.UsageError("Give a KEY, or --claims PATTERN.")
+    _run("release", **options)
+
+
+@redlock.command()
+@_json
+def doctor(**options: Any) -> None:
+    """Check the nodes, the settings and the locked tasks."""
+    _run("doctor", **options)

@@ -1,0 +1,91 @@
+"""Examining a node. A probe never greets, so it cannot start or prolong a restart guard."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import redis
+from redis.connection import AbstractConnection
+
+from .._base.clock import now
+from .._base.errors import RedlockError
+from .address import Address
+from .dial import Dialer, Server
+from .script import Script
+from .settings import Settings
+
+_PROBE = Script(__package__, "probe")
+
+
+@dataclass
+class Probed:
+    """What a probe found. Durations are seconds."""
+
+    address: Address
+    #: None if no connection was made.
+    server: Server | None = None
+    #: Why a worker could not connect to it, or would refuse it.
+    error: RedlockError | None = None
+    latency: float | None = None
+    guarded_for: float = 0.0
+    #: Each command that the node refused, with its answer.
+    refused: dict[str, str] = field(default_factory=dict)
+
+
+class Probe(Dialer):
+    """Connects as a worker would, but goes on to describe a server that a worker refuses."""
+
+    def run(self) -> Probed:
+        """Examine the node, on a connection of its own."""
+        self._found = found = Probed(self.address)
+        connection = None
+        try:
+            connection, found.server = self._inspect(self._locator.locate())
+            found.latency = min(self._round_trip(connection) for _ in range(3))
+            if found.error is None:
+                self._try_commands(connection, found.server)
+        except Exception as error:  # noqa: BLE001  # credential providers raise what they like
+            found.error = self._explain(error)
+        finally:
+            if connection:
+                connection.disconnect()
+        return found
+
+    def _refuse_unfit(self, info: dict[str, str]) -> None:
+        try:
+            super()._refuse_unfit(info)
+        except (RedlockError, redis.RedisError) as error:
+            self._found.error = self._explain(error)
+
+    def _round_trip(self, connection: AbstractConnection) -> float:
+        began = now()
+        self._try(connection, "PING")
+        return now() - began
+
+    def _try_commands(self, connection: AbstractConnection, server: Server) -> None:
+        found, settings = self._found, self._settings
+        scratch, channel = settings.root + b"probe", settings.root + b"room:probe"
+        if not server.info:
+            found.refused["INFO"] = "it is forbidden"
+        if self._try(connection, "SCRIPT|LOAD", _PROBE.source):
+            keys = (settings.state_key, scratch)
+            if reply := self._try(connection, "EVALSHA", _PROBE.sha, 2, *keys, channel):
+                guard_ms, *errors = reply
+                found.guarded_for = max(guard_ms / 1000, _unmarked_guard(settings, found), 0)
+                found.refused |= {name.decode(): text.decode() for name, text in errors}
+        self._try(connection, "SCAN", 0, "MATCH", "", "COUNT", 1)
+        self._try(connection, "SUBSCRIBE", channel)
+
+    def _try(self, connection: AbstractConnection, command: str, *args: object) -> Any:
+        connection.send_command(*command.split("|"), *args)
+        try:
+            return connection.read_response()
+        except redis.ResponseError as error:
+            self._found.refused[command] = str(error)
+            return None
+
+
+def _unmarked_guard(settings: Settings, found: Probed) -> float:
+    """Say how long the guard holds if the node has restarted and nobody has greeted it since."""
+    uptime = found.server and found.server.info.get("uptime_in_seconds")
+    guard = settings.guard(found.address, promoted=found.address.kind != "server")
+    return guard - int(uptime) if uptime else 0.0

@@ -1,0 +1,141 @@
+"""What a look-up reports, and how the nodes' differing views become one."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .locking import Holder
+
+
+@dataclass(frozen=True)
+class HolderState:
+    """One lease on a key. Durations are seconds."""
+
+    #: Names this one holding of the lock.
+    lease_id: str
+    #: "finishing": its body has ended. "stopping": it has been told to stop. "minority": too few
+    #: nodes show it for it to hold the key, as after a failed attempt or a missed release.
+    state: Literal["running", "finishing", "stopping", "minority"]
+    #: Both are None outside a task, and a direct call has no id.
+    task: str | None
+    task_id: str | None
+    #: The worker's name, or outside a worker the host's.
+    worker: str
+    pid: int
+    held_for: float
+    #: Until the key opens, if the lease is neither renewed nor released.
+    lease_left: float
+    limit: int
+    #: How many nodes show it.
+    nodes: int
+
+
+@dataclass(frozen=True)
+class KeyState:
+    """One lock key. Durations are seconds."""
+
+    key: str
+    #: The longest holder first.
+    holders: tuple[HolderState, ...]
+    #: A lower bound on the waiters: each process puts only its two oldest in the line.
+    in_line: int
+    longest_wait: float
+    #: Until `lock_cooldown` allows the next start.
+    cooldown_left: float
+
+    @property
+    def held(self) -> bool:
+        """Whether anyone holds the key."""
+        return any(holder.state != "minority" for holder in self.holders)
+
+
+@dataclass(frozen=True)
+class ClaimState:
+    """A call of a `lock_unique` task that keeps equal calls from being sent."""
+
+    task: str
+    #: What makes calls equal: the filled-in `lock_unique_key`, or a digest of arguments.
+    unique_key: str
+    task_id: str
+    #: "replaced": it has replaced itself with another task.
+    state: Literal["publishing", "queued", "replaced"]
+    #: In seconds.
+    expires_in: float
+    #: How many nodes show it.
+    nodes: int
+    #: Names the message that has the claim.
+    nonce: str
+
+
+class Sighting(NamedTuple):
+    """One entry of a record on one node. Durations are seconds."""
+
+    kind: bytes
+    owner: bytes
+    age: float
+    left: float
+    limit: int
+
+
+class Tally(NamedTuple):
+    """Who answered a look-up."""
+
+    size: int
+    majority: int
+    silent: int
+
+    def may_be_majority(self, nodes: int) -> bool:
+        """Whether something that this many nodes show could be on a majority."""
+        return nodes + self.silent >= self.majority
+
+
+def key_state(
+    key: str, record: Sequence[Sighting], cooldown: Sequence[Sighting], tally: Tally
+) -> KeyState:
+    """Merge all that the nodes show of a key and of its cooldown."""
+    waiters = [seen for seen in (*record, *cooldown) if seen.kind in b"wt"]
+    cooling = [h.lease_left for h in holders(cooldown, tally) if h.state != "minority"]
+    return KeyState(
+        key,
+        holders(record, tally),
+        in_line=len({seen.owner for seen in waiters}),
+        longest_wait=max((seen.age for seen in waiters), default=0.0),
+        cooldown_left=max(cooling, default=0.0),
+    )
+
+
+def holders(record: Iterable[Sighting], tally: Tally) -> tuple[HolderState, ...]:
+    """Merge the nodes' entries for each lease."""
+    by_owner = defaultdict(list)
+    for seen in record:
+        if seen.kind not in b"wt":
+            by_owner[seen.owner].append(seen)
+    merged = (_holder(owner, views, tally) for owner, views in by_owner.items())
+    return tuple(sorted(merged, key=lambda holder: -holder.held_for))
+
+
+def _holder(owner: bytes, views: list[Sighting], tally: Tally) -> HolderState:
+    who, kinds = Holder.of(owner), [seen.kind for seen in views]
+    state: Literal["running", "finishing", "stopping", "minority"] = "running"
+    if not tally.may_be_majority(len(views)):
+        state = "minority"
+    elif tally.size - kinds.count(b"x") < tally.majority:  # the rest cannot renew it
+        state = "stopping"
+    elif b"f" in kinds:
+        state = "finishing"
+    # The key opens once a majority of nodes is up and free of the lease.
+    spare = tally.size - tally.silent - tally.majority
+    lasting = sorted((seen.left for seen in views), reverse=True)[: spare + 1]
+    return HolderState(
+        owner.partition(b" ")[0].decode(),
+        state,
+        who.task,
+        who.task_id,
+        who.host,
+        who.pid,
+        held_for=max(seen.age for seen in views),  # a node that was refilled dates it too late
+        lease_left=lasting[-1],
+        limit=views[0].limit,
+        nodes=len(views),
+    )

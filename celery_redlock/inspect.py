@@ -1,0 +1,157 @@
+"""Who holds what, from Python. `celery -A proj redlock` is built on this."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from celery import Celery
+
+from ._base.errors import ConfigurationError, LockUnavailable
+from ._celery.call import call_name, target_of
+from ._celery.config import locker_for
+from ._celery.doctor import Report, examine
+from ._celery.task import LockedTask
+from ._lease.locker import Locker
+from ._quorum.claims import Claim, Claims
+from ._quorum.health import Fault, Finding, Health, NodeHealth
+from ._quorum.lookup import BATCH, Lookup, Pattern
+from ._quorum.states import ClaimState, HolderState, KeyState
+from ._redlock import Redlock
+
+__all__ = [
+    "CallState",
+    "ClaimState",
+    "Fault",
+    "Finding",
+    "HolderState",
+    "Inspector",
+    "KeyState",
+    "NodeHealth",
+    "Report",
+]
+
+_lookups: "weakref.WeakKeyDictionary[Locker, Lookup]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class CallState:
+    """What a call of a locked task would meet if it were sent now."""
+
+    #: Whether it would have to wait, or be dropped: one of its keys is full or cooling down.
+    locked: bool
+    #: Whether an equal call is waiting to start. None without `lock_unique`, which alone tells.
+    queued: bool | None
+    #: Those who hold any of its keys.
+    holders: tuple[HolderState, ...]
+    #: The id of the equal call, queued or running, that it would collapse into.
+    pending_id: str | None
+    keys: tuple[KeyState, ...]
+    claim: ClaimState | None
+
+
+class Inspector:
+    """Looks at the locks of a Celery app or a `Redlock`.
+
+    An answer may be out of date when it arrives, so it is no substitute for taking a lock.
+    Look-ups raise `LockUnavailable` unless a majority of nodes answers. In a pattern, `*` stands
+    for any text and every other character for itself. Inspectors share their connections.
+    """
+
+    def __init__(self, source: Celery | Redlock) -> None:
+        self._source = source
+
+    def key(self, key: str) -> KeyState:
+        """Describe one key, held or not."""
+        self._locker.target(key)
+        return next(self._lookup.keys([key]))
+
+    def keys(self, pattern: str = "*") -> Iterator[KeyState]:
+        """Describe the keys that are held, waited for or cooling down, in order of name."""
+        lookup = self._lookup
+        states = lookup.keys(lookup.find_keys(Pattern(pattern)))
+        return (state for state in states if state.holders or state.in_line or state.cooldown_left)
+
+    def claims(self, pattern: str = "*", *, exact: bool = False) -> Iterator[ClaimState]:
+        """Describe the claims whose task, unique key or `task:unique key` matches.
+
+        With `exact`, even `*` stands for itself. This walks all keys in the nodes' database.
+        """
+        lookup = self._lookup
+        return lookup.claims(lookup.find_claims(Pattern(pattern, exact=exact)))
+
+    def call(self, task: Any, /, *args: Any, **kwargs: Any) -> CallState:
+        """Say whether `task(*args, **kwargs)` is locked or queued, and by whom."""
+        if not isinstance(task, LockedTask):
+            raise ConfigurationError(f"{task!r} is not a task with base=LockedTask")
+        lookup, options = self._lookup, task._options
+        keys = tuple(lookup.keys(target_of(task, args, kwargs).names))
+        claim, pending = None, []
+        if options.unique:
+            # The claim is read first: a run takes its lease before it ends its claim.
+            name = call_name(task, args, kwargs)
+            claim = next(lookup.claims([name]), None)
+            pending = [run.task_id for run in lookup.runs(name) if run.state == "running"]
+        holders = {h.lease_id: h for key in keys for h in key.holders if h.state != "minority"}
+        return CallState(
+            locked=any(
+                _is_full(key, options.limit) or (options.cooldown and key.cooldown_left)
+                for key in keys
+            ),
+            queued=claim is not None if options.unique else None,
+            holders=tuple(holders.values()),
+            pending_id=claim.task_id if claim else next(iter(pending), None),
+            keys=keys,
+            claim=claim,
+        )
+
+    def release(self, key: str | KeyState) -> KeyState:
+        """Tell a key's holders that they have lost it. Return the key with those that remain.
+
+        A holder learns of it within a sixth of the TTL. The key opens only when the holder
+        releases it or its lease runs out. Given a `KeyState`, only the holders in it are told,
+        and not one that has taken the key since.
+        """
+        seen = self.key(key) if isinstance(key, str) else key
+        ids = [holder.lease_id for holder in seen.holders]
+        if not ids:
+            return seen
+        self._lookup.revoke(seen.key, ids)
+        state = self.key(seen.key)
+        remaining = tuple(holder for holder in state.holders if holder.lease_id in ids)
+        if any(holder.state in ("running", "finishing") for holder in remaining):
+            raise LockUnavailable(
+                f"Too few nodes were told, so a holder of {seen.key!r} may keep it; try again"
+            )
+        return replace(state, holders=remaining)
+
+    def clear_claims(self, claims: Iterable[ClaimState]) -> None:
+        """End claims, so that equal calls are sent again. A newer claim on a call is left alone."""
+        protocol, listed = Claims(self._locker.quorum), list(claims)
+        for count, claim in enumerate(listed, 1):
+            ours = Claim(f"{claim.task} {claim.unique_key}", claim.nonce, claim.task_id)
+            protocol.end(ours, wait=count % BATCH == 0 or count == len(listed))
+
+    def nodes(self) -> tuple[NodeHealth, ...]:
+        """Examine each node. This needs no quorum."""
+        return Health(self._locker.settings).nodes
+
+    def doctor(self) -> Report:
+        """Examine the nodes and the app's tasks, which it imports. This needs no quorum."""
+        app = None if isinstance(self._source, Redlock) else self._source
+        return examine(self._locker.settings, app)
+
+    @property
+    def _locker(self) -> Locker:
+        source = self._source
+        return source._locker if isinstance(source, Redlock) else locker_for(source)
+
+    @property
+    def _lookup(self) -> Lookup:
+        locker = self._locker
+        return _lookups.get(locker) or _lookups.setdefault(locker, Lookup(locker.quorum))
+
+
+def _is_full(key: KeyState, limit: int) -> bool:
+    limits = [holder.limit for holder in key.holders if holder.state != "minority"]
+    return len(limits) >= min([limit, *limits])
