@@ -128,11 +128,11 @@ def check(condition, complaint):
         raise RuntimeError(complaint)
 
 
-def until(condition, what, timeout=120):
+def until(condition, what, timeout=120, pause=0.005):
     end = now() + timeout
     while not condition():
         check(now() < end, f"waited {timeout} s for {what}")
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 @contextmanager

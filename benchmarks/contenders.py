@@ -1,0 +1,83 @@
+"""The locks under test, each as a function from a key to a context manager for one thread.
+
+The peers get a dedicated connection to each node, which spares them redis-py's pool, and no
+socket timeout, which spares them a system call for each read and write.
+"""
+
+import redis
+
+from celery_redlock import Redlock
+
+from .harness import OURS, calls, settle, until
+
+TTL = 30
+DEDICATED = {"single_connection_client": True, "socket_timeout": None, "protocol": 2}
+
+
+def client(url):
+    return redis.Redis.from_url(url, **DEDICATED)
+
+
+def ours(urls, poll=None):
+    return Redlock(urls, ttl=TTL).lock
+
+
+def redis_py(urls, poll=0.001):
+    (node,) = map(client, urls)
+    return lambda key: node.lock(key, timeout=TTL, sleep=poll, thread_local=False)
+
+
+def redlock_py(urls, poll=0.001):
+    import redlock
+
+    manager = redlock.Redlock(list(map(client, urls)), retry_count=10**9, retry_delay=poll)
+
+    class Block:
+        def __init__(self, key):
+            self._key = key
+
+        def __enter__(self):
+            self._lock = manager.lock(self._key, TTL * 1000)
+
+        def __exit__(self, *_):
+            manager.unlock(self._lock)
+
+    return Block
+
+
+def pottery(urls, poll=0.001):
+    import pottery
+
+    class Lock(pottery.Redlock):
+        _RETRY_DELAY = 2 * poll  # it sleeps for a random part of this
+
+    masters = frozenset(map(client, urls))
+    return lambda key: Lock(key=key, masters=masters, auto_release_time=TTL)
+
+
+LOCKS = {OURS: ours, "redis-py Lock": redis_py, "redlock-py": redlock_py, "pottery": pottery}
+
+
+def take_many(nodes, count):
+    locks = Redlock(nodes, ttl=TTL)
+    return [locks.try_lock(f"lease:{index}") for index in range(count)]
+
+
+def able(nodes):
+    """Name the locks that work on this many nodes."""
+    return [name for name in LOCKS if nodes == 1 or name != "redis-py Lock"]
+
+
+def on(nodes):
+    return f"{nodes} node{'s' * (nodes > 1)}"
+
+
+def await_releases(servers, before, count, nodes=None):
+    """Wait until `count` locks are released on a majority, and the other nodes have caught up.
+
+    `before` is the servers' count of DEL commands at the start. A node deletes only a key that it
+    has granted, so this also proves that the locks were taken.
+    """
+    needed = before + count * ((nodes or len(servers)) // 2 + 1)
+    until(lambda: calls(servers, "del") >= needed, f"{count} releases", 20, pause=0.0005)
+    settle(servers)
