@@ -1,0 +1,66 @@
+"""What must be true of a history. The checks use true time, which no client or node can read."""
+
+import itertools
+from typing import NamedTuple
+
+from celery_redlock._quorum.locking import Grant
+
+
+class Finding(NamedTuple):
+    kind: str
+    text: str
+
+
+def findings(history):
+    return [
+        *_overlaps(history),
+        *(
+            Finding("token order", f"{first} had {first.token}; then {second} had {second.token}")
+            for first, second in _inversions(history)
+            if not _is_beyond_the_floor(history, first, second)
+        ),
+        *_remains(history),
+    ]
+
+
+def beyond_the_floor(history):
+    """List the pairs of tokens that are out of order for a reason that tokens do not cover."""
+    return [pair for pair in _inversions(history) if _is_beyond_the_floor(history, *pair)]
+
+
+def _overlaps(history):
+    for key in history.keys:
+        holdings = [holding for holding in history.holdings if key in holding.bid.keys]
+        for index, newest in enumerate(holdings):
+            together = [other for other in holdings[:index] if other.end > newest.start] + [newest]
+            limit = min(each.bid.limits[each.bid.keys.index(key)] for each in together)
+            if len(together) > limit:
+                who = "; ".join(map(str, together))
+                yield Finding("overlap", f"{key.decode()} has limit {limit}, and holders {who}")
+
+
+def _inversions(history):
+    fenced = [holding for holding in history.holdings if holding.token is not None]
+    for first, second in itertools.combinations(fenced, 2):
+        if first.token >= second.token and set(first.bid.keys) & set(second.bid.keys):
+            yield first, second
+
+
+def _is_beyond_the_floor(history, first, second):
+    """Whether a node lost its counter in between, while some node's clock was behind the token.
+
+    A lost counter is replaced by the clock. So across a restart, tokens rise only if the nodes'
+    clocks differ by less than the time between the two holders. Without one, they always must.
+    """
+    return second.floor <= first.token and any(
+        first.fenced_from <= crash <= second.fenced_until
+        for server in history.servers
+        for crash in server.crashes
+    )
+
+
+def _remains(history):
+    if history.leftovers:
+        yield Finding("leftover", f"a sweep after all leases had ended left {history.leftovers}")
+    if history.aftermath is not None and not isinstance(history.aftermath, Grant):
+        yield Finding("stuck", f"after all leases had ended, a newcomer met {history.aftermath}")
