@@ -1,0 +1,104 @@
+"""The tasks under chaos. Workers and the driver build the same app."""
+
+import time
+import uuid
+
+from celery import Celery, signals
+
+from celery_redlock import LockedTask, LockLost, SingletonTask, current_lease
+from celery_redlock._base.clock import now
+
+from ..support.witness import Witness
+from . import broker
+from .store import Store
+
+TTL = 3.0
+#: Short, so that waiting and long bodies meet redeliveries all the time.
+VISIBILITY_TIMEOUT = 5.0
+UNIQUE_TTL = 3.0
+POOL_LIMIT = 3
+_PULSE = 0.05
+_TICK = 0.5
+
+_OPTIONS = {
+    "settle": {"lock_key": "{keys[0]}"},
+    "transfer": {"lock_keys": ["{keys[0]}", "{keys[1]}"]},
+    "pooled": {"lock_key": "{keys[0]}", "lock_limit": POOL_LIMIT},
+    "reindex": {"lock_key": "{keys[0]}", "lock_unique": "until_start", "lock_unique_key": ["keys"]},
+    "export": {"lock_key": "{keys[0]}", "lock_unique": "until_done", "lock_unique_key": ["keys"]},
+    "report": {"lock_key": "{keys[0]}", "base": SingletonTask},
+    # An interrupted body would never get as far as its stale write.
+    "sleeper": {"lock_key": "{keys[0]}", "lock_lost": "continue"},
+}
+
+
+def body(self, keys, length=0.0, gate=None):
+    """Take a token, work for `length` seconds or until `gate` opens, and write to the store."""
+    witness, lease, run = self.app.witness, current_lease(), uuid.uuid4().hex[:12]
+    witness.note(
+        "start",
+        run=run,
+        task=self.name,
+        id=self.request.id,
+        keys=keys,
+        limit=self.lock_limit,
+        interruptible=self.lock_lost == "interrupt",
+        host=self.request.hostname.partition("@")[0],
+        asked_at=self.request.asked_at,
+    )
+
+    def pulse(event, **facts):
+        # The clock is read first: a lease that is held afterwards was held at that moment.
+        witness.note(event, run=run, at=now(), held=lease.held, **facts)
+
+    outcome = "error"
+    try:
+        token = lease.token if self.lock_limit == 1 else None
+        end = now() + length
+        while now() < end or (gate and not witness.is_open(gate)):
+            pulse("alive")
+            time.sleep(_PULSE if gate else min(_PULSE, max(end - now(), 0)))
+        if token is not None and not self.app.store.write(keys, token, run):
+            raise LockLost("The store has seen a later token")
+        outcome = "done"
+    except LockLost:
+        outcome = "lost"
+        raise
+    finally:
+        pulse("end", outcome=outcome)
+
+
+@signals.task_prerun.connect
+def _before_the_lock_is_asked_for(task, **_):
+    task.request.asked_at = now()
+
+
+def build(folder, broker_url, nodes):
+    app = Celery("chaos", set_as_current=False)
+    app.conf.update(
+        broker_url=broker_url,
+        broker_transport=f"{broker.__name__}:Transport",
+        broker_transport_options={"visibility_timeout": VISIBILITY_TIMEOUT},
+        result_backend=f"{broker_url}/1",
+        task_ignore_result=True,
+        task_store_errors_even_if_ignored=True,
+        # Without these two Celery itself gives up a started task whose process is killed.
+        task_acks_late=True,
+        task_reject_on_worker_lost=True,
+        worker_enable_remote_control=False,
+        worker_lost_wait=1.0,
+        worker_proc_alive_timeout=60.0,
+        redlock_nodes=nodes,
+        redlock_ttl=TTL,
+        # The guard that remote nodes get. On loopback it is shorter, as no holder can be cut off.
+        redlock_restart_guard=TTL,
+        redlock_unique_ttl=UNIQUE_TTL,
+        beat_schedule={"report": {"task": "report", "schedule": _TICK, "args": [["report"], 0.2]}},
+    )
+    app.witness, app.store = Witness(folder), Store(f"{broker_url}/2")
+    retrying = {"autoretry_for": (LockLost,), "max_retries": None, "default_retry_delay": 0}
+    for name, options in _OPTIONS.items():
+        app.task(name=name, bind=True, shared=False, **{"base": LockedTask, **retrying, **options})(
+            body
+        )
+    return app

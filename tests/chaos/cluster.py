@@ -1,0 +1,152 @@
+"""The processes of a run: a broker, lock nodes, and hosts that each run a worker or a beat."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from celery_redlock.testing import RedisServer
+
+from ..support.proxy import Proxy
+from .app import build
+
+_ROOT = Path(__file__).parents[2]
+_QUIET = ("--without-mingle", "--without-gossip", "--without-heartbeat")
+_POOLS = {"worker0": "prefork", "worker1": "prefork", "worker2": "threads"}
+_BEATS = 2 if find_spec("celery_redlock.beat") else 0
+
+
+class _Proxy(Proxy):
+    def _accept(self):
+        # A `cut` that closes a connection as it is being accepted must not end the accepting.
+        while self._listener.fileno() >= 0:
+            super()._accept()
+
+
+class Node:
+    def __init__(self, name, server):
+        self.name, self.server = name, server
+        #: Held by the one fault that may be at work on it.
+        self.busy = threading.Lock()
+
+
+class Host:
+    """One `celery` command with all that it starts. It reaches each node by a proxy of its own."""
+
+    def __init__(self, name, arguments, folder, broker_url, proxies):
+        self.name, self.proxies, self.busy = name, proxies, threading.Lock()
+        self.log = folder / f"{name}.log"
+        self.forks = "prefork" in arguments
+        self._command = [sys.executable, "-m", "celery", "-A", f"{__package__}.worker_app"]
+        self._command += [*arguments, "-l", "warning"]
+        self._ready, self._folder = folder / f"gate-{name}", folder
+        self._environment = {
+            **os.environ,
+            "PYTHONPATH": str(_ROOT),
+            "C_FORCE_ROOT": "1",
+            "CHAOS_HOST": name,
+            "CHAOS_FOLDER": str(folder),
+            "CHAOS_BROKER": broker_url,
+            "CHAOS_NODES": ",".join(proxy.url for proxy in proxies),
+        }
+        self._main, self._seen, self._ledger_folders = None, set(), set()
+
+    def start(self):
+        self._ready.unlink(missing_ok=True)
+        with self.log.open("ab") as log:
+            self._main = psutil.Popen(
+                self._command,
+                cwd=self._folder,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def is_ready(self):
+        """Raise if the command has exited by itself."""
+        if self._main.poll() is not None:
+            raise RuntimeError(f"{self.name} exited with {self._main.returncode}; see its log")
+        return self._ready.exists()
+
+    def family(self):
+        """Return the pool's children and the watchdog processes."""
+        children, watchdogs = [], []
+        for process in self._main.children() if self._main.poll() is None else ():
+            self._seen.add(process)
+            with suppress(psutil.Error):
+                words = process.cmdline()
+                if "watchdog_process" in " ".join(words):
+                    watchdogs.append(process)
+                    self._ledger_folders |= {w for w in words if "/celery-redlock-" in w}
+                elif words:
+                    children.append(process)
+        return children, watchdogs
+
+    def has(self, pid):
+        return pid in [process.pid for process in (self._main, *self.family()[0])]
+
+    def freeze(self):
+        """Stop every process, as a paused machine would. Return them."""
+        # The main process goes first, so that it starts no others.
+        send([self._main], signal.SIGSTOP)
+        children, watchdogs = self.family()
+        processes = [self._main, *children, *watchdogs]
+        send(processes, signal.SIGSTOP)
+        return processes
+
+    def kill(self, *, spare_watchdog=False):
+        send([self._main], signal.SIGSTOP)
+        children, watchdogs = self.family()
+        send([*children, self._main, *(() if spare_watchdog else watchdogs)], signal.SIGKILL)
+        self._main.wait()
+
+    def remove(self):
+        """End every process that this host ever had, and clear up after them."""
+        if self._main is not None:
+            self.kill()
+        send(self._seen, signal.SIGKILL)
+        for folder in self._ledger_folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def send(processes, number):
+    """Signal those that still live. psutil does not mistake a reused process id for them."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+class Cluster:
+    """Starts everything, and leaves its ending to `stack`."""
+
+    def __init__(self, stack, folder, nodes):
+        self._stack, self._folder = stack, folder
+        self._broker = stack.enter_context(RedisServer())
+        self.nodes = [Node(f"node{n}", stack.enter_context(RedisServer())) for n in range(nodes)]
+        #: The driver's app. It reaches the nodes directly.
+        self.app = build(folder, self._broker.url, [node.server.url for node in self.nodes])
+        stack.callback(self.app.close)
+        self.workers = [
+            self._host(name, "worker", "-n", f"{name}@chaos", "-P", pool, "-c", "4", *_QUIET)
+            for name, pool in _POOLS.items()
+        ]
+        self.beats = [
+            self._host(f"beat{n}", "beat", "-S", "celery_redlock.beat:Scheduler")
+            for n in range(_BEATS)
+        ]
+
+    def _host(self, name, *arguments):
+        proxies = [self._stack.enter_context(_Proxy(node.server.port)) for node in self.nodes]
+        host = Host(name, arguments, self._folder, self._broker.url, proxies)
+        self._stack.callback(host.remove)
+        host.start()
+        return host

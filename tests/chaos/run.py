@@ -1,0 +1,151 @@
+"""One run: send the calls amid the faults, heal, drain, wait out retention, and judge."""
+
+import json
+import random
+import threading
+from collections import Counter
+from contextlib import suppress
+
+from celery_redlock import Redlock
+from celery_redlock._base.clock import now
+
+from . import load, verdict
+from .app import TTL, UNIQUE_TTL, VISIBILITY_TIMEOUT
+from .broker import Janitor
+from .cluster import Cluster
+from .faults import Faults
+from .journal import Journal
+from .pace import CalledOff, Pace
+
+#: Done marks last longest.
+RETENTION = VISIBILITY_TIMEOUT + UNIQUE_TTL
+_CALLS_PER_SECOND = 70
+_FAULT_GAP = 1.4
+#: Past these the driver waits, so a slow machine makes a run longer and not different.
+_MOST_QUEUED, _MOST_FAULTS = 300, 5
+
+
+class Run:
+    def __init__(self, stack, folder, *, tasks, faults, nodes, seed):
+        self._began, self._tasks, self._fault_count = now(), tasks, faults
+        self._pace, self._journal = Pace(), Journal(folder)
+        self._cluster = cluster = Cluster(stack, folder, nodes)
+        self._app, self._dice = cluster.app, random.Random(f"calls {seed}")
+        self._faults = Faults(cluster, self._journal, self._pace, random.Random(f"faults {seed}"))
+        self._janitor = Janitor(stack.enter_context(self._app.connection_for_write()))
+        self._calls, self._leftovers, self._errors = [], [], []
+        self._redelivering = threading.Thread(target=self._redeliver, daemon=True)
+        self._redelivering.start()
+        # Before the processes are ended, lest a fault start another.
+        stack.callback(self._stop)
+
+    def go(self):
+        cluster, pace = self._cluster, self._pace
+        try:
+            for host in cluster.workers + cluster.beats:
+                pace.until(host.is_ready, f"{host.name} to start")
+            with Redlock.for_app(self._app).lock("ready", wait=60):
+                pass
+            self._storm()
+            self._faults.join()
+            for host in cluster.beats:
+                host.is_ready()
+                host.kill()
+            pace.until(self._janitor.is_drained, "the broker to drain")
+            for host in cluster.workers:
+                host.is_ready()
+            # A node is told for two TTLs of what it missed, and a sweep follows a lease's expiry.
+            with suppress(TimeoutError):
+                pace.until(self._is_clean, "keys to expire", RETENTION + 3 * TTL)
+        except (TimeoutError, RuntimeError) as error:
+            self._errors.append(str(error))
+        self._stop()
+
+    def _storm(self):
+        """Spread the calls and the faults evenly over one span."""
+        tasks, faults, pace = self._tasks, self._fault_count, self._pace
+        span = max(tasks / _CALLS_PER_SECOND, faults * _FAULT_GAP)
+        agenda = [(span * n / tasks, self._call) for n in range(tasks)]
+        agenda += [(span * n / faults, self._fault) for n in range(faults)]
+        start = now()
+        limit = start + 3 * span + 120
+        for due, action in sorted(agenda, key=lambda item: item[0]):
+            if now() > limit:
+                raise TimeoutError(f"only {len(self._calls):,} calls could be sent in time")
+            # Of the time lost to waiting, only a few seconds are made up for.
+            start = max(start, now() - due - 5)
+            pace.sleep(start + due - now())
+            action()
+
+    def _call(self):
+        if len(self._calls) % 20 == 0:
+            self._pace.until(lambda: self._janitor.backlog() < _MOST_QUEUED, "the queue to shrink")
+        self._calls.append(load.send_any(self._app, self._dice))
+
+    def _fault(self):
+        self._pace.until(lambda: self._faults.under_way() < _MOST_FAULTS, "a fault to end")
+        self._faults.start_next()
+
+    def _redeliver(self):
+        with suppress(CalledOff):
+            while True:
+                self._janitor.step()
+                self._pace.sleep(0.5)
+
+    def _is_clean(self):
+        self._pace.sleep(0.2)
+        longest_mark = UNIQUE_TTL + now() - self._began
+        self._leftovers = [
+            f"{node.name}: {text}"
+            for node in self._cluster.nodes
+            for text in verdict.leftovers(node.server.client, longest_mark)
+        ]
+        return not self._leftovers
+
+    def _stop(self):
+        self._pace.call_off()
+        self._faults.join()
+        self._redelivering.join()
+
+    def _failures(self):
+        client = self._app.backend.client
+        results = (json.loads(client.get(key)) for key in client.scan_iter("celery-task-meta-*"))
+        return {r["task_id"]: r["result"]["exc_type"] for r in results if r["status"] == "FAILURE"}
+
+    def report(self):
+        """Return lines that say what happened, and the findings by kind."""
+        faults, janitor, calls = self._faults, self._janitor, self._calls + self._faults.calls
+        bodies, writes, failures = (
+            self._journal.bodies(),
+            self._app.store.writes(),
+            self._failures(),
+        )
+        outcomes = Counter(body.outcome for body in bodies)
+        finished = Counter(body.id for body in bodies if body.outcome == "done")
+        ticks = sum(body.task == "report" for body in bodies)
+        errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
+        if self._cluster.beats and not ticks:
+            errors.append("the beats' singleton never ran")
+        summary = [
+            f"{len(calls):,} calls and {faults.done.total():,} faults "
+            f"on {len(self._cluster.nodes)} lock nodes, in {now() - self._began:.0f} s",
+            "Faults: " + ", ".join(f"{kind} {n}" for kind, n in sorted(faults.done.items())),
+            f"Calls: {sum(call.collapsed for call in calls):,} collapsed into an equal one, "
+            f"{sum(error == 'LockLost' for error in failures.values()):,} failed with LockLost, "
+            f"{sum(n > 1 for n in finished.values()):,} ran to their end more than once",
+            f"Bodies: {outcomes['done']:,} finished, {outcomes['lost']:,} stopped by LockLost, "
+            f"{outcomes[None]:,} killed; {ticks:,} were the singleton's, "
+            f"sent by {len(self._cluster.beats)} beats",
+            f"Broker: {janitor.redelivered:,} redeliveries after the visibility timeout, "
+            f"{janitor.recovered:,} of messages that a killed or frozen worker had just popped",
+            f"Stale holders: {len(faults.stale_runs):,} provoked, "
+            f"{sum(not write.accepted for write in writes.values()):,} writes refused, "
+            f"{verdict.count_stale_overlaps(bodies, faults.pauses):,} bodies started beside one",
+        ]
+        return summary, {
+            "overlaps": list(verdict.overlaps(bodies, faults.pauses)),
+            "token faults": list(verdict.token_faults(bodies, writes, faults.stale_runs)),
+            "lost calls": list(verdict.lost_calls(calls, bodies, failures)),
+            "leftover keys": self._leftovers,
+            "errors": errors,
+        }
