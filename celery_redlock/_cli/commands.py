@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -57,7 +58,7 @@ class Commands:
         claims = tuple(islice(self._inspector.claims(pattern), limit and limit + 1))
         more = limit is not None and max(len(keys), len(claims)) > limit
         facts = {"keys": keys[:limit], "claims": claims[:limit], "more": more}
-        self._report(facts, views.listing)
+        self._report(facts, partial(views.listing, width=self._out.width))
         return _YES
 
     def show(self, key: str) -> int:
@@ -69,7 +70,7 @@ class Commands:
     def top(self, interval: float, once: bool) -> int:
         """Show the busiest keys and the nodes, until Ctrl-C."""
         if once or self._as_json or not self._out.is_terminal:
-            facts, code = self._survey()
+            facts, code = self._survey(_TOP)
             self._report(facts, views.top)
             return code
         log.setLevel(logging.ERROR)  # the screen shows which nodes are down
@@ -77,7 +78,9 @@ class Commands:
         with suppress(KeyboardInterrupt), live:
             while True:
                 began = now()
-                live.update(views.top(**self._survey()[0], size=self._size), refresh=True)
+                rows = (self._out.height - views.TOP_FRAME - self._size) // 2
+                facts, _ = self._survey(min(max(rows, 1), _TOP))
+                live.update(views.top(**facts, size=self._size), refresh=True)
                 time.sleep(max(interval, now() - began))  # with many keys, rest half the time
         return _YES
 
@@ -111,7 +114,7 @@ class Commands:
     def _size(self) -> int:
         return len(locker_for(self._app).settings.nodes)
 
-    def _survey(self) -> tuple[dict[str, Any], int]:
+    def _survey(self, rows: int) -> tuple[dict[str, Any], int]:
         nodes = self._inspector.nodes()
         try:
             keys, error = tuple(self._inspector.keys()), None
@@ -120,8 +123,8 @@ class Commands:
         waited_for, held = [k for k in keys if k.in_line], [k for k in keys if k.held]
         facts = {
             "held": len(held),
-            "contended": heapq.nlargest(_TOP, waited_for, lambda k: (k.in_line, k.longest_wait)),
-            "longest": heapq.nlargest(_TOP, held, lambda k: k.holders[0].held_for),
+            "contended": heapq.nlargest(rows, waited_for, lambda k: (k.in_line, k.longest_wait)),
+            "longest": heapq.nlargest(rows, held, lambda k: k.holders[0].held_for),
             "nodes": nodes,
             "outage": error and str(error),
         }

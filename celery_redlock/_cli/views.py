@@ -4,6 +4,7 @@ Keys, names and errors are other people's text, so all of it goes through `_text
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 from rich import box
@@ -15,6 +16,9 @@ from ..inspect import ClaimState, Fault, Finding, HolderState, KeyState, NodeHea
 
 _LINE_NOTE = "In line is a lower bound: each process shows only its two oldest waiters for a key."
 _CLAIMS_PROPOSED = 20
+_WIDE = 120  # columns that leave room for task ids
+#: The lines that `top` needs besides its rows.
+TOP_FRAME = 13
 _COLOURS = {"running": "green", "stopping": "red", "error": "red", "warning": "yellow"}
 
 
@@ -24,11 +28,11 @@ def visible(value: object) -> str:
 
 
 def listing(
-    keys: Sequence[KeyState], claims: Sequence[ClaimState], more: bool, size: int
+    keys: Sequence[KeyState], claims: Sequence[ClaimState], more: bool, size: int, width: int
 ) -> RenderableType:
-    """Render `list`."""
+    """Render `list` for a screen of this width."""
     return _page(
-        _keys("Keys", keys, size) or _text("No matching key is in use."),
+        _keys(keys, size, brief=width < _WIDE) or _text("No matching key is in use."),
         any(key.in_line for key in keys) and _text(_LINE_NOTE, "dim"),
         _claims(claims, size),
         more and _text("There are more. Narrow the pattern, or raise --limit.", "yellow"),
@@ -64,11 +68,11 @@ def top(
     voting = sum(node.voting for node in nodes)
     summary = f"Keys held: {held}. Nodes voting: {voting} of {size}."
     waits = [
-        (k.key, f"{k.in_line}", _duration(k.longest_wait), _who(k.holders[0]) if k.held else None)
+        (k.key, f"{k.in_line}", _duration(k.longest_wait), k.holders[0].task if k.held else None)
         for k in contended
     ]
     holds = [
-        (k.key, _duration(h.held_for), _who(h), f"{h.worker} pid {h.pid}")
+        (k.key, _duration(h.held_for), h.task, h.worker, h.pid)
         for k in longest
         for h in k.holders[:1]
     ]
@@ -76,7 +80,7 @@ def top(
         _text(outage, "bold red") if outage else _text(summary, "bold"),
         _nodes(nodes),
         _table("Most contended", ["Key", "In line", "Longest wait", "Held by"], waits),
-        _table("Longest holders", ["Key", "Held", "Task", "Worker"], holds),
+        _table("Longest holders", ["Key", "Held", "Task", "Worker", "Pid"], holds),
     )
 
 
@@ -85,7 +89,7 @@ def proposal(key: KeyState | None, claims: Sequence[ClaimState], size: int) -> R
     stopping = (
         "These holders will be told that they have lost the lock: a task is interrupted and "
         "fails. The key opens when they have stopped or their leases have run out. A holder that "
-        "ignores a loss, as with lock_lost='continue', then runs on beside the next one."
+        "ignores a loss, as with lock_lost='continue', may then run beside the next one."
     )
     clearing = (
         f"Claims to clear: {len(claims)}. A call that is still in the broker may then be queued "
@@ -145,25 +149,37 @@ def doctor(
     )
 
 
-def _keys(title: str, keys: Iterable[KeyState], size: int) -> Table | None:
+def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
     rows: list[tuple[object, ...]] = []
     for key in keys:
         line = key.in_line or None
         rows += [
             (
-                *(key.key, _text(h.state, _COLOURS.get(h.state, "")), _who(h)),
-                *(f"{h.worker} pid {h.pid}", _duration(h.held_for), _duration(h.lease_left)),
+                *(key.key, _text(h.state, _COLOURS.get(h.state, "")), h.task, h.task_id),
+                *(h.worker, h.pid, _duration(h.held_for), _duration(h.lease_left)),
                 *(f"{h.nodes}/{size}", line),
             )
             for h in key.holders
         ]
         if not key.holders:
             left = _duration(key.cooldown_left) if key.cooldown_left else None
-            rows.append(
-                (key.key, "cooling" if left else "free", None, None, None, left, None, line)
-            )
-    columns = ["Key", "State", "Task", "Worker", "Held", "Left", "Nodes", "In line"]
-    return _table(title, columns, rows)
+            rows.append((key.key, "cooling" if left else "free", *[None] * 5, left, None, line))
+    columns = [
+        "Key",
+        "State",
+        "Task",
+        "Task id",
+        "Worker",
+        "Pid",
+        "Held",
+        "Left",
+        "Nodes",
+        "In line",
+    ]
+    if brief:
+        kept = [column not in ("Task id", "Pid") for column in columns]
+        columns, rows = list(compress(columns, kept)), [tuple(compress(r, kept)) for r in rows]
+    return _table("Keys", columns, rows)
 
 
 def _holder(holder: HolderState, size: int) -> Table:
