@@ -7,6 +7,7 @@ from celery import Celery, signals
 
 from celery_redlock import LockedTask, LockLost, SingletonTask, current_lease
 from celery_redlock._base.clock import now
+from celery_redlock.signals import lock_acquired
 
 from ..support.witness import Witness
 from . import broker
@@ -45,6 +46,7 @@ def body(self, keys, length=0.0, gate=None):
         interruptible=self.lock_lost == "interrupt",
         host=self.request.hostname.partition("@")[0],
         asked_at=self.request.asked_at,
+        waited=self.request.waited,
     )
 
     def pulse(event, **facts):
@@ -71,6 +73,11 @@ def body(self, keys, length=0.0, gate=None):
 @signals.task_prerun.connect
 def _before_the_lock_is_asked_for(task, **_):
     task.request.asked_at = now()
+
+
+@lock_acquired.connect
+def _once_it_is_granted(sender, waited, **_):
+    sender.request.waited = waited > 0
 
 
 def build(folder, broker_url, nodes):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -97,14 +98,13 @@ class Host:
     def freeze(self):
         """Stop every process, as a paused machine would. Return them."""
         # The main process goes first, so that it starts no others.
-        send([self._main], signal.SIGSTOP)
+        halt([self._main], signal.SIGSTOP)
         children, watchdogs = self.family()
-        processes = [self._main, *children, *watchdogs]
-        send(processes, signal.SIGSTOP)
-        return processes
+        halt(children + watchdogs, signal.SIGSTOP)
+        return [self._main, *children, *watchdogs]
 
     def kill(self, *, spare_watchdog=False):
-        send([self._main], signal.SIGSTOP)
+        halt([self._main], signal.SIGSTOP)
         children, watchdogs = self.family()
         send([*children, self._main, *(() if spare_watchdog else watchdogs)], signal.SIGKILL)
         self._main.wait()
@@ -113,7 +113,7 @@ class Host:
         """End every process that this host ever had, and clear up after them."""
         if self._main is not None:
             self.kill()
-        send(self._seen, signal.SIGKILL)
+        halt([process for process in self._seen if process.is_running()], signal.SIGKILL)
         for folder in self._ledger_folders:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -123,6 +123,19 @@ def send(processes, number):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def halt(processes, number):
+    """Send SIGSTOP or SIGKILL, and wait for it: other threads run on until one takes the signal."""
+    send(processes, number)
+    halted = {psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD}
+    if number == signal.SIGSTOP:
+        halted.add(psutil.STATUS_STOPPED)
+    end = time.monotonic() + 10
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() not in halted and time.monotonic() < end:
+                time.sleep(0.001)
 
 
 class Cluster:

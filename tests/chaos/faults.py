@@ -12,7 +12,7 @@ from celery_redlock._base.clock import now
 
 from . import load
 from .app import TTL
-from .cluster import send
+from .cluster import halt, send
 
 
 class Pause(NamedTuple):
@@ -122,7 +122,7 @@ class Faults:
 
     def kill_child(self, dice):
         with self._child(dice, "kill a child of") as (_, child):
-            send([child], signal.SIGKILL)
+            halt([child], signal.SIGKILL)
 
     def freeze_child(self, dice):
         """Its watchdog must keep its lease, or, with the nodes cut off, kill it in time."""

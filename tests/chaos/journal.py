@@ -23,6 +23,7 @@ class Body:
     last_held: float = 0.0
     #: "done", "lost" or "error"; None while it runs, and if it was killed.
     outcome: str | None = None
+    waited: bool = False
 
     def __str__(self):
         span = f"{self.start:.3f} to {self.last_seen:.3f}"

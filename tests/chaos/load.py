@@ -7,7 +7,7 @@ from celery_redlock._base.clock import now
 from .app import TTL
 
 _SHARES = {"settle": 45, "transfer": 15, "pooled": 20, "reindex": 10, "export": 10}
-_ACCOUNTS = [f"account:{number}" for number in range(8)]
+_ACCOUNTS = [f"account:{number}" for number in range(12)]
 
 
 class Call(NamedTuple):

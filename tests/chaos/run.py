@@ -6,6 +6,8 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
+from redis import RedisError
+
 from celery_redlock import Redlock
 from celery_redlock._base.clock import now
 
@@ -87,10 +89,14 @@ class Run:
         self._faults.start_next()
 
     def _redeliver(self):
-        with suppress(CalledOff):
+        try:
             while True:
                 self._janitor.step()
                 self._pace.sleep(0.5)
+        except CalledOff:
+            pass
+        except RedisError as error:
+            self._errors.append(f"the broker failed: {error}")
 
     def _is_clean(self):
         self._pace.sleep(0.2)
@@ -134,7 +140,8 @@ class Run:
             f"{sum(error == 'LockLost' for error in failures.values()):,} failed with LockLost, "
             f"{sum(n > 1 for n in finished.values()):,} ran to their end more than once",
             f"Bodies: {outcomes['done']:,} finished, {outcomes['lost']:,} stopped by LockLost, "
-            f"{outcomes[None]:,} killed; {ticks:,} were the singleton's, "
+            f"{outcomes[None]:,} killed; {sum(body.waited for body in bodies):,} had waited; "
+            f"{ticks:,} were the singleton's, "
             f"sent by {len(self._cluster.beats)} beats",
             f"Broker: {janitor.redelivered:,} redeliveries after the visibility timeout, "
             f"{janitor.recovered:,} of messages that a killed or frozen worker had just popped",
