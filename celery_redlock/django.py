@@ -1,0 +1,84 @@
+"""Any number of django-celery-beat's beats: `-S celery_redlock.django:DatabaseScheduler`."""
+
+from collections import defaultdict
+from datetime import datetime, timezone
+from typing import Any
+
+from django.conf import settings
+from django.db import DatabaseError, InterfaceError
+from django.db.models import F
+from django.utils.timezone import now
+from django_celery_beat import schedulers
+
+from ._base.threads import log
+from ._celery.scheduling import Plan, RedlockSchedulerMixin
+from ._celery.timetable import Timetable, micros
+
+__all__ = ["DatabaseScheduler"]
+
+_NEVER = micros(datetime(9000, 1, 1, tzinfo=timezone.utc))
+
+
+class _Once(Timetable):
+    """The single tick of a one-off row."""
+
+    def __init__(self, entry: Any, due: int) -> None:
+        super().__init__(entry)
+        self.due, self.origin, self.exact = due, 1, True
+
+    def following(self, last: int) -> int:
+        return self.due if last < self.due else _NEVER
+
+    def latest(self, due: int, _now: int) -> int:
+        return due
+
+
+class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  # type: ignore[misc]
+    """Sends each tick of each `PeriodicTask` once, however many beats run.
+
+    The beat that sends a tick updates the row's `last_run_at` and `total_run_count`.
+    """
+
+    _memory = 86_400  # the rows remember for longer
+
+    def _plan(self, entry: Any) -> Plan:
+        plan, row = super()._plan(entry), entry.model
+        timetable = plan.timetable
+        # Until the first run `last_run_at` stands for the last save, and every beat that starts
+        # saves the rows of `beat_schedule`. After it, it also shows when a row was enabled again.
+        if row.total_run_count:
+            timetable.floor = micros(entry.last_run_at)
+        if row.start_time:
+            timetable.floor = max(timetable.floor, micros(row.start_time) - (timetable.step or 1))
+        if row.clocked or row.one_off:
+            due = timetable.following(max(micros(entry.last_run_at), timetable.floor))
+            plan.timetable = _Once(entry, micros(row.clocked.clocked_time) if row.clocked else due)
+            plan.name += f"@{micros(row.date_changed)}"  # enabled again, it is a new entry
+        return plan
+
+    def _account(self, sent: list[tuple[Plan, int]], others: list[tuple[Plan, int]]) -> None:
+        # Only UPDATEs: saving a row that was read earlier would undo other beats' and users' work.
+        rows, by_run = self.Model.objects.filter(enabled=True), defaultdict(list)
+        for plan, run in sent:
+            if not isinstance(plan.timetable, _Once):
+                by_run[run].append(plan)
+        try:
+            for run, plans in by_run.items():
+                moment = plans[0].timetable.local(run).astimezone(timezone.utc)
+                rows.filter(pk__in=[plan.entry.model.pk for plan in plans]).update(
+                    last_run_at=moment if settings.USE_TZ else moment.replace(tzinfo=None),
+                    total_run_count=F("total_run_count") + 1,
+                )
+            # Any beat disables a spent row, since the one that sent it may have died.
+            spent = [
+                rows.filter(pk=row.pk, date_changed=row.date_changed).update(
+                    enabled=False, last_run_at=None, total_run_count=0, date_changed=now()
+                )
+                for plan, run in (*sent, *others)
+                if isinstance(plan.timetable, _Once) and run >= plan.timetable.due
+                for row in [plan.entry.model]
+            ]
+            if any(spent):
+                self.Changes.update_changed()
+        except (DatabaseError, InterfaceError):
+            log.exception("Beat could not note its latest runs in the database")
