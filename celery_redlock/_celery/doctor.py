@@ -12,7 +12,7 @@ from .._node.settings import Settings
 from .._quorum.health import Fault, Finding, Health, NodeHealth
 from .calls.options import NAMES
 from .task import LockedTask
-from .worker.startup import _check
+from .worker.startup import check_task
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def examine(settings: Settings, app: Celery | None) -> Report:
 
 def _findings(task: Any) -> Iterator[Finding]:
     try:
-        _check(task)
+        check_task(task)
     except ConfigurationError as error:
         fix = "Declare it with base=LockedTask and valid options; no worker starts until then."
         yield Finding("error", task.name, f"{error}.", fix)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from celery._state import get_current_worker_task
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -47,13 +48,7 @@ class Sending:
         self._inherited_call = inherited.call if inherited else ""
         self._retry = bool(options.get("retries"))
         tick = inherited if inherited and inherited.tick and not self._retry else None
-        # Celery freezes a workflow's tasks, which gives them `reply_to`. A bare group waits on
-        # no result, so its members may be dropped.
-        member = (
-            options.get("chain") is not None
-            or any(options.get(name) for name in _WORKFLOW_OPTIONS)
-            or ("reply_to" in options and not options.get("group_id"))
-        )
+        member = _is_member(options)
         #: Whether nobody can be waiting for this call by its own id.
         self._collapsible = not member and not self._retry and (not given_id or tick is not None)
         self._header = Header(
@@ -145,6 +140,18 @@ class Sending:
         if isinstance(when, str | datetime.datetime):
             return float(maybe_make_aware(maybe_iso8601(when), self._task.app.timezone).timestamp())
         return wall() + float(when)
+
+
+def _is_member(options: Mapping[str, Any]) -> bool:
+    """Say whether a call with these options has links, or is part of a chain or chord."""
+    if options.get("chain") is not None or any(options.get(name) for name in _WORKFLOW_OPTIONS):
+        return True
+    if "reply_to" not in options:  # Celery adds it when it freezes a workflow's signatures
+        return False
+    # What is left is a chord's body, or a member of a group, which may itself be such a body.
+    sender = get_current_worker_task()
+    ends_chord = sender and (sender.request.chord or sender.name == "celery.chord_unlock")
+    return options.get("group_index") is None or bool(ends_chord)
 
 
 def delegate_claim(task: "LockedTask", request: Any) -> None:

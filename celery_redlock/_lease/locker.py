@@ -201,7 +201,7 @@ class Locker:
                 self._ledger, self._watching = self._retainer, False
 
     def _new_ledger(self) -> Ledger:
-        if supervisor.folder is not None:
+        if supervisor.folder is not None and not self.settings.in_memory:
             try:
                 return Ledger.create(supervisor.folder, self.settings)
             except (OSError, pickle.PicklingError, AttributeError, TypeError) as error:

@@ -29,6 +29,7 @@ _SCHEMES = {
     "sentinels": ("sentinel", "rediss"),
     "redis+cluster": ("cluster", "redis"),
     "rediss+cluster": ("cluster", "rediss"),
+    "memory": ("memory", "redis"),
 }
 _TLS_OPTIONS = {
     name for name in inspect.signature(redis.SSLConnection.__init__).parameters if "ssl_" in name
@@ -46,7 +47,7 @@ _IGNORED = {
 
 @dataclass(frozen=True)
 class Address:
-    """One vote: a server, a Sentinel service or a Cluster."""
+    """One vote: a "server", a "sentinel" service, a "cluster", or "memory" for tests."""
 
     kind: str
     #: The server, the sentinels or the cluster's seeds. A Unix socket is `(path, 0)`.
@@ -57,8 +58,15 @@ class Address:
     sentinel_options: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
 
     def __str__(self) -> str:
+        if self.kind == "memory":
+            return f"memory://{self.endpoints[0][0]}"
         places = ",".join(f"{host}:{port}" if port else host for host, port in self.endpoints)
         return places if self.kind == "server" else f"{self.service or self.kind}@{places}"
+
+    @property
+    def elected(self) -> bool:
+        """Whether other servers say which one is the primary."""
+        return self.kind in ("sentinel", "cluster")
 
     @property
     def local(self) -> bool:

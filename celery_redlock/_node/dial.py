@@ -14,6 +14,7 @@ from redis.connection import AbstractConnection
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.threads import log
+from . import memory
 from .address import Address, Endpoint
 from .link import Link
 from .primary import Locator, UnknownService
@@ -65,7 +66,7 @@ class Dialer:
     @property
     def needs_proof(self) -> bool:
         """Whether the server could stop being the primary without closing our connection."""
-        return self.address.kind != "server" or bool(self.server and self.server.replicated)
+        return self.address.elected or bool(self.server and self.server.replicated)
 
     def dial(self, heard_at: float) -> Link:
         """Connect, load the scripts and greet. `heard_at` is when the last link was last used."""
@@ -88,14 +89,14 @@ class Dialer:
                 self.address,
             )
         self.server = server
-        return Link(connection)
+        return memory.MemoryLink(connection) if self.address.kind == "memory" else Link(connection)
 
     def still_primary(self) -> bool:
         """Ask whether a new connection would reach the same server in the same term."""
         assert self.server  # noqa: S101  # only a connected node is proved
         try:
             endpoint = self._locator.locate()
-            if self.address.kind != "server":
+            if self.address.elected:
                 return endpoint == self.server.endpoint
             connection, server = self._inspect(endpoint)
         except Exception as error:  # noqa: BLE001
@@ -108,6 +109,8 @@ class Dialer:
 
     def _inspect(self, endpoint: Endpoint) -> tuple[AbstractConnection, Server]:
         host, port = endpoint
+        if self.address.kind == "memory":
+            return memory.connect(host), Server(endpoint, memory.INFO)
         factory: Any = redis.SSLConnection if self.address.tls else redis.Connection
         place: dict[str, Any] = {"host": host, "port": port, "socket_keepalive": True}
         if not port:
@@ -146,7 +149,7 @@ class Dialer:
         settings = self._settings
         # Uptime is the difference of two whole seconds, so it can overstate by one.
         uptime = max(0, int(server.info.get("uptime_in_seconds", 0)) - 1) * 1000
-        promoted = server.promoted or self.address.kind != "server"
+        promoted = server.promoted or self.address.elected
         # A new marker means lost data if the process is the same (a flush), or if leases that
         # the old one granted could still be live. Otherwise uptime tells all.
         same = self.server is not None and self.server.identity == server.identity
@@ -170,7 +173,16 @@ class Dialer:
             redis.exceptions.NoPermissionError,
             TypeError,
         )
-        causes = ("CERTIFICATE_VERIFY_FAILED", "DB index", "cluster support disabled", "NOPERM")
-        if isinstance(error, ours) or any(cause in str(error) for cause in causes):
-            return ConfigurationError(f"Lock node {self.address} cannot be used: {error}")
-        return LockUnavailable(f"{self.address}: {error}")
+        causes = (
+            "CERTIFICATE_VERIFY_FAILED",
+            "DB index",
+            "cluster support disabled",
+            "NOPERM",
+            "unknown command",
+        )
+        text = str(error)
+        if "unknown command" in text:  # the server goes on to quote the arguments, even AUTH's
+            text = text.partition(", with args")[0]
+        if isinstance(error, ours) or any(cause in text for cause in causes):
+            return ConfigurationError(f"Lock node {self.address} cannot be used: {text}")
+        return LockUnavailable(f"{self.address}: {text}")

@@ -19,12 +19,8 @@ class Link:
     """Writes commands and parses replies. Redis answers in order, which pairs them up."""
 
     def __init__(self, connection: AbstractConnection) -> None:
-        # redis-py did the DNS, TLS and AUTH. Its reads block, so from here we use its socket.
         self._connection = connection
-        self._socket: socket.socket = connection._sock  # type: ignore[assignment]
-        self._socket.setblocking(False)
-        self.fileno = self._socket.fileno()
-        self.parser = hiredis.Reader()
+        self.fileno = self._attach()
         self.opened_at = now()
         self.unsent = b""
         #: When each request was written, oldest first.
@@ -32,6 +28,13 @@ class Link:
         #: Set during a write or read. If an exception from a signal handler leaves it set,
         #: bytes may be lost and replies could be paired with the wrong requests.
         self.torn = False
+
+    def _attach(self) -> int:
+        # redis-py did the DNS, TLS and AUTH. Its reads block, so from here we use its socket.
+        self._socket: socket.socket = self._connection._sock  # type: ignore[assignment]
+        self._socket.setblocking(False)
+        self._parser = hiredis.Reader()
+        return self._socket.fileno()
 
     def write(self, command: bytes) -> None:
         """Send what the kernel will take now, and keep the rest. Raises OSError."""
@@ -49,7 +52,7 @@ class Link:
             return []
         if not data:
             raise ConnectionResetError("the server closed the connection")
-        parser, replies = self.parser, []
+        parser, replies = self._parser, []
         parser.feed(data)
         try:
             while (reply := parser.gets()) is not False:

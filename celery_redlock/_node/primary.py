@@ -29,7 +29,7 @@ class Locator:
 
     def locate(self) -> Endpoint:
         """Return the primary's host and port, or raise one of redis-py's errors."""
-        if self._address.kind == "server":
+        if not self._address.elected:
             return self._address.endpoints[0]
         if self._address.kind == "sentinel":
             return self._elect(self._witnesses)

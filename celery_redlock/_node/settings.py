@@ -68,6 +68,11 @@ class Settings:
         return self.root + b"state"
 
     @property
+    def in_memory(self) -> bool:
+        """Whether some node exists only in this process."""
+        return any(address.kind == "memory" for address in self.nodes)
+
+    @property
     def tick(self) -> float:
         """How often background threads look at things."""
         return min(0.1, self.ttl / 40)

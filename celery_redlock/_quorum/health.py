@@ -209,8 +209,6 @@ def _describe(probed: Probed, earlier: Sequence[Probed]) -> NodeHealth:
 def _of_error(node: NodeHealth, probed: Probed) -> Finding:
     # The dialer's message starts with the address, and ends with the remedy where it has one.
     text = str(probed.error).partition(node.address)[2].partition(": ")[2]
-    if password := probed.address.options.get("password"):
-        text = text.replace(str(password), "***")  # a server that lacks AUTH quotes its arguments
     if node.role == "replica":
         return Finding("error", node.address, _sentence(text), "List its primary instead.")
     if not isinstance(probed.error, ConfigurationError):

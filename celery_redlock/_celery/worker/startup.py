@@ -1,11 +1,14 @@
 """Setting a worker up. Importing the task class connects all of this."""
 
+import atexit
 import functools
 import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
 from celery import bootsteps, signals
+from celery.concurrency import get_implementation
 from celery.utils.functional import maybe_list
 
 from ..._base.errors import ConfigurationError
@@ -25,11 +28,17 @@ class Watchdog(bootsteps.Step):  # type: ignore[misc]
     def __init__(self, worker: Any, **kwargs: Any) -> None:
         super().__init__(worker, **kwargs)
         for task in worker.app.tasks.values():
-            _check(task)
-        if _uses_locks(worker.app):
-            locker = Context.of(worker.app).locker
-            locker.quorum.verify()
-            folder = supervisor.make_folder()
+            check_task(task)
+        if not _uses_locks(worker.app):
+            return
+        locker = Context.of(worker.app).locker
+        locker.quorum.verify()
+        if locker.settings.in_memory:
+            _refuse_unshared_memory(worker)
+        folder = supervisor.make_folder()
+        if locker.settings.in_memory:
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        else:
             locker.join_watchdog()  # the watchdog stays while this process has a ledger
             supervisor.supervise(folder)
 
@@ -83,7 +92,18 @@ def _uses_locks(app: Any) -> bool:
     return any(map(_is_locked, app.tasks.values())) or setting(app, "redlock_nodes") is not None
 
 
-def _check(task: Any) -> None:
+def _refuse_unshared_memory(worker: Any) -> None:
+    in_process = str(worker.app.conf.broker_read_url).startswith("memory://")
+    if not in_process or issubclass(worker.pool_cls, get_implementation("prefork")):
+        raise ConfigurationError(
+            "redlock_nodes='memory://' locks within one process, so other workers and prefork "
+            "children would overlap. Use Redis, or the memory:// broker with the solo or "
+            "threads pool."
+        )
+
+
+def check_task(task: Any) -> None:
+    """Raise if the task's lock options are bad, or would be ignored."""
     if _is_locked(task):
         _ = task._options
         return

@@ -1,0 +1,128 @@
+"""Promises 7 and 8: restarts, flushes and eviction cause no overlap, and tokens only rise."""
+
+import pytest
+
+from celery_redlock import ConfigurationError, LockUnavailable, Redlock
+
+from ..support.looking import granted, holders, lock_key
+from ..support.proxy import Proxy
+from ..support.waiting import throughout, until
+
+
+@pytest.mark.parametrize(("guard", "overlap"), [(True, False), (False, True)])
+def test_the_guard_covers_a_restart_that_the_holder_cannot_see(
+    servers, connect, stack, guard, overlap
+):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    settings = {"ttl": 2, "restart_guard": guard}
+    rival, lease = connect([node], **settings), connect([proxy], **settings).try_lock("k")
+    proxy.refusing = True
+    node.restart()
+    until(lambda: granted(rival))
+    assert lease.held == overlap
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_quick_restart_of_every_node_interrupts_nobody(servers, connect, prefix, count):
+    nodes = servers(count)
+    locks = connect(nodes)
+    with locks.lock("k") as lease:
+        for node in nodes:
+            node.restart()
+        until(lambda: holders(nodes, prefix, "k") == count, 4)  # sooner than the next renewal
+        until(lambda: granted(locks, "other"))
+        assert not granted(locks)
+        assert lease.held
+
+
+def test_a_flush_counts_as_a_restart(servers, connect):
+    (node,) = servers(1)
+    locks = connect([node], restart_guard=20)
+    lease = locks.try_lock("k")
+    node.client.flushall()
+    with pytest.raises(LockUnavailable, match="restart guard"):
+        locks.try_lock("other")
+    until(lambda: locks._locker.attempt(locks._locker.target("k")).outage is None)
+    assert lease.held
+
+
+def test_a_holder_whose_key_was_flushed_and_used_is_told(servers, connect, stack, prefix):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    lease = connect([proxy], ttl=6, restart_guard=False).try_lock("k")
+    proxy.silence()
+    node.client.flushall()
+    assert granted(connect([node], ttl=6, restart_guard=False))
+    proxy.heal()
+    until(lambda: not lease.held)
+
+
+def test_first_use_of_a_long_running_redis_has_no_delay(steady, prefix):
+    until(lambda: steady[0].client.info()["uptime_in_seconds"] > 6)
+    assert Redlock(steady[0].url, prefix=prefix, restart_guard=5).try_lock("k")
+
+
+def test_try_lock_sits_out_the_short_guard_of_a_fresh_local_redis(servers):
+    assert Redlock(servers(1)[0].url).try_lock("k")
+
+
+def test_one_log_line_says_why_and_how_long_the_guard_holds(servers, caplog, prefix):
+    with Redlock(servers(1)[0].url, restart_guard=3).lock("k"):
+        (line,) = (message for message in caplog.messages if "restart guard" in message)
+    assert " s: 1 of 1 lock nodes restarted" in line
+
+
+@pytest.mark.parametrize("record_kept", [True, False])
+def test_the_record_covers_an_evicted_lock_key(servers, connect, prefix, record_kept):
+    (node,) = servers(1, "maxmemory 4mb", "maxmemory-policy volatile-ttl")
+    locks = connect([node], ttl=600)
+    lease = locks.try_lock("k")
+
+    def evicted():
+        node.client.set(f"filler{node.client.incr('n')}", "x" * 100_000, ex=9000)
+        return not node.client.exists(lock_key(prefix, "k"))
+
+    until(evicted)
+    node.client.config_set("maxmemory", 0)
+    if not record_kept:
+        node.client.hdel(f"{prefix}:{{v1}}:state", lock_key(prefix, "k"))
+    assert granted(locks) != record_kept
+    assert lease.held
+
+
+def test_renewal_puts_an_evicted_lock_key_back(steady, connect, prefix):
+    with connect(steady[:1], ttl=2).lock("k") as lease:
+        steady[0].client.delete(lock_key(prefix, "k"))
+        until(lambda: holders(steady[:1], prefix, "k"))
+        throughout(0.5, lambda: lease.held)
+
+
+def test_a_node_that_may_evict_anything_is_refused(servers):
+    (node,) = servers(1, "maxmemory 64mb", "maxmemory-policy allkeys-lru")
+    with pytest.raises(ConfigurationError, match=r"allkeys-lru.*noeviction"):
+        Redlock(node.url).try_lock("k")
+
+
+def test_tokens_rise_across_changing_majorities_and_restarts(servers, connect, prefix):
+    nodes = servers(3)
+    locks, tokens = connect(nodes, ttl=1), []
+    # One node's counter is far ahead of every clock, so only confirmation can spread it.
+    nodes[0].client.hset(f"{prefix}:{{v1}}:state", "fence", 4 * 10**15)
+    for down in (2, 0, 1, 2):
+        nodes[down].kill()
+        with locks.lock("k") as lease:
+            tokens.append(lease.token)
+            assert lease.token == tokens[-1]
+        nodes[down].start()
+    assert 4 * 10**15 < tokens[0] < tokens[1] < tokens[2] < tokens[3]
+
+
+def test_tokens_rise_though_the_only_node_forgets_everything(servers, connect):
+    (node,) = servers(1)
+    locks, tokens = connect([node], ttl=1), []
+    for _ in range(2):
+        with locks.lock("k") as lease:
+            tokens.append(lease.token)
+        node.restart()
+    assert tokens[0] < tokens[1]

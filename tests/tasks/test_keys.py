@@ -1,0 +1,218 @@
+"""One call is one key however it is spelled, and different calls have different keys."""
+
+import dataclasses
+import datetime
+import enum
+import json
+import uuid
+from decimal import Decimal
+
+import pydantic
+import pytest
+from celery import Celery
+from hypothesis import given
+from hypothesis import strategies as st
+from kombu.utils.json import dumps, loads
+
+from celery_redlock import ConfigurationError, LockedTask
+
+
+def key_of(function, conf=(), **options):
+    app = Celery(set_as_current=False)
+    app.conf.update(conf)
+    function.__name__ = "pay"  # Celery refuses a lambda's name
+    task = app.task(function, base=LockedTask, name="shop.pay", shared=False, **options)
+    return lambda *args, **kwargs: task._options.key(args, kwargs)
+
+
+def pay(account, amount=0, *, note=None):
+    pass
+
+
+KEY = key_of(pay)
+SCALARS = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary()),
+    *(st.uuids(), st.datetimes(), st.dates(), st.times(), st.decimals(allow_nan=False)),
+)
+DICT_KEYS = st.one_of(st.text("ab1"), st.integers(-20, 20), st.booleans(), st.none(), st.floats())
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(DICT_KEYS, inner),
+    max_leaves=8,
+)
+
+
+@given(VALUES)
+def test_serialisation_changes_no_key(value):
+    assert KEY(value) == KEY(loads(dumps(value)))
+
+
+@given(VALUES, VALUES)
+def test_keys_are_equal_only_if_the_task_would_receive_the_same(one, other):
+    def received(value):
+        return json.dumps(json.loads(dumps(value)), sort_keys=True)
+
+    assert (KEY(one) == KEY(other)) == (received(one) == received(other))
+
+
+def test_spellings_of_one_call_share_a_key():
+    assert len({KEY(7), KEY(account=7), KEY(7, 0), KEY(amount=0, account=7, note=None)}) == 1
+    assert KEY({"a": 1, "b": (2, 3)}) == KEY({"b": [2, 3], "a": 1})
+    assert KEY([{10: 0, 2: 0}]) == KEY([{"2": 0, "10": 0}])
+
+
+def test_different_calls_do_not_collide():
+    id_, moment = uuid.uuid4(), datetime.datetime(2030, 1, 1)
+    calls = [(1,), ("1",), (1.0,), (True,), (Decimal(1),), ([1],), (1, False), (1, 0.0)]
+    calls += [("a:b", "c"), ("a", "b:c"), ("a\namount=1",), ("a", 1), (None,), ("null",)]
+    calls += [(id_,), (str(id_),), (moment,), (moment.isoformat(),), (moment.date(),)]
+    assert len({KEY(*call) for call in calls}) == len(calls)
+
+
+def test_the_default_key_is_a_stored_format():
+    # Old and new workers must agree on it, also after a parameter with a default is added.
+    assert KEY(7, {"b": [1.5, None], "a": "é"}) == "shop.pay:4bb59e6e9baca0472f67f96e801efbd8"
+    assert key_of(lambda account, added=1: None)(7) == KEY(7)
+
+
+def test_variable_arguments():
+    key = key_of(lambda *rest, **extra: None)
+    assert key(1, a=2, b=3) == key(1, b=3, a=2) != key(1, a=3, b=2)
+    assert key(1, 2) != key([1, 2])
+    assert key_of(lambda **extra: None, lock_key="u:{user}")(user=3) == "u:3"
+    by_name = key_of(lambda **extra: None, lock_key=["user"])
+    assert by_name(user=3, other=1) == by_name(user=3) != by_name(user=4)
+
+
+def test_a_list_of_names_is_scoped_to_the_task():
+    key = key_of(pay, lock_key=[" account"])
+    assert key(7, 1) == key(7, 2) != key(8, 1)
+    assert key(7).startswith("shop.pay:")
+    assert key_of(pay, lock_key=[])(7) == "shop.pay"
+
+
+class Colour(str, enum.Enum):
+    RED = "red"
+
+
+def test_a_template_is_filled_as_format_does():
+    assert key_of(pay, lock_key="a:{account:04d}:{amount}:{{x}}")(7) == "a:0007:0:{x}"
+    assert key_of(pay, lock_key="{account[id]!r}")({"id": "x"}) == "'x'"
+    assert key_of(pay, lock_key="{account:%Y}")(datetime.date(2030, 1, 1)) == "2030"
+    key = key_of(pay, lock_key="{account}")
+    for value in [(1, 2), {2: "a", "1": (3,)}, Colour.RED, uuid.uuid4(), Decimal("1.50")]:
+        assert key(value) == key(loads(dumps(value)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda account, amount, note: f"{account}:{amount}",
+        lambda amount, account: f"{account}:{amount}",
+        lambda account, **others: f"{account}:{others['amount']}",
+        lambda *args, **kwargs: f"{args[0]}:{args[1]}",
+        lambda a, b, note: f"{a}:{b}",
+        staticmethod(lambda account, amount: f"{account}:{amount}"),
+        lambda self, account, amount: f"{account}:{amount}" if self.name else "",
+    ],
+)
+def test_a_callable_gets_the_same_arguments_however_the_call_is_spelled(function):
+    key = key_of(pay, lock_key=function)
+    assert key(7) == key(account=7, amount=0) == "7:0"
+
+
+def test_several_keys():
+    for form in (["a:{account}", "a:{amount}"], "a:{account}, a:{amount}"):
+        assert key_of(pay, lock_keys=form)(1, 2) == ["a:1", "a:2"]
+    assert key_of(pay, lock_keys=lambda account: account)([1, "b"]) == ["1", "b"]
+
+
+class Order(pydantic.BaseModel):
+    id: uuid.UUID
+    total: Decimal = Decimal(0)
+    secret: pydantic.SecretStr | None = None
+
+
+class Stamped(pydantic.BaseModel):
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+
+def place(order: Order, stamped: Stamped | None = None):
+    pass
+
+
+def test_pydantic_models_and_their_dicts_share_a_key():
+    order, key = Order(id=uuid.uuid4()), key_of(place, pydantic=True)
+    assert key(order) == key(order.model_dump(mode="json")) == key({"id": order.id})
+    assert key(order, {}) == key(order, {})
+    assert key({"id": order.id, "secret": "a"}) != key({"id": order.id, "secret": "b"})
+    by_id = key_of(place, pydantic=True, lock_key="order:{order.id}")
+    assert by_id(order) == by_id({"id": str(order.id)}) == f"order:{order.id}"
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class Custom:
+    def __init__(self, x):
+        self.x = x
+
+
+def test_whatever_the_serializer_carries_can_make_a_key():
+    assert KEY({3, 1, "a"}) == KEY({"a", 1, 3}) != KEY([1, 3, "a"])
+    assert KEY(Point(1)) == KEY(Point(1)) != KEY(Point(2))
+    key = key_of(pay, {"accept_content": ["pickle"]})
+    assert key(Custom({(1, 2): 3})) == key(Custom({(1, 2): 3})) != key(Custom({(1, 3): 3}))
+
+
+@pytest.mark.parametrize(
+    ("options", "argument", "cause"),
+    [
+        ({}, Custom("s3cret"), "argument 'account'.*Custom"),
+        ({"lock_key": "{account}"}, Custom("s3cret"), "prints as its address"),
+        ({"lock_key": "{account[id]}"}, {"x": "s3cret"}, r"no \{account\[id\]\}"),
+        ({"lock_key": lambda account: int(account)}, "s3cret", "ValueError"),
+        ({"lock_key": lambda account: None}, "s3cret", "not NoneType"),
+    ],
+)
+def test_a_key_that_cannot_be_built_says_why_and_shows_no_argument(options, argument, cause):
+    with pytest.raises(ConfigurationError, match=f"shop.pay.*{cause}") as caught:
+        key_of(pay, **options)(argument)
+    assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lock_kye": "k"}, "'lock_kye'. Did you mean 'lock_key'"),
+        ({"lock_conflict": "skip"}, "'retry' or 'drop'"),
+        ({"lock_lost": None}, "lock_lost"),
+        ({"lock_unique": True}, "until_start"),
+        ({"lock_key": "{acount}"}, "Did you mean 'account'"),
+        ({"lock_key": "{0}"}, "must name"),
+        ({"lock_key": "{account"}, "no template"),
+        ({"lock_key": ["nobody"]}, "nobody"),
+        ({"lock_key": 7}, "lock_key must be"),
+        ({"lock_key": lambda stranger: ""}, "must take the task's arguments"),
+        ({"lock_keys": ["account", "amount"]}, "templates, not names"),
+        ({"lock_limit": 0}, "lock_limit"),
+        ({"lock_max_wait": "soon"}, "lock_max_wait"),
+        ({"lock_max_hold": 0}, "lock_max_hold"),
+        ({"lock_key": "a", "lock_keys": ["b"]}, "exclude each other"),
+        ({"lock_unique": "until_done", "lock_debounce": 1}, "choose one"),
+        ({"lock_unique": "until_start", "lock_conflict": "drop"}, "one more run"),
+        ({"lock_unique_key": ["account"]}, "does nothing"),
+    ],
+)
+def test_a_bad_option_fails_at_declaration(options, cause):
+    app = Celery(set_as_current=False)
+    with pytest.raises(ConfigurationError, match=f"shop.pay.*{cause}"):
+        app.task(pay, base=LockedTask, name="shop.pay", shared=False, lazy=False, **options)
+
+
+def test_options_as_people_type_them():
+    typed = {"lock_conflict": " Drop", "lock_limit": "3", "lock_max_wait": "1.5"}
+    options = Celery().task(pay, base=LockedTask, shared=False, **typed)._options
+    assert (options.drop, options.limit, options.max_wait) == (True, 3, 1.5)

@@ -1,0 +1,285 @@
+"""Promises 5 and 6: the lock lives as long as the body, and the body no longer than the lock."""
+
+import os
+import signal
+from contextlib import suppress
+
+import celery
+import psutil
+import pytest
+from billiard.exceptions import TimeLimitExceeded, WorkerLostError
+
+from celery_redlock import LockLost, Redlock
+from celery_redlock._base.clock import now
+
+from ..support.proxy import Proxy
+from ..support.site import POOLS
+from ..support.waiting import throughout, until
+
+ONE_KEY = {"lock_key": "k"}
+SHORT = {"redlock_ttl": 2}
+THREAD_ONLY = "from celery_redlock._lease import supervisor; supervisor.supervise = id"
+#: Far below the default TTL. The one-second target is measured by the benchmarks.
+PROMPTLY = 5
+
+
+def is_dead(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def held_until_the_end(site):
+    """Try for the key all through the body. Say whether the body had ended when we got it."""
+    site.witness.wait("start")
+    until(lambda: site.is_free("k"), 60)
+    return bool(site.witness.events("end"))
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_body_that_holds_the_gil_for_three_ttls_keeps_its_lock(site, pool):
+    site.declare(SHORT, job=ONE_KEY).start(pool)
+    call = site.job.delay(6, do="hold_gil")
+    assert held_until_the_end(site)
+    assert call.get(30) is True
+
+
+def test_a_thread_in_place_of_the_watchdog_process_would_lose_it(site):
+    site.declare(SHORT, THREAD_ONLY, job=ONE_KEY).start()
+    site.job.delay(20, do="hold_gil")
+    assert not held_until_the_end(site)
+
+
+def test_a_killed_watchdog_is_replaced_even_under_a_body_stuck_in_c(site):
+    worker = site.declare({"redlock_ttl": 6}, job=ONE_KEY).start()
+    call = site.job.delay(8, do="hold_gil")
+    site.witness.wait("start")
+    (first,) = worker.container.watchdogs()
+    first.kill()
+    assert held_until_the_end(site)
+    assert call.get(30) is True
+    assert len(worker.container.watchdogs()) == 1
+
+
+def test_a_holder_renews_for_itself_while_the_watchdog_is_frozen(site):
+    worker = site.declare(SHORT, job=ONE_KEY).start()
+    call = site.job.delay(1, sleep=4)
+    site.witness.wait("start")
+    worker.container.watchdogs()[0].suspend()
+    assert held_until_the_end(site)
+    assert call.get(30) == 1
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_warm_shutdown_keeps_the_lock_and_then_leaves_nothing(site, pool):
+    worker = site.declare(SHORT, job=ONE_KEY).start(pool)
+    call = site.job.delay(1, sleep=4)
+    site.witness.wait("start")
+    (watchdog,) = worker.container.watchdogs()
+    folder = watchdog.cmdline()[3]
+    watchdog.terminate()  # as systemd does to all of a service's processes
+    worker.kill(signal.SIGTERM)
+    assert held_until_the_end(site)
+    assert call.get(30) == 1
+    assert worker.container.exit_code() == 0
+    until(lambda: is_dead(watchdog.pid))
+    assert not os.access(folder, os.F_OK)
+    assert not site.redis.client.exists("unacked", site.app.conf.task_default_queue)
+
+
+def test_the_lock_is_kept_through_a_broker_outage(site, steady):
+    worker = site.declare({**SHORT, "redlock_nodes": steady[0].url}, job=ONE_KEY).start()
+    call = site.job.delay(1, sleep=5)
+    site.witness.wait("start")
+    until(lambda: not site.redis.client.exists("unacked"))
+    site.redis.kill()
+    assert held_until_the_end(site)
+    site.redis.start()
+    assert call.get(30) == 1
+    assert "Connection to broker lost" in worker.logs()
+
+
+@pytest.mark.parametrize("death", ["sigkill", "hard limit", "terminate"])
+def test_the_key_is_free_once_the_child_is_dead_and_not_before(site, death):
+    site.declare(job=ONE_KEY).start()
+    limit = {"time_limit": 1} if death == "hard limit" else {}
+    call = site.job.apply_async(kwargs={"do": "stuck_in_c"}, **limit)
+    pid = site.witness.wait("start").pid
+    if death == "terminate":
+        call.revoke(terminate=True)  # which the body blocks
+        until(lambda: call.state == "REVOKED")
+        throughout(1, lambda: not site.is_free("k"))
+    if death != "hard limit":
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: site.is_free("k"), PROMPTLY + 5)
+    assert is_dead(pid)
+    if death != "terminate":
+        with pytest.raises((TimeLimitExceeded, WorkerLostError)):
+            call.get(30)
+    assert len(site.witness.events("start")) == 1
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_terminated_body_releases_as_it_unwinds(site, pool):
+    site.declare(job=ONE_KEY).start(pool)
+    call = site.job.delay(gate="never")
+    site.witness.wait("start")
+    call.revoke(terminate=True)
+    assert held_until_the_end(site)
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_the_watchdog_frees_the_keys_of_a_killed_worker(site, pool):
+    worker = site.declare(job=ONE_KEY).start(pool)
+    site.job.delay(gate="never")
+    pid = site.witness.wait("start").pid
+    (watchdog,) = worker.container.watchdogs()
+    worker.kill()
+    until(lambda: site.is_free("k"), PROMPTLY)
+    assert is_dead(pid)
+    until(lambda: is_dead(watchdog.pid))
+
+
+def test_the_keys_of_a_dead_host_expire(site):
+    worker = site.declare(SHORT, job=ONE_KEY).start()
+    site.job.delay(gate="never")
+    site.witness.wait("start")
+    worker.container.kill_everything()
+    until(lambda: site.is_free("k"), PROMPTLY)
+
+
+CHURN = {
+    "max_tasks_per_child": ({"worker_max_tasks_per_child": 1}, []),
+    "autoscale": ({}, ["--autoscale", "3,0"]),
+    "spawn": ({"worker_pool_start_method": "spawn", "worker_proc_alive_timeout": 60}, []),
+}
+
+
+@pytest.mark.parametrize(("conf", "args"), CHURN.values(), ids=CHURN)
+def test_new_children_are_watched_too(site, conf, args):
+    if "worker_pool_start_method" in conf and celery.VERSION < (5, 7):
+        pytest.skip("spawn came with Celery 5.7")
+    site.declare({**SHORT, **conf}, job=ONE_KEY).start(concurrency=2, args=args)
+    assert [site.job.delay(n).get(60) for n in range(3)] == [0, 1, 2]
+    calls = [site.job.delay(3, do="hold_gil"), site.job.delay(4)]
+    assert [call.get(60) for call in calls] == [True, 4]
+    assert site.witness.peak() == 1
+
+
+def test_a_bodys_fork_neither_releases_the_lock_nor_keeps_it(site):
+    site.declare(job=ONE_KEY).start()
+    site.job.delay(do="fork")
+    site.witness.wait("forked")
+    assert not site.is_free("k")
+    os.kill(site.witness.wait("start").pid, signal.SIGKILL)
+    until(lambda: site.is_free("k"), PROMPTLY)
+    assert not is_dead(site.witness.wait("forked").pid)
+    site.witness.open("orphan")
+
+
+def test_one_worker_holds_ten_thousand_leases_in_little_memory(site):
+    worker = site.declare({"redlock_ttl": 10}, job=ONE_KEY).start()
+    call = site.job.delay(10_000, do="hold_many")
+    until(lambda: site.witness.events("holding"), 90)
+    (watchdog,) = worker.container.watchdogs()
+    throughout(11, lambda: not site.is_free("many:9999"))
+    assert watchdog.memory_info().rss < 40e6
+    site.witness.open("after")
+    assert call.get(90) == 10_000
+
+
+@pytest.fixture
+def cut_off(site, stack, steady):
+    """Declare an app whose workers reach the node through a proxy, and make a rival."""
+
+    def declare(sabotage="", **options):
+        proxy = stack.enter_context(Proxy(steady[0].port))
+        conf = {"redlock_ttl": 4, "redlock_nodes": proxy.url}
+        site.declare(conf, sabotage, job={**ONE_KEY, **options})
+        return proxy, Redlock(steady[0].url, ttl=4, prefix=site.app.conf.redlock_prefix)
+
+    return declare
+
+
+@pytest.mark.parametrize("body", [{"gate": "never"}, {"do": "spin"}], ids=["waits", "spins"])
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_body_is_interrupted_before_a_rival_can_start(site, cut_off, pool, body):
+    proxy, rival = cut_off()
+    site.start(pool)
+    call = site.job.delay(**body)
+    site.witness.wait("start")
+    proxy.silence()
+    with rival.lock("k", wait=30):
+        assert site.witness.events("end")
+    with pytest.raises(LockLost, match="'k' was lost"):
+        call.get(30)
+    assert site.witness.events("error", kind="LockLost")
+
+
+def test_without_the_alarm_the_rival_would_overlap(site, cut_off):
+    proxy, rival = cut_off("from celery_redlock._lease.alarm import Alarm; Alarm.arm = lambda _: 0")
+    site.start()
+    site.job.delay(gate="never")
+    site.witness.wait("start")
+    proxy.silence()
+    with rival.lock("k", wait=30):
+        assert not site.witness.events("end")
+
+
+@pytest.mark.parametrize("deed", ["swallow", "stuck_in_c"])
+def test_a_child_that_runs_on_is_killed_in_time_and_not_run_again(site, cut_off, deed):
+    proxy, rival = cut_off(acks_late=True, reject_on_worker_lost=True)
+    site.start()
+    call = site.job.delay(do=deed)
+    pid = site.witness.wait("start").pid
+    proxy.silence()
+    with rival.lock("k", wait=30):
+        assert is_dead(pid)
+    proxy.heal()
+    with pytest.raises(LockLost, match="killed"):
+        call.get(30)
+    assert site.job.delay(1).get(30) == 1
+    assert len(site.witness.events("start", id=call.id)) == 1
+
+
+def test_a_thread_that_swallows_the_loss_still_fails_with_it(site):
+    site.declare(job={**ONE_KEY, "lock_max_hold": 0.5}).start("threads")
+    call = site.job.delay(do="swallow")
+    site.witness.wait("swallowed")
+    site.witness.open("after")
+    with pytest.raises(LockLost, match="lock_max_hold"):
+        call.get(30)
+
+
+def test_max_hold_ends_a_hung_body_and_autoretry_can_catch_it(site):
+    retry = {"autoretry_for": (LockLost,), "max_retries": 1, "default_retry_delay": 0}
+    site.declare(job={**ONE_KEY, "lock_max_hold": 0.5, **retry}).start()
+    began = now()
+    with pytest.raises(LockLost, match="lock_max_hold"):
+        site.job.delay(sleep=100).get(30)
+    assert now() - began > 1
+    assert [start.retries for start in site.witness.events("start")] == [0, 1]
+    until(lambda: site.is_free("k"), PROMPTLY)
+
+
+def test_continue_only_reports_the_loss(site, cut_off):
+    proxy, _ = cut_off(lock_lost="continue")
+    worker = site.start()
+    call = site.job.delay(do="held_after_gate")
+    site.witness.wait("start")
+    proxy.silence()
+    assert call.get(30) == "finished"
+    worker.assert_log_exists("lost its lock on 'k'")
+
+
+def test_a_restart_of_the_node_interrupts_no_task(site, servers):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job=ONE_KEY).start()
+    first = site.job.delay(do="token", gate="go")
+    site.witness.wait("start")
+    node.restart()
+    second = site.job.delay(do="token")
+    with site.locks.lock("other"):
+        assert len(site.witness.events("start")) == 1
+    site.witness.open("go")
+    assert first.get(30) < second.get(30)

@@ -1,0 +1,157 @@
+"""Promise 9: one message runs once, however often the broker delivers it."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from ..support.proxy import Proxy
+from ..support.site import results
+from ..support.waiting import throughout, until
+
+LATE = {"lock_key": "k", "acks_late": True}
+FORGETFUL = "from celery_redlock._celery.context import Context; Context.mark_done = lambda *_: 0"
+
+
+def restore(site):
+    """Do what kombu does when the visibility timeout has passed."""
+    until(lambda: site.redis.client.exists("unacked"))
+    with site.app.connection_for_write() as connection:
+        for tag in site.redis.client.hkeys("unacked"):
+            connection.default_channel.qos.restore_by_tag(tag)
+
+
+def drained(site):
+    return not site.redis.client.exists("unacked", site.app.conf.task_default_queue)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lock_conflict": "drop"}, {"lock_limit": 3}, {"lock_max_wait": 0}],
+    ids=["waits", "drop", "limit", "max_wait"],
+)
+def test_a_copy_neither_runs_beside_nor_after_nor_overwrites(site, options):
+    site.declare(job={**LATE, "track_started": True, **options}).start()
+    call = site.app.send_task("job", [1], {"gate": "go", "do": "fail"})
+    site.witness.wait("start")
+    restore(site)
+    site.witness.wait("waiting")
+    assert call.state == "STARTED"
+    site.witness.open("go")
+    site.workers[0].assert_log_exists("has run already")
+    until(lambda: drained(site))
+    assert isinstance(site.app.AsyncResult(call.id).result, ValueError)
+    assert len(site.witness.events("start")) == 1
+
+
+def test_without_the_mark_the_copy_would_run(site):
+    site.declare(sabotage=FORGETFUL, job=LATE).start()
+    site.job.delay(gate="go")
+    site.witness.wait("start")
+    restore(site)
+    site.witness.open("go")
+    assert site.witness.wait("start", 2).id == site.witness.wait("start").id
+
+
+def test_a_countdown_beyond_the_visibility_timeout_runs_once(site):
+    worker = site.declare(job={}).start()
+    call = site.job.apply_async([1], countdown=2)
+    for received in (2, 3):
+        restore(site)
+        until(lambda received=received: worker.logs().count("received") >= received)
+    assert call.get(30) == 1
+    until(lambda: worker.logs().count("has run already") == 2)
+    assert len(site.witness.events("start")) == 1
+
+
+def test_a_copy_that_has_expired_leaves_the_result_alone(site):
+    site.declare(job=LATE).start()
+    call = site.job.apply_async([1], {"sleep": 2, "gate": "go", "do": "fail"}, expires=2)
+    site.witness.wait("start")
+    message = json.loads(*site.redis.client.hvals("unacked"))[0]
+    site.witness.open("go")
+    call.get(30, propagate=False)
+    until(lambda: drained(site) and site.is_free("k"))
+    site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
+    assert site.plain.delay(2).get(30) == 2
+    until(lambda: drained(site))
+    assert site.app.AsyncResult(call.id).state == "FAILURE"
+
+
+def test_the_copy_runs_if_the_originals_worker_dies(site):
+    first = site.declare(job=LATE).start(concurrency=1, args=["--prefetch-multiplier", "1"])
+    call = site.job.delay(1, gate="go")
+    site.witness.wait("start")
+    site.app.control.cancel_consumer(site.app.conf.task_default_queue, reply=True)
+    site.start()
+    restore(site)
+    site.witness.wait("waiting")
+    first.kill()
+    site.witness.wait("start", 2)
+    site.witness.open("go")
+    assert call.get(30) == 1
+
+
+def test_a_message_requeued_on_purpose_runs_again(site):
+    site.declare(job={**LATE, "reject_on_worker_lost": True}).start()
+    assert site.job.delay(1, do="requeue_once").get(30) == 1
+    call = site.job.delay(2, gate="go")
+    os.kill(site.witness.wait("start", key=2).pid, signal.SIGKILL)
+    site.witness.wait("start", 2, key=2)
+    site.witness.open("go")
+    assert call.get(30) == 2
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_reused_id_and_a_retry_are_new_messages(site):
+    site.declare(job=LATE).start()
+    for count in (1, 2):
+        site.job.apply_async(task_id="mine")
+        site.witness.wait("end", count, id="mine")
+        site.app.send_task("job", task_id="by name")
+        site.witness.wait("end", count, id="by name")
+    assert site.job.delay(1, do="retry_once").get(30) == 1
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+@pytest.mark.parametrize("send", ["delay", "send_task"])
+def test_a_copy_after_a_broker_reconnect_does_not_run(site, stack, send):
+    port = int(site.broker_url.rstrip("/").rpartition(":")[2])
+    proxy = stack.enter_context(Proxy(port))
+    conf = {"broker_url": site.broker_url.replace(str(port), str(proxy.port))}
+    worker = site.declare(conf, job=LATE).start()
+    body = {"gate": "go"}
+    call = site.job.delay(**body) if send == "delay" else site.app.send_task("job", (), body)
+    site.witness.wait("start")
+    proxy.cut()
+    site.witness.wait("waiting")
+    site.witness.open("go")
+    assert call.get(30) == 0
+    worker.assert_log_exists("has run already")
+    assert len(site.witness.events("start")) == 1
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_nor_does_one_whose_early_acknowledgement_was_lost(site, stack):
+    port = int(site.broker_url.rstrip("/").rpartition(":")[2])
+    proxy = stack.enter_context(Proxy(port))
+    conf = {"broker_url": site.broker_url.replace(str(port), str(proxy.port))}
+    worker = site.declare(conf, job={"lock_key": "k"}).start()
+    proxy.requests.clear()
+    with site.app.connection_for_write(site.broker_url) as direct:
+        assert site.job.apply_async([1], connection=direct).get(30) == 1
+    proxy.cut()
+    proxy.heal()
+    worker.assert_log_exists("has run already")
+    assert len(site.witness.events("start")) == 1
+
+
+def test_only_messages_that_can_come_again_leave_a_mark_and_it_expires(site):
+    conf = {"broker_transport_options": {"visibility_timeout": 100}, "redlock_unique_ttl": 20}
+    site.declare(conf, job={}, late=LATE).start()
+    results([site.job.delay(n) for n in range(5)])
+    throughout(0.2, lambda: not site.redis.client.keys("*:done:*"))
+    site.late.delay().get(30)
+    (mark,) = until(lambda: site.redis.client.keys("*:done:*"))
+    assert 100 < site.redis.client.ttl(mark) <= 120

@@ -1,0 +1,269 @@
+"""Equal calls collapse inside `.delay()`, and no claim outlives its call."""
+
+import os
+import signal
+
+import pytest
+from celery import chain, chord, group
+from celery.exceptions import TaskRevokedError
+from celery.signals import before_task_publish
+from kombu.exceptions import EncodeError
+
+from celery_redlock import DuplicateTask
+from celery_redlock._base.clock import now
+
+from ..support.app import build
+from ..support.looking import FORK, leftovers
+from ..support.site import results
+from ..support.waiting import throughout, until
+
+UNIQUE = {"lock_unique": "until_done", "lock_unique_key": ["key"]}
+
+
+def collapses(site, into, key=0):
+    call = site.job.delay(key)
+    return call.deduplicated and call.id == into.id
+
+
+def queued(site):
+    return site.redis.client.llen(site.app.conf.task_default_queue)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_of_a_thousand_racing_calls_one_is_published(site, steady, count):
+    site.declare({"redlock_nodes": [node.url for node in steady[:count]]}, job=UNIQUE)
+    barrier = FORK.Barrier(8)
+
+    def race():
+        job = build(site.folder, dict(site.app.conf.changes), {"job": UNIQUE}).tasks["job"]
+        job.delay("warm up")
+        barrier.wait()
+        calls = [job.delay(7) for _ in range(125)]
+        sent = sum(not call.deduplicated for call in calls)
+        site.witness.note("raced", ids=list({call.id for call in calls}), sent=sent)
+
+    racers = [FORK.Process(target=race) for _ in range(8)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+
+    reports = site.witness.events("raced")
+    (task_id,) = {id_ for report in reports for id_ in report.ids}
+    assert (len(reports), sum(report.sent for report in reports)) == (8, 1)
+    site.start()
+    assert site.job.AsyncResult(task_id).get(30) == 7
+    assert len(site.witness.events("start", key=7)) == 1
+
+
+def test_a_call_is_one_while_queued_waiting_and_running_and_no_longer(site):
+    conf = {"redlock_unique_ttl": 60, "redlock_ttl": 2}
+    site.declare(conf, job={**UNIQUE, "lock_key": "k", "base": "hooked"})
+    with site.locks.lock("k"):
+        first = site.job.delay(gate="go")
+        assert not first.deduplicated
+        assert collapses(site, first)
+        site.start()
+        site.witness.wait("waiting")
+        throughout(3, lambda: collapses(site, first))
+    site.witness.wait("start")
+    throughout(3, lambda: collapses(site, first))
+    sharer = site.job.delay()
+    site.witness.open("go")
+    assert results([sharer, first]) == [0, 0]
+
+    after = site.job.delay()  # on_success of the first still holds the lock
+    assert not after.deduplicated
+    site.witness.open("hook")
+    assert after.get(30) == 0
+
+
+def test_calls_that_only_share_a_lock_are_not_equal(site):
+    site.declare(job={"lock_unique": "until_done", "lock_key": "account:{key}"})
+    calls = [site.job.delay(7, 100), site.job.delay(7, 250), site.job.delay(key=7, tag=100)]
+    assert [call.deduplicated for call in calls] == [False, False, True]
+
+
+def test_ten_triggers_during_a_run_give_one_more_run(site):
+    site.declare(job={**UNIQUE, "lock_unique": "until_start", "lock_key": "k"}).start()
+    first = site.job.delay(gate="go")
+    site.witness.wait("start")
+    triggers = [site.job.delay() for _ in range(5)]
+    site.witness.wait("waiting")
+    triggers += [site.job.delay() for _ in range(5)]
+    site.witness.open("go")
+    results([first, *triggers])
+    assert len({call.id for call in triggers} - {first.id}) == 1
+    assert len(site.witness.events("start")) == 2
+
+
+@pytest.mark.parametrize("deed", ["retry_later", "fail_once"])
+def test_a_retry_is_sent_and_keeps_duplicates_out_all_the_way(site, deed):
+    retry = {"autoretry_for": (ValueError,), "default_retry_delay": 2}
+    site.declare(job={**UNIQUE, **retry}).start()
+    first = site.job.delay(do=deed)
+    while not site.witness.events("start", retries=1):
+        assert collapses(site, first) or site.witness.events("start", retries=1)
+    assert first.get(30) == 0
+    assert not collapses(site, first)
+
+
+def test_a_replacement_keeps_duplicates_out_until_it_is_done(site):
+    site.declare(job=UNIQUE).start()
+    assert site.job.delay(1, do="replace").get(30) == 1
+    first = site.job.delay(do="replace_with_plain")
+    site.witness.wait("start", task="plain")
+    assert collapses(site, first)
+    site.witness.open("replacement")
+    assert first.get(30) == 0
+    assert not collapses(site, first)
+
+
+def test_a_claim_ends_with_its_call_however_that_ends(site):
+    site.declare(job={**UNIQUE, "autoretry_for": (ValueError,), "max_retries": 0}).start()
+
+    def ended(key, call):
+        call.get(30, propagate=False)
+        return not collapses(site, call, key)
+
+    assert ended(1, site.job.delay(1, do="fail"))
+    assert ended(2, site.job.apply_async([2], countdown=1, expires=0.5))
+    assert ended(3, site.job.apply_async([3], {"do": "stuck_in_c"}, time_limit=0.5))
+
+    killed, terminated = site.job.delay(4, gate="never"), site.job.delay(5, gate="never")
+    os.kill(site.witness.wait("start", key=4).pid, signal.SIGKILL)
+    assert ended(4, killed)
+    site.witness.wait("start", key=5)
+    terminated.revoke(terminate=True)
+    assert ended(5, terminated)
+
+    scheduled = site.job.apply_async([6], countdown=600)
+    assert site.job.apply_async([6], countdown=900).id == scheduled.id
+    scheduled.revoke()
+    until(lambda: not site.job.apply_async([6], countdown=900).deduplicated)
+
+
+def test_a_revoked_waiters_claim_ends(site):
+    site.declare(job={**UNIQUE, "lock_key": "k"}).start()
+    with site.locks.lock("k"):
+        call = site.job.delay()
+        site.witness.wait("waiting")
+        call.revoke()
+        with pytest.raises(TaskRevokedError):
+            call.get(30)
+        assert not collapses(site, call)
+
+
+def test_claims_end_with_their_worker(site):
+    worker = site.declare({"redlock_ttl": 2}, job={**UNIQUE, "lock_key": "k"}).start()
+    running = site.job.delay(0, gate="never")
+    site.witness.wait("start")
+    waiting = site.job.delay(1)
+    site.witness.wait("waiting")
+    claim = next(site.redis.client.scan_iter("*:claim:*"))
+    until(lambda: site.redis.client.pttl(claim) <= 2000)
+    worker.container.kill_everything()
+    until(lambda: not collapses(site, running, 0), 10)
+    until(lambda: not collapses(site, waiting, 1), 10)
+
+
+def test_a_failed_publish_leaves_no_claim(site):
+    site.declare(job=UNIQUE)
+    with pytest.raises(EncodeError):
+        site.job.delay(0, tag=object())
+    assert not site.job.delay().deduplicated
+
+
+def test_a_producer_killed_between_claim_and_publish_swallows_nothing(site):
+    def die():
+        before_task_publish.connect(lambda **_: os.kill(os.getpid(), signal.SIGKILL), weak=False)
+        site.job.delay()
+
+    site.declare(job=UNIQUE)
+    producer = FORK.Process(target=die)
+    producer.start()
+    producer.join()
+    assert producer.exitcode == -signal.SIGKILL
+    assert not site.job.delay().deduplicated
+    assert queued(site) == 1
+
+
+def test_the_claim_of_a_vanished_message_ends_after_its_countdown_and_ttl(site):
+    site.declare({"redlock_unique_ttl": 1}, job=UNIQUE)
+    began = now()
+    site.job.apply_async(countdown=1)
+    until(lambda: not leftovers(site.redis, site.app.conf.redlock_prefix) and now() > began + 1, 10)
+    assert now() - began >= 2
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_with_the_nodes_down_calls_are_published(site, servers, fault):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job=UNIQUE)
+    getattr(node, fault)()
+    began = now()
+    assert not any(site.job.delay().deduplicated for _ in range(30))
+    assert queued(site) == 30
+    assert now() - began < 15  # not a timeout for each
+
+
+def test_calls_that_someone_waits_for_by_id_are_never_collapsed(site):
+    site.declare(job=UNIQUE)
+    job, plain, first = site.job, site.plain, site.job.delay()
+    calls = [
+        job.apply_async(task_id="mine"),
+        job.apply_async(link=plain.s()),
+        chain(job.s(), job.s()).delay(),
+        group(job.s(), job.s()).delay(),
+        chord([job.s(), job.s()], plain.s()).delay(),
+    ]
+    site.start()
+    assert results([first, *calls]) == [0, 0, 0, 0, [0, 0], [0, 0]]
+    assert len(site.witness.events("start", task="job")) == 9
+
+
+def test_a_call_is_not_collapsed_into_a_later_one_nor_into_its_sender(site):
+    site.declare(job=UNIQUE).start()
+    later = site.job.apply_async([1], countdown=600)
+    sent_id, deduplicated = site.job.delay(1, do="queue_itself").get(30)
+    assert not deduplicated
+    assert sent_id != later.id
+    assert site.app.AsyncResult(sent_id).get(30) == 1
+
+
+def test_debounce_runs_only_the_last_of_a_burst(site):
+    site.declare(job={"lock_debounce": 1, "lock_unique_key": ["key"]})
+    burst = [site.job.delay(0, n) for n in range(5)]
+    others = [site.job.delay(1), chain(site.job.s(0, "member"), site.plain.s()).delay()]
+    sent = now()
+    last = site.job.delay(0, "last")
+    site.start()
+    assert results([last, *others]) == [0, 1, 0]
+    for call in burst:
+        with pytest.raises(DuplicateTask, match=f"superseded by the later call {last.id}"):
+            call.get(30)
+    assert site.witness.wait("start", tag="last").at - sent >= 1
+    assert len(site.witness.events("start", task="job")) == 3
+
+
+def test_debounce_waits_for_quiet(site):
+    site.declare(job={"lock_debounce": 1.5}).start()
+    sent = now()
+    assert site.job.delay().get(30) == 0
+    assert site.witness.wait("start").at - sent >= 1.5
+
+
+def test_cooldown_spaces_starts_or_drops_early_calls(site):
+    cooling = {"lock_key": "{tag}", "lock_cooldown": 0.6}
+    site.declare(job=cooling, hasty={**cooling, "lock_cooldown": 60, "lock_conflict": "drop"})
+    site.start()
+    first = site.hasty.delay(0, "other")
+    first.get(30)
+    with pytest.raises(DuplicateTask, match=f"cooling down after hasty.{first.id}"):
+        site.hasty.delay(0, "other").get(30)
+
+    assert results([site.job.delay(n, "k") for n in range(4)]) == [0, 1, 2, 3]
+    starts = [start.at for start in site.witness.events("start", task="job")]
+    # The bound leaves room for a loaded machine's delay between a grant and its body.
+    assert min(later - earlier for earlier, later in zip(starts, starts[1:], strict=False)) > 0.4
+    assert starts[-1] - starts[0] > 1.6

@@ -1,0 +1,329 @@
+"""Waiting takes no slot, loses nothing, and ends when it should."""
+
+import datetime
+import signal
+
+import pytest
+from celery import chain
+from celery.exceptions import TaskRevokedError
+from kombu import Queue
+
+from celery_redlock import LockTimeout
+
+from ..support.looking import leftovers
+from ..support.processes import rabbitmq
+from ..support.proxy import Proxy
+from ..support.site import POOLS, results
+from ..support.waiting import throughout, until
+
+ONE_KEY = {"lock_key": "k"}
+
+
+def waiters(site):
+    return {event.id for event in site.witness.events("waiting")}
+
+
+def park(site, count, **options):
+    """Hold the key, and send calls that have each found it held."""
+    lease = site.locks.try_lock("k")
+    calls = [site.job.apply_async([n], **options) for n in range(count)]
+    until(lambda: waiters(site) >= {call.id for call in calls})
+    return lease, calls
+
+
+def published(site):
+    return site.redis.client.info("commandstats")["cmdstat_lpush"]["calls"]
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("pool", POOLS)
+def test_waiters_take_no_slot_and_run_oldest_first(site, pool):
+    site.declare(job={**ONE_KEY, "max_retries": 0}).start(pool, concurrency=1)
+    lease, calls = park(site, 20)
+    assert site.plain.delay(99).get(30) == 99
+    lease.release()
+    assert results(calls) == list(range(20))
+    starts = site.witness.events("start", task="job")
+    assert [start.key for start in starts] == list(range(20))
+    assert {start.retries for start in starts} == {0}
+
+
+def test_waiting_costs_no_message_no_hook_no_state_and_no_polling(site):
+    worker = site.declare(job={**ONE_KEY, "base": "hooked", "track_started": True}).start()
+    site.witness.open("hook")
+    lease, calls = park(site, 10)
+    throughout(1.5, lambda: len(site.witness.events("waiting")) == 10)
+    assert {call.state for call in calls} == {"PENDING"}
+    lease.release()
+    results(calls)
+    assert published(site) == 10
+    assert not site.witness.events("on_retry")
+    assert "WARNING" not in worker.logs().partition(" ready.")[2]
+
+    running = site.job.delay(gate="go")
+    until(lambda: running.state == "STARTED")
+
+
+ROTATING = {"broker_transport_options": {"visibility_timeout": 1}}
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_task_published_again_is_the_same_task(site):
+    conf = {**ROTATING, "accept_content": ["json", "pickle"], "task_queue_max_priority": 9}
+    site.declare(conf, job=ONE_KEY)
+    queue = f"{site.app.conf.task_default_queue}-other"
+    site.start(args=["-Q", queue])
+    lease = site.locks.try_lock("k")
+    expires = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(hours=1)
+    first = site.job.s({1}, do="describe").set(
+        serializer="pickle",
+        compression="gzip",
+        headers={"custom": "kept"},
+        argsrepr="(hidden)",
+        kwargsrepr="{hidden}",
+        priority=3,
+        queue=queue,
+        expires=expires,
+        retries=2,
+    )
+    call = chain(first, site.plain.s().set(queue=queue)).delay()
+    site.witness.wait("waiting", 3)  # once for each time that it arrives
+    lease.release()
+
+    assert call.get(30) == {
+        "id": call.parent.id,
+        "retries": 2,
+        "custom": "kept",
+        "reprs": ["(hidden)", "{hidden}"],
+        "priority": 3,
+        "queue": queue,
+        "expires": expires.isoformat(),
+        "key_type": "set",
+    }
+    assert len(site.witness.events("start", task="job")) == 1
+
+
+def test_a_long_wait_outlasts_the_visibility_timeout_with_no_copy(site):
+    site.declare({"broker_transport_options": {"visibility_timeout": 4}}, job=ONE_KEY).start()
+    lease, calls = park(site, 3)
+    client = site.redis.client
+
+    def none_overdue():
+        oldest = client.zrange("unacked_index", 0, 0, withscores=True)
+        return not oldest or oldest[0][1] > client.time()[0] - 4
+
+    throughout(6, none_overdue)
+    lease.release()
+    assert results(calls) == [0, 1, 2]
+
+
+@pytest.mark.timeout(200)
+def test_a_long_wait_outlasts_rabbitmqs_consumer_timeout(site, stack):
+    url = stack.enter_context(rabbitmq("consumer_timeout = 5000", "channel_tick_interval = 500"))
+    worker = site.declare({**ROTATING, "broker_url": url}, job=ONE_KEY).start()
+    lease, calls = park(site, 3)
+    throughout(7, lambda: "PRECONDITION_FAILED" not in worker.logs())
+    lease.release()
+    assert results(calls) == [0, 1, 2]
+
+
+STATIC_PREFETCH = {
+    "eta limit": ("redis", {"worker_eta_task_limit": 6}),
+    "no prefetch": ("redis", {"worker_disable_prefetch": True}),
+    "rabbitmq quorum queue": ("rabbitmq", {"task_default_queue_type": "quorum"}),
+}
+
+
+@pytest.mark.parametrize(("broker", "conf"), STATIC_PREFETCH.values(), ids=STATIC_PREFETCH)
+def test_where_prefetch_cannot_grow_other_tasks_still_flow(site, conf):
+    site.declare(conf, job=ONE_KEY).start(concurrency=1)
+    lease, calls = park(site, 20)
+    assert site.plain.delay(99).get(30) == 99
+    lease.release()
+    assert results(calls) == list(range(20))
+    assert len(site.witness.events("start", task="job")) == 20
+
+
+def test_another_transport_waits_by_back_off(site, tmp_path):
+    (tmp_path / "mail").mkdir()
+    folders = dict.fromkeys(["data_folder_in", "data_folder_out"], str(tmp_path / "mail"))
+    conf = {
+        "broker_url": "filesystem://",
+        "broker_transport_options": {**folders, "polling_interval": 0.05},
+        "worker_enable_remote_control": False,
+    }
+    conf["broker_transport_options"]["control_folder"] = str(tmp_path / "control")
+    site.declare(conf, job=ONE_KEY).start(concurrency=1)
+    lease, calls = park(site, 6)
+    assert site.plain.delay(99).get(30) == 99
+    lease.release()
+    assert results(calls) == list(range(6))
+
+
+def test_waiters_in_a_worker_are_bounded(site):
+    limit = "from celery_redlock._celery.worker import prefetch; prefetch.MOST_WAITERS = 5"
+    site.declare(sabotage=limit, job=ONE_KEY).start(concurrency=1)
+    lease, calls = park(site, 30)
+    throughout(1, lambda: site.redis.client.hlen("unacked") <= 5 + 4)
+    assert site.plain.delay(99).get(30) == 99
+    lease.release()
+    assert results(calls) == list(range(30))
+
+
+def test_waiters_honour_revoke_expiry_and_their_limit(site):
+    site.declare(job=ONE_KEY, hasty={**ONE_KEY, "lock_max_wait": 0.5}).start()
+    lease, (revoked, last) = park(site, 2)
+    stamped = site.job.s().stamp(batch="b").delay()
+    expiring, hasty = site.job.apply_async(expires=2), site.hasty.delay()
+    until(lambda: stamped.id in waiters(site))
+    revoked.revoke()
+    site.app.control.revoke_by_stamped_headers({"batch": "b"})
+
+    for call in (revoked, stamped, expiring):
+        with pytest.raises(TaskRevokedError):
+            call.get(30)
+    with pytest.raises(LockTimeout, match=r"after 0\.5 s"):
+        hasty.get(30)
+    until(lambda: site.redis.client.hlen("unacked") == 1)
+    lease.release()
+    assert last.get(30) == 1
+    assert len(site.witness.events("start")) == 1
+
+
+def test_waiters_honour_the_rate_limit(site):
+    site.declare(job={**ONE_KEY, "rate_limit": "5/s"}).start()
+    lease, calls = park(site, 6)
+    lease.release()
+    results(calls)
+    starts = site.witness.events("start")
+    assert starts[-1].at - starts[0].at > 0.7
+
+
+def test_a_free_lock_does_not_wait_for_a_worker_with_no_free_slot(site):
+    site.declare(job=ONE_KEY)
+    other = f"{site.app.conf.task_default_queue}-other"
+    site.start(concurrency=1)
+    lease, older = park(site, 3)
+    blocker = site.plain.delay(gate="go")
+    site.witness.wait("start")
+    site.start(args=["-Q", other])
+    younger = [site.job.apply_async([n], queue=other) for n in range(3)]
+    until(lambda: len(waiters(site)) == 6)
+    lease.release()
+    assert results(younger) == [0, 1, 2]
+    site.witness.open("go")
+    assert results([blocker, *older]) == [0, 0, 1, 2]
+
+
+def test_waiters_run_after_the_lock_nodes_are_wiped(site, servers):
+    nodes = servers(3)
+    site.declare({"redlock_nodes": [node.url for node in nodes]}, job=ONE_KEY).start()
+    lease, calls = park(site, 5)
+    for node in nodes:
+        node.kill()
+    lease.release()
+    calls.append(site.job.delay(5))
+    until(lambda: len(waiters(site)) == 6)
+    for node in nodes:
+        node.start()
+    assert results(calls) == list(range(6))
+    assert site.witness.peak() == 1
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_waiters_run_once_after_a_broker_reconnect(site, stack, pool, steady):
+    port = int(site.broker_url.rstrip("/").rpartition(":")[2])
+    proxy = stack.enter_context(Proxy(port))
+    conf = {"broker_url": site.broker_url.replace(str(port), str(proxy.port))}
+    site.declare({**conf, "redlock_nodes": steady[0].url}, job=ONE_KEY).start(pool)
+    lease, calls = park(site, 8)
+    proxy.cut()
+    site.witness.wait("waiting", 16)
+    lease.release()
+    assert results(calls) == list(range(8))
+    assert site.job.delay(8).get(30) == 8
+    assert len(site.witness.events("start")) == 9
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_waiters_outlive_a_crash_of_the_redis_that_is_both_broker_and_node(site, pool):
+    worker = site.declare({**ROTATING}, job=ONE_KEY).start(pool)
+    lease, calls = park(site, 4)
+    site.redis.kill()
+    lease.release()
+    worker.assert_log_exists("Cannot publish a waiting task again")
+    site.redis.start()
+    assert results(calls) == list(range(4))
+    assert len(site.witness.events("start")) == 4
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_waiters_outlive_their_worker(site, stop):
+    conf = {"broker_transport_options": {"visibility_timeout": 3}}
+    worker = site.declare(conf, job=ONE_KEY).start()
+    lease, calls = park(site, 6)
+    worker.kill(stop)
+    worker.container.exit_code()
+    if site.redis:  # Redis redelivers when a worker starts after the visibility timeout
+        client = site.redis.client
+        until(lambda: not client.zrangebyscore("unacked_index", client.time()[0] - 4, "inf"))
+        client.delete("unacked_mutex")
+    lease.release()
+    site.start()
+    assert results(calls) == list(range(6))
+    assert len(site.witness.events("start")) == 6
+
+
+def test_a_child_that_dies_while_it_tries_the_lock_loses_no_task(site):
+    die_once = """
+import os
+from celery_redlock._celery.admission import Admission
+admit = Admission.admit
+def dying(*args):
+    if not (folder / "died").exists():
+        (folder / "died").touch()
+        os.kill(os.getpid(), 9)
+    return admit(*args)
+Admission.admit = dying"""
+    site.declare(sabotage=die_once, job=ONE_KEY).start()
+    assert site.job.delay(1).get(30) == 1
+    assert (site.folder / "died").exists()
+
+
+def test_a_limit_is_reached_and_never_passed(site, steady):
+    conf = {"redlock_nodes": [node.url for node in steady[:3]]}
+    site.declare(conf, job={**ONE_KEY, "lock_limit": 3}).start(workers=2)
+    calls = [site.job.delay(n, gate="go", sleep=0.01) for n in range(30)]
+    until(lambda: len(site.witness.events("start")) == 3 and len(waiters(site)) >= 27)
+    site.witness.open("go")
+    assert results(calls) == list(range(30))
+    assert site.witness.peak() == 3
+
+
+def test_opposite_transfers_all_run_one_at_a_time(site, steady):
+    conf = {"redlock_nodes": [node.url for node in steady[:3]]}
+    site.declare(conf, job={"lock_keys": ["account:{key}", "account:{tag}"]}).start(workers=2)
+    calls = [site.job.delay(*pair, sleep=0.005) for pair in ["ab", "ba", "bc", "ca"] * 10]
+    assert results(calls) == list("abbc" * 10)
+    assert site.witness.peak() == 1
+
+
+def test_every_worker_runs_its_own_copy_of_a_broadcast(site):
+    from kombu.common import Broadcast
+
+    conf = {"task_queues": [Queue("own"), Broadcast("all")], "task_ignore_result": True}
+    site.declare(conf, job=ONE_KEY).start(workers=2)
+    until(lambda: site.redis.client.pubsub_numpat() >= 2)
+    site.job.apply_async(kwargs={"sleep": 0.2}, queue="all")
+    site.witness.wait("end", 2)
+    assert site.witness.peak() == 1
+
+
+def test_nothing_is_left_behind(site):
+    conf = {"broker_transport_options": {"visibility_timeout": 2}, "redlock_unique_ttl": 1}
+    site.declare(conf, job={**ONE_KEY, "lock_unique": "until_done"}).start()
+    results([site.job.delay(n, sleep=0.01) for n in range(20)])
+    until(lambda: not leftovers(site.redis, site.app.conf.redlock_prefix), 15)
+    assert site.redis.client.hlen("unacked") == 0
