@@ -31,6 +31,7 @@ BENCHMARKS = {
     "waiting": "waiting:recipes",
     "waiters": "waiting:scale",
     "unique": "unique:run",
+    "beat": "beat:run",
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -22,7 +22,7 @@ RECORD = struct.Struct("qdd")
 
 
 def build(kind, broker, nodes=(), folder=None):
-    """Return an app with the tasks `job(key, seconds)`, `unrelated` and `hold`."""
+    """Return an app with the tasks `job`, `unrelated` and `hold`, which write in `folder`."""
     nodes = tuple(nodes) or (broker,)
     app = Celery("bench", broker=broker, set_as_current=False)
     app.conf.update(task_default_queue=Path(folder or "bench").name, task_ignore_result=True)

@@ -113,7 +113,7 @@ def threads():
     Each contender has a process. For the peers, each thread has a connection of its own to every
     node, opened before the clock starts.
     """
-    return _crowd(64, "threads")
+    return _crowd(64, "threads", 5)
 
 
 def greenlets():
@@ -121,17 +121,17 @@ def greenlets():
 
     As for threads, in processes that gevent has patched.
     """
-    return _crowd(size(1000, 200), "greenlets")
+    return _crowd(size(1000, 200), "greenlets", 3)
 
 
-def _crowd(members, kind):
-    with redis_servers(5) as five:
-        for nodes in size((1, 5), (1,)):
+def _crowd(members, kind, most_nodes):
+    with redis_servers(most_nodes) as servers:
+        for nodes in size((1, most_nodes), (1,)):
             with ExitStack() as stack:
                 runs = {}
                 for name in able(nodes):
                     process = stack.enter_context(helper(green=kind == "greenlets"))
-                    runs[name] = partial(_rush, process, five[:nodes], name, members)
+                    runs[name] = partial(_rush, process, servers[:nodes], name, members)
                 rows = by_quantity(alternate(runs, 3))
             title = f"{members:,} {kind}, {on(nodes)}"
             yield Row(title, "locks/s", rows["rate"], at_least(2, BEST))

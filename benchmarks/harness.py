@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,11 +141,14 @@ def redis_servers(count):
     """Yield throw-away servers whose restart guard has passed."""
     with ExitStack() as stack:
         servers = [stack.enter_context(RedisServer()) for _ in range(count)]
-        locks = [Redlock(server.url) for server in servers]
-        for each in locks:
-            with each.lock("ready", wait=30):
-                pass
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(_outwait_guard, servers))
         yield servers
+
+
+def _outwait_guard(server):
+    with Redlock(server.url).lock("ready", wait=30):
+        pass
 
 
 def urls(servers):

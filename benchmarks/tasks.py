@@ -39,7 +39,7 @@ def rate():
             terms[f"{kind}, 5 nodes"] = kind, broker, five
         with workers(**terms) as started:
             runs = {name: partial(_batch, each, name != PLAIN) for name, each in started.items()}
-            rows = by_quantity(alternate(runs))
+            rows = by_quantity(alternate(runs, 3))
     yield Row("Empty tasks, worker alone", "tasks/s", rows["run"], at_least(0.9, PLAIN))
     yield Row("Empty tasks, sent and run", "tasks/s", rows["both"], at_least(0.9, PLAIN))
 
@@ -71,7 +71,7 @@ def memory():
     lock node is not the broker, and its figure leaves out client buffers. Both are first read
     after a twentieth of the tasks. Tasks that are acknowledged early leave no marks to wait out.
     """
-    total = size(200_000, 2_000)
+    total = size(200_000, 1_000)
     with redis_servers(2) as (broker, node), workers(ours=(OURS, broker, [node])) as started:
         worker, readings = started["ours"], []
         _reading(worker, node)  # Redis sets memory aside for each command at its first use

@@ -34,7 +34,7 @@ def recipes():
     blocking one polls each 1 ms. In the control, the unrelated tasks are sent behind as many
     empty locked tasks on distinct keys. A hand-off is from one body's end to the next one's start.
     """
-    count = size(100, 8)
+    count = size(100, 5)
     with redis_servers(1) as (broker,):
         terms = {kind: (kind, broker) for kind in (OURS, *RETRIES)}
         with workers(**terms, blocking=("redis-py Lock", broker)) as started:
@@ -84,9 +84,9 @@ def scale():
     """Long lines of empty tasks.
 
     The keys are held from outside until every task waits, and then released. The time runs from
-    the first `delay()` to the last release.
+    the first `delay()` to the last release. One round by default, as a round is long.
     """
-    few, many, keys = size((500, 5000, 1000), (50, 500, 50))
+    few, many, keys = size((500, 5000, 1000), (30, 300, 30))
     shapes = {
         f"{many:,} waiters": (1, many),
         f"{few:,} waiters": (1, few),
@@ -94,7 +94,7 @@ def scale():
     }
     with redis_servers(1) as (broker,), workers(ours=(OURS, broker)) as started:
         runs = {name: partial(_lines, started["ours"], *shape) for name, shape in shapes.items()}
-        rows = by_quantity(alternate(runs, 2))
+        rows = by_quantity(alternate(runs, 1))
     flat = at_most(SAME, f"{few:,} waiters")
     yield Row("Waiters: sending, waiting and running", "µs a task", rows["whole"], flat)
     yield Row("Waiters: from the release on", "µs a task", rows["drain"], flat)
