@@ -1,0 +1,177 @@
+"""OpenTelemetry metrics and span events. They need the `otel` extra and a call of `instrument`.
+
+Nothing here carries a lock key: keys are unbounded in number, and may quote arguments.
+"""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from celery.signals import worker_process_shutdown
+from celery.utils.dispatch import Signal
+
+from . import __version__, signals
+from ._node.node import failure_listeners
+
+try:
+    from opentelemetry import metrics, trace
+except ImportError as error:
+    raise ImportError("celery_redlock.otel needs the otel extra: opentelemetry-api") from error
+
+__all__ = ["instrument", "uninstrument"]
+
+#: The SDK's default buckets suit milliseconds.
+_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
+_FLUSH_MILLISECONDS = 2000
+
+_recorder: "_Recorder | None" = None
+
+
+def instrument(
+    meter_provider: Callable[[], metrics.MeterProvider] = metrics.get_meter_provider,
+) -> None:
+    """Record metrics and span events, here and in forked children. It replaces an earlier call.
+
+    Args:
+        meter_provider: Called once in each process, at its first measurement, so that each
+            prefork child can have a provider and an identity of its own. By default, the global
+            provider is used. A pool's child flushes its provider when it exits.
+    """
+    global _recorder  # noqa: PLW0603
+    if not callable(meter_provider):
+        raise TypeError("meter_provider must be a function that returns a MeterProvider")
+    uninstrument()
+    _recorder = _Recorder(meter_provider)
+    for signal, receiver in _recorder.receivers.items():
+        signal.connect(receiver, weak=False)
+    failure_listeners.append(_recorder.node_failed)
+
+
+def uninstrument() -> None:
+    """Stop recording."""
+    global _recorder  # noqa: PLW0603
+    if _recorder is not None:
+        for signal, receiver in _recorder.receivers.items():
+            signal.disconnect(receiver)
+        failure_listeners.remove(_recorder.node_failed)
+        _recorder = None
+
+
+class _Meters:
+    """The instruments of one provider."""
+
+    def __init__(self, provider: metrics.MeterProvider) -> None:
+        self.provider = provider
+        meter = provider.get_meter("celery_redlock", __version__)
+        self.wait = meter.create_histogram(
+            "redlock.wait.duration",
+            "s",
+            "How long a run waited for its lock",
+            explicit_bucket_boundaries_advisory=_BUCKETS,
+        )
+        self.hold = meter.create_histogram(
+            "redlock.hold.duration",
+            "s",
+            "How long a run held its lock",
+            explicit_bucket_boundaries_advisory=_BUCKETS,
+        )
+        self.conflicts = meter.create_counter(
+            "redlock.conflicts", "{conflict}", "Attempts that had to wait, and calls that gave way"
+        )
+        self.losses = meter.create_counter(
+            "redlock.losses", "{lease}", "Leases that ended before their bodies did"
+        )
+        # A worker's main process counts these too. Were the provider to keep the sum, each child
+        # that inherits the provider would report it again.
+        self.node_errors: Counter[tuple[int, str]] = Counter()
+        meter.create_observable_counter(
+            "redlock.node.errors", [self._observe], "{error}", "Failed tries to reach a lock node"
+        )
+
+    def _observe(self, _options: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
+        for (pid, node), count in self.node_errors.copy().items():
+            if pid == os.getpid():
+                yield metrics.Observation(count, {"redlock.node": node})
+
+
+class _Recorder:
+    """Turns signals into measurements."""
+
+    def __init__(self, get_provider: Callable[[], metrics.MeterProvider]) -> None:
+        self._get_provider = get_provider
+        self._pid = 0
+        self._latest: _Meters | None = None
+        #: By pid, because a fork may copy a mutex that another thread holds.
+        self._mutexes: dict[int, threading.Lock] = {}
+        #: The span of each run. A loss may be reported from another thread, which has none.
+        self._spans: dict[tuple[str | None, tuple[str, ...]], trace.Span] = {}
+        self.receivers: dict[Signal, Callable[..., None]] = {
+            signals.lock_acquired: self._acquired,
+            signals.lock_waiting: self._waiting,
+            signals.lock_dropped: self._dropped,
+            signals.lock_released: self._released,
+            signals.lock_lost: self._lost,
+            worker_process_shutdown: self._flush,
+        }
+
+    def node_failed(self, address: object) -> None:
+        self._meters().node_errors[os.getpid(), str(address)] += 1
+
+    def _meters(self) -> _Meters:
+        pid = os.getpid()
+        with self._mutexes.setdefault(pid, threading.Lock()):
+            if self._latest is None or self._pid != pid:
+                provider = self._get_provider()
+                if self._latest is None or self._latest.provider is not provider:
+                    self._latest = _Meters(provider)
+                self._pid = pid
+            return self._latest
+
+    def _acquired(
+        self, sender: Any, task_id: str | None, keys: tuple[str, ...], waited: float, **_: Any
+    ) -> None:
+        self._meters().wait.record(waited, _labels(sender))
+        if (span := trace.get_current_span()).is_recording():
+            self._spans[task_id, keys] = span
+            span.add_event("redlock.acquired", {"redlock.waited": waited})
+
+    def _waiting(self, sender: Any, holder: object, waited: float, **_: Any) -> None:
+        self._meters().conflicts.add(1, {**_labels(sender), "redlock.outcome": "waiting"})
+        named = {"redlock.holder": str(holder)} if holder else {}
+        _add_event(trace.get_current_span(), "waiting", {"redlock.waited": waited, **named})
+
+    def _dropped(self, sender: Any, keys: tuple[str, ...], **_: Any) -> None:
+        outcome = "dropped" if keys else "deduplicated"
+        self._meters().conflicts.add(1, {**_labels(sender), "redlock.outcome": outcome})
+        _add_event(trace.get_current_span(), outcome, {})
+
+    def _released(
+        self, sender: Any, task_id: str | None, keys: tuple[str, ...], held: float, **_: Any
+    ) -> None:
+        span = self._spans.pop((task_id, keys), trace.INVALID_SPAN)
+        self._meters().hold.record(held, _labels(sender))
+        _add_event(span, "released", {"redlock.held": held})
+
+    def _lost(
+        self, sender: Any, task_id: str | None, keys: tuple[str, ...], held: float, **_: Any
+    ) -> None:
+        self._meters().losses.add(1, _labels(sender))
+        span = self._spans.get((task_id, keys), trace.INVALID_SPAN)
+        _add_event(span, "lost", {"redlock.held": held})
+
+    def _flush(self, **_: Any) -> None:
+        # A pool's child ends with `os._exit`, which skips the SDK's own `atexit` flush.
+        if self._latest is not None and self._pid == os.getpid():
+            if flush := getattr(self._latest.provider, "force_flush", None):
+                flush(_FLUSH_MILLISECONDS)
+
+
+def _labels(task: Any) -> dict[str, str]:
+    return {"celery.task_name": task.name}
+
+
+def _add_event(span: trace.Span, name: str, attributes: dict[str, Any]) -> None:
+    if span.is_recording():  # the SDK warns of an event on a span that has ended
+        span.add_event(f"redlock.{name}", attributes)
