@@ -43,8 +43,10 @@ def admit_in_place(
         outcome = locker.attempt(target, label, place, options.max_hold)
         if isinstance(outcome, Refusal):
             if droppable and outcome.holder:
-                raise DuplicateTask(_note_drop(task, task_id, target, _held(target, outcome)))
-            _note_wait(task, task_id, target, outcome, now() - began)
+                raise DuplicateTask(
+                    events.dropped(task, task_id, target.names, _held(target, outcome))
+                )
+            events.waiting(task, task_id, target.names, outcome.holder, now() - began)
         return outcome
 
     lease = locker.acquire(target, options.max_wait, attempt, _RECHECK if droppable else _DAY)
@@ -98,7 +100,7 @@ class Admission:
                 self._yield_to_later_run()
             # From here on an "until_start" call must not collapse into this run: it would be
             # missed. An "until_done" claim is now carried by the lease.
-            self._end_claim(wait=options.unique == "until_start")
+            self._end_claim(wait=options.unique != "until_done")
         except BaseException:
             outcome.release()
             raise
@@ -116,7 +118,9 @@ class Admission:
         self._wait(refusal)
 
     def _wait(self, refusal: Refusal) -> NoReturn:
-        _note_wait(self._task, self._request.id, self._target, refusal, self._waited)
+        events.waiting(
+            self._task, self._request.id, self._target.names, refusal.holder, self._waited
+        )
         outage, recheck = str(refusal.outage or ""), self._droppable and not refusal.holder
         raise Waiting(self._target, refusal.key_index, outage, refusal.guarded_for, recheck)
 
@@ -151,7 +155,7 @@ class Admission:
     def _drop(self, reason: str, *, holding: bool = False) -> NoReturn:
         task, request = self._task, self._request
         self._settle(holding=holding)
-        error = DuplicateTask(_note_drop(task, request.id, self._target, reason))
+        error = DuplicateTask(events.dropped(task, request.id, self._target.names, reason))
         ignored = task.ignore_result or request.ignore_result
         store = not ignored or task.store_errors_even_if_ignored
         task.backend.mark_as_failure(request.id, error, request=request, store_result=store)
@@ -181,7 +185,8 @@ class Admission:
         raise Repeated
 
     def _end_claim(self, *, wait: bool) -> None:
-        if self._options.unique and self._header.call:
+        # By the header, not our options: in a rolling deploy the producer's may be newer.
+        if self._header.call:
             self._context.claims.end(self._header.claim, wait=wait)
 
 
@@ -218,19 +223,3 @@ def _held(target: Target, refusal: Refusal) -> str:
     return (
         f"the lock on {target} is {'cooling down after' if cooling else 'held by'} {refusal.holder}"
     )
-
-
-def _note_drop(task: "LockedTask", task_id: str | None, target: Target, reason: str) -> str:
-    text = f"{task.name}[{task_id}] was dropped: {reason}"
-    log.info("%s", text, extra=events.facts("dropped", task, task_id, target.names))
-    events.send(events.lock_dropped, task, task_id, target.names, reason=text)
-    return text
-
-
-def _note_wait(
-    task: "LockedTask", task_id: str | None, target: Target, refusal: Refusal, waited: float
-) -> None:
-    extra = events.facts("waiting", task, task_id, target.names)
-    log.debug("Task %s[%s] waits for %s", task.name, task_id, target, extra=extra)
-    holder = refusal.holder
-    events.send(events.lock_waiting, task, task_id, target.names, holder=holder, waited=waited)

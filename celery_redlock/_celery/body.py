@@ -10,7 +10,6 @@ from celery.exceptions import Ignore, Retry, TaskPredicate
 
 from .._base.clock import now
 from .._base.errors import LockLost, RedlockError
-from .._base.threads import log
 from .._lease import block, sentry
 from .._lease.alarm import Alarm
 from .._lease.lease import Lease, opened
@@ -138,13 +137,7 @@ class Run:
     def _report_loss(self) -> None:
         if self._fresh and not self._reported:
             self._reported = True
-            log.warning(
-                "Task %s[%s] lost its lock on %s",
-                *(self.task.name, self.task_id, self.lease.target),
-                extra=events.facts("lost", self.task, self.task_id, self.lease.keys),
-            )
-            held = now() - self._began
-            events.send(events.lock_lost, self.task, self.task_id, self.lease.keys, held=held)
+            events.lost(self.task, self.task_id, self.lease.keys, now() - self._began)
 
     def _will_autoretry(self, error: BaseException) -> bool:
         # Then `retry` finishes the run, once the next attempt has taken over the claim.

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from celery import beat
+
 from .._base.clock import now
 from .._base.errors import RedlockError
 from .._base.threads import log
@@ -42,6 +44,18 @@ class Plan:
     backoff: float = 0.0
 
 
+class _DeclaringOnce:
+    """For a producer. kombu copies the queue at each publish before it looks in this cache."""
+
+    channel: Any
+
+    def maybe_declare(self, entity: Any, *args: Any, **kwargs: Any) -> Any:
+        link = self.channel.connection
+        if link and hash(entity) in link.client.declared_entities:
+            return False
+        return super().maybe_declare(entity, *args, **kwargs)  # type: ignore[misc]
+
+
 class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     """Lets any number of beats share a schedule. List it before the scheduler class.
 
@@ -63,6 +77,9 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
         self._voting_since: float | None = None
         self._complained = self._publish_failed = False
         super().__init__(*args, **kwargs)
+        self._has_cron_deadline = self.app.conf.beat_cron_starting_deadline is not None
+        if isinstance(self.Producer, type):
+            self.Producer: Any = type("Producer", (_DeclaringOnce, self.Producer), {})
 
     def tick(self, *_args: Any, **_kwargs: Any) -> float:
         """Send a batch of what is due, and return how many seconds to sleep."""
@@ -171,7 +188,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
                 return (due - moment) / SECOND, 0
             if not reservation.allows(key):
                 return recheck, 0
-            is_due, wait = self.is_due(entry)
+            is_due, wait = self.is_due(entry) if self._may_differ(plan) else (True, 0)
             wait = wait if isinstance(wait, int | float) else self.max_interval
             if not is_due:
                 return max(wait, _RECHECK), 0
@@ -186,6 +203,15 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
         if not reservation.allows(key):  # this beat stalled, and another may have sent the tick
             return 0, 0
         return (wait, run) if self._publish(plan, message) else (plan.backoff, 0)
+
+    def _may_differ(self, plan: Plan) -> bool:
+        """Whether `is_due` can know anything that the timetable does not."""
+        return (
+            not plan.timetable.exact
+            or self._has_cron_deadline
+            or type(self).is_due is not beat.Scheduler.is_due
+            or type(plan.entry).is_due is not beat.ScheduleEntry.is_due
+        )
 
     def _merged(self, plan: Plan, due: int, moment: int) -> int:
         """Merge the ticks of an outage into their last, but not those that a dead beat held up."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from celery import Celery, Task, signals, states
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 from .._base.values import Duration
 from .admission import Admission, admit_in_place, record_start
@@ -154,7 +154,11 @@ def _before_start(task: LockedTask, task_id: str, args: Any, kwargs: Any) -> Non
     if ticket is None:
         run = admit_in_place(task, request, args, kwargs)
     else:
-        run = Admission(task, request, ticket).admit(args, kwargs)
+        try:
+            run = Admission(task, request, ticket).admit(args, kwargs)
+        except Ignore as outcome:
+            # Celery copies, formats and pickles the traceback, which costs more than the attempt.
+            raise outcome.with_traceback(None) from None
     try:
         if not request.is_eager:
             record_start(task, request, os.getpid())

@@ -101,7 +101,6 @@ class Ledger:
         self._memory = mmap.mmap(fd, _BYTES, mmap.MAP_PRIVATE if fd < 0 else mmap.MAP_SHARED)
         self._words = memoryview(self._memory).cast("Q")
         self._free: defaultdict[int, list[int]] = defaultdict(list)
-        self._known: dict[int, Entry] = {}
         self._mutex = threading.Lock()
         if fd >= 0:
             weakref.finalize(self, os.close, fd).atexit = False
@@ -196,24 +195,33 @@ class Ledger:
             return False
         return True
 
-    def live(self) -> list[Entry]:
-        """List the leases that are granted and not released."""
-        words, known, found = self._words, self._known, {}
+    def live(self) -> Iterator[Entry]:
+        """Go through the leases that are granted and not released. Nothing is kept of them."""
+        words = self._words
         for at in self._blocks():
-            stamp = words[at + _STAMP]
-            if stamp & LIVE:
-                entry = known.get(at)
-                if entry is None or entry.checksum != stamp >> 8:
-                    entry = self._read(at, stamp)
-                if entry is not None:
-                    found[at] = entry
-        self._known = found
-        return list(found.values())
+            if (stamp := words[at + _STAMP]) & LIVE and (entry := self._read(at, stamp)):
+                yield entry
 
-    def bids(self) -> list[Bid]:
-        """List every bid that may have reached a node."""
+    def armed(self, before: float) -> Iterator[Entry]:
+        """Go through the leases of bodies that may have to stop by then."""
+        words, limit = self._words, before * 1000
+        for at in self._blocks():
+            if (stamp := words[at + _STAMP]) & ARMED:
+                verdict = words[at + _VERDICT]
+                current = verdict & _TAG == stamp >> 8 & _TAG | 1
+                deadline = verdict >> 24 if current else words[at + _FIRST]
+                if deadline <= limit or 0 < words[at + _LIMIT] <= limit:
+                    yield from filter(None, [self._read(at, stamp)])
+
+    @property
+    def size(self) -> int:
+        """Roughly how many blocks there are."""
+        return self._words[_END] // 32
+
+    def bids(self) -> Iterator[Bid]:
+        """Go through every bid that may have reached a node."""
         entries = (self._read(at, self._words[at + _STAMP]) for at in self._blocks())
-        return [entry.bid for entry in entries if entry]
+        return (entry.bid for entry in entries if entry)
 
     def _blocks(self) -> Iterator[int]:
         words = self._words

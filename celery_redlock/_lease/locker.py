@@ -197,7 +197,7 @@ class Locker:
         ledger = self.ledger()
         if ledger.unattended_for() == math.inf:
             self._retainer = self._new_ledger()
-            if not ledger.live():
+            if not any(ledger.live()):
                 self._ledger, self._watching = self._retainer, False
 
     def _new_ledger(self) -> Ledger:
@@ -247,7 +247,7 @@ class Locker:
                 with self._mutex:
                     # Cleared before the look, so a lease granted meanwhile starts a new thread.
                     self._watching = False
-                    if not ledger.live():
+                    if not any(ledger.live()):
                         return
                     self._watching, self._used_at = True, now()
 

@@ -6,6 +6,7 @@ however many wait behind it, and the second is in place when the first takes its
 
 import bisect
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -67,11 +68,21 @@ class Room:
         """Name the waiter for its attempt, so that it may use its turn."""
         return self._line.place(waiter.ticket)
 
+    def cut_off_for(self) -> float:
+        """Say for how long no majority of nodes has answered this room."""
+        return now() - self._line.silent_since if self._present else 0.0
+
+    def has_queue(self, key: bytes) -> bool:
+        """Say whether anyone here waits for the key."""
+        return key in self._queues
+
     def enter(self, waiter: Waiter, key_index: int) -> None:
         """Wait for the key that was refused. A waiter that is woken has left the room."""
         target = waiter.target
         # One that is passed over while it goes from key to key starts to keep its turns.
-        keys = target.keys if waiter.wakes >= _IN_LINE else [target.keys[key_index]]
+        keys = {target.keys[key_index]}
+        if waiter.wakes >= _IN_LINE:
+            keys.update(target.keys[: len(target.names)], target.keys[-1:] if target.linger else ())
         with self._mutex:
             had = waiter.turns
             if others := [key for key in had if key not in keys]:
@@ -91,6 +102,8 @@ class Room:
                     self._line.leave([key], waiter.ticket)
             if target.linger:  # that key expires, and no release announces it
                 self._pace = min(self._pace, max(target.linger / 20, _SOON))
+            if len(self._present) == 1:
+                self._line.silent_since = math.inf
             self._used_at = now()
             if not self._running:
                 spawn(self._run, os.getpid())

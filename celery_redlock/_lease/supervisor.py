@@ -12,8 +12,9 @@ from .._base.threads import native, spawn_native
 
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
 _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
+# redis-py loads OpenTelemetry if it can, which costs megabytes and is of no use here.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
+    "import sys; sys.path[:] = sys.argv[2:]; sys.modules['opentelemetry'] = None; "
     "from celery_redlock._lease.watchdog_process import main; main()"
 )
 # Bodies go on through a warm shutdown, and so must their leases.

@@ -1,6 +1,7 @@
 """Renewing leases. The same loop runs in a worker's watchdog process and in a thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 
 from .._base.clock import now
 from .._quorum.locking import Locking
@@ -13,14 +14,13 @@ _BATCH = 500  # one batch keeps Redis busy for a few milliseconds
 class Watchdog:
     """Renews every live entry each sixth of the TTL, and at once when a node comes back."""
 
-    def __init__(self, quorum: Quorum, entries: Callable[[], list[Entry]]) -> None:
+    def __init__(self, quorum: Quorum, entries: Callable[[], Iterable[Entry]]) -> None:
         self._fanout = quorum.fanout
         self._settings = quorum.settings
         self._locking = Locking(quorum)
         self._entries = entries
         self._due = self._sweep_due = 0.0
         self._greetings = 0
-        self._renewed: list[Entry] = []
 
     def step(self) -> None:
         """Do what is due. Call this every tick."""
@@ -34,23 +34,13 @@ class Watchdog:
             self._sweep_due = began if self._locking.sweep() else began + interval
 
     def _renew(self, began: float) -> bool:
-        self._release_ended()
-        self._renewed = entries = [
-            entry for entry in self._entries() if began < min(entry.valid_until, entry.limit)
-        ]
+        entries = (e for e in self._entries() if began < min(e.valid_until, e.limit))
         decided = True
-        for start in range(0, len(entries), _BATCH):
-            decided &= self._locking.renew(entries[start : start + _BATCH])
-        self._release_ended()
+        while batch := list(islice(entries, _BATCH)):
+            decided &= self._locking.renew(batch)
+            for entry in batch:
+                # A renewal that crossed the holder's release may have put the lease back.
+                # This release follows it on the same link.
+                if not entry.live:
+                    self._locking.release(entry.bid)
         return decided
-
-    def _release_ended(self) -> None:
-        # A renewal that crossed the holder's release may have put the lease back on some node.
-        # This release follows it on the same link.
-        still_live = []
-        for entry in self._renewed:
-            if entry.live:
-                still_live.append(entry)
-            else:
-                self._locking.release(entry.bid)
-        self._renewed = still_live

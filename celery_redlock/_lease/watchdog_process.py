@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from .._node.fanout import Fanout
 from .._node.settings import Settings
 from .._quorum.locking import Locking
 from .._quorum.votes import Quorum
-from .ledger import ARMED, KILLABLE, Entry, Ledger
+from .ledger import KILLABLE, Entry, Ledger
 from .supervisor import kill_note
 from .watchdog import Watchdog
 
@@ -32,8 +33,8 @@ class _Renewal:
         self.stopped = False
         spawn(self._run)
 
-    def _entries(self) -> list[Entry]:
-        return [entry for ledger in list(self.ledgers) for entry in ledger.live()]
+    def _entries(self) -> Iterator[Entry]:
+        return (entry for ledger in list(self.ledgers) for entry in ledger.live())
 
     def _run(self) -> None:
         while not self.stopped:
@@ -57,13 +58,11 @@ class _Ward:
         moment, grace = now(), self.renewal.quorum.settings.grace
         if moment < self._due:
             return
-        entries, late = self.ledger.live(), set()
+        late = set()
         # Looking costs time for each lease, so a large ledger is looked at less often.
-        self._due = moment + min(len(entries) * 2e-4, 2 * grace)
-        for entry in entries:
+        self._due = moment + min(self.ledger.size * 2e-4, 2 * grace)
+        for entry in self.ledger.armed(before=self._due):
             deadline = min(entry.valid_until, entry.limit)
-            if deadline > self._due or not entry.flags & ARMED:
-                continue
             self._due = moment
             if moment >= deadline + grace / 2 and entry.flags & KILLABLE:
                 log.error("Killing process %d: it runs on without its lock", self.ledger.pid)
@@ -80,8 +79,7 @@ class _Ward:
         """Release everything that the dead holder may have had."""
         self.renewal.ledgers.remove(self.ledger)
         locking = Locking(self.renewal.quorum)
-        entries = self.ledger.live()
-        for entry in entries:
+        for entry in self.ledger.live():
             entry.flags = 0  # a renewal under way must not put it back
         for bid in self.ledger.bids():
             locking.release(bid)

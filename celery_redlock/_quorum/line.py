@@ -1,9 +1,12 @@
 """The line for a key. It is advisory: losing it costs time, never safety or a waiter."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from .._node.fanout import Fanout
+from .._node.request import Request
 from .._node.script import pack
 from .locking import RELEASE, dice
 from .votes import Quorum, script
@@ -13,6 +16,8 @@ _PING = pack((b"PING",))
 
 #: A lock key, then the waiter's ticket, since when it has waited in µs, and its limit.
 Item = tuple[bytes, int, int, int]
+#: A node, the ticket that it gave a turn to, and the key.
+Turn = tuple[int, int, bytes]
 
 
 class Line:
@@ -27,6 +32,8 @@ class Line:
         self._quorum = quorum
         self._channel = b"%broom:%016x" % (quorum.root, dice.getrandbits(64))
         self._on_turn, self._on_subscribed = on_turn, on_subscribed
+        #: Since when refreshes have found no majority.
+        self.silent_since = math.inf
         self._ears = Fanout(quorum.settings, pack((b"SUBSCRIBE", self._channel)), self._hear)
 
     def place(self, ticket: int) -> bytes:
@@ -37,13 +44,19 @@ class Line:
         """Line up. A turn is announced on the channel."""
         self._quorum.fanout.tell(self._command(items))
 
-    def refresh(self, items: Sequence[Item]) -> Callable[[], list[tuple[int, int, bytes]]]:
-        """Stay in line. The result waits for the nodes, and lists (node, ticket, key) turns."""
-        fanout = self._quorum.fanout
-        request = fanout.start(self._command(items))
-        return lambda: [
+    def refresh(self, items: Sequence[Item]) -> Callable[[], list[Turn]]:
+        """Stay in line. Calling the result waits for the nodes, and lists the turns they gave."""
+        return partial(self._turns, items, self._quorum.fanout.start(self._command(items)))
+
+    def _turns(self, items: Sequence[Item], request: Request) -> list[Turn]:
+        replies = self._quorum.fanout.wait(request).replies
+        if self._quorum.answered(replies):
+            self.silent_since = math.inf
+        else:
+            self.silent_since = min(self.silent_since, request.since)
+        return [
             (node, ticket, key)
-            for node, reply in enumerate(fanout.wait(request).replies)
+            for node, reply in enumerate(replies)
             if isinstance(reply, bytes)
             for (key, ticket, *_), kind in zip(items, reply.decode(), strict=True)
             if kind == "t"

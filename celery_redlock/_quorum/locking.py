@@ -182,7 +182,7 @@ class Locking:
         return any(votes(request.replies))
 
     def _fence(self, bid: Bid, token: int) -> list[int]:
-        command = _FENCE((self._state, *bid.keys), bid.owner, token)
+        command = _FENCE((self._state, *bid.keys), bid.owner, token, self._quorum.size)
         request = self._fanout.ask(command, self._quorum.agreeing(bool))
         return [vote for vote in votes(request.replies) if vote]
 

@@ -35,6 +35,7 @@ class Stage:
             redlock_nodes=[node.url for node in self.nodes],
             redlock_prefix=self.name,
             redlock_restart_guard=False,
+            redlock_ttl=6,
             task_default_queue=self.name,
             result_expires=None,
             beat_schedule=schedule,

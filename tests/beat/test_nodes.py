@@ -161,6 +161,26 @@ def test_ticks_that_a_dead_beat_held_up_are_each_sent_but_an_outages_are_merged(
     assert stage.times()[3:] == [1102.5]
 
 
+def test_a_death_in_mid_batch_leaves_only_one_tick_in_doubt(stage):
+    class Dying(Scheduler):
+        def apply_entry(self, entry, producer=None):
+            super().apply_entry(entry, producer)
+            if entry.name == "e5":
+                self._ticks.record = lambda *_: None  # the dead do not clean up
+                raise SystemExit
+
+    entries = {f"e{n}": every(10) for n in range(10)}
+    dying = stage.beat(entries, kind=Dying)
+    stage.beat(entries)
+    stage.time += timedelta(seconds=10)
+    with pytest.raises(SystemExit):
+        stage.turn(dying)
+    stage.kill(dying)
+
+    until(lambda: stage.run(0.005) or len({message.id for message in stage.sent()}) == 10)
+    assert len(stage.sent()) == 11
+
+
 def test_a_failed_publish_is_tried_again_and_then_sent_once(stage, caplog):
     down = True
 

@@ -149,10 +149,10 @@ def test_after_days_without_a_beat_an_entry_is_sent_once(stage, make):
 def test_the_cron_starting_deadline_is_respected(stage):
     entries = {"e": every(crontab(minute=0))}
     stage.kill(stage.beat(entries))
-    stage.run(630)
+    stage.run(631)
     stage.beat(entries, beat_cron_starting_deadline=60)
     stage.run(HOUR, step=600)
-    assert stage.times() == [HOUR + 30]
+    assert stage.times() == [HOUR + 31]
 
 
 class OnTheDot(BaseSchedule):

@@ -24,13 +24,6 @@ _POOLS = {"worker0": "prefork", "worker1": "prefork", "worker2": "threads"}
 _BEATS = 2 if find_spec("celery_redlock.beat") else 0
 
 
-class _Proxy(Proxy):
-    def _accept(self):
-        # A `cut` that closes a connection as it is being accepted must not end the accepting.
-        while self._listener.fileno() >= 0:
-            super()._accept()
-
-
 class Node:
     def __init__(self, name, server):
         self.name, self.server = name, server
@@ -158,7 +151,7 @@ class Cluster:
         ]
 
     def _host(self, name, *arguments):
-        proxies = [self._stack.enter_context(_Proxy(node.server.port)) for node in self.nodes]
+        proxies = [self._stack.enter_context(Proxy(node.server.port)) for node in self.nodes]
         host = Host(name, arguments, self._folder, self._broker.url, proxies)
         self._stack.callback(host.remove)
         host.start()

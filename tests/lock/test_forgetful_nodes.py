@@ -118,6 +118,18 @@ def test_tokens_rise_across_changing_majorities_and_restarts(servers, connect, p
     assert 4 * 10**15 < tokens[0] < tokens[1] < tokens[2] < tokens[3]
 
 
+def test_a_node_under_the_guard_draws_no_token(servers, connect):
+    nodes = servers(3)
+    locks = connect(nodes, restart_guard=False)
+    lease = locks.try_lock("k")
+    nodes[0].kill()
+    state = locks._locker.settings.state_key
+    nodes[1].client.hset(state, "open", (nodes[1].client.time()[0] + 600) * 1000)
+    assert locks._locker.locking.fence(lease._entry.bid) is None
+    nodes[1].client.hset(state, "open", 0)
+    assert lease.token
+
+
 def test_tokens_rise_though_the_only_node_forgets_everything(servers, connect):
     (node,) = servers(1)
     locks, tokens = connect([node], ttl=1), []

@@ -77,7 +77,7 @@ assert first is None or job.delay().id == first.id
 with start_worker(app, pool="{pool}", perform_ping_check=False):
     print(first.get(30))"""
     run = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, timeout=90
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=90, check=False
     )
     if pool == "threads":
         assert run.stdout.strip() == "7", run.stderr

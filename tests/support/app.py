@@ -189,13 +189,13 @@ class Deeds:
         return sum(lease.held for lease in leases)
 
 
-def build(folder, conf, tasks):
+def build(folder, conf, tasks, shared=False):
     app = Celery("test", set_as_current=False)
     app.conf.update(conf)
     app.witness = witness = Witness(folder)
     for name, options in {"plain": {"base": "plain"}, **tasks}.items():
         base = BASES[options.get("base", "locked")]
-        app.task(job, name=name, bind=True, shared=False, **{**options, "base": base})
+        app.task(job, name=name, bind=True, shared=shared, **{**options, "base": base})
 
     def waiting(sender, task_id, **_):
         if sender.app is app:

@@ -140,7 +140,7 @@ def rabbitmq(*config):
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
                 "+sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false "
-                "-kernel inet_dist_use_interface {127,0,0,1}"
+                "-rabbit channel_tick_interval 500 -kernel inet_dist_use_interface {127,0,0,1}"
             ),
         }
         for command in ([need("epmd"), "-address", "127.0.0.1"], [program]):

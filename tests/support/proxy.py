@@ -56,7 +56,6 @@ class Proxy:
                 except OSError:
                     client.close()
                     continue
-                self._sockets += [client, server]
                 for source, sink, gate in (
                     (client, server, self.requests),
                     (server, client, self.replies),
@@ -65,6 +64,7 @@ class Proxy:
                     chunks = queue.SimpleQueue()
                     self._start(self._receive, source, chunks)
                     self._start(self._forward, chunks, sink, gate)
+                self._sockets += [client, server]  # last, as `cut` may close them at once
 
     def _receive(self, source, chunks):
         with suppress(OSError):

@@ -148,10 +148,15 @@ def test_the_keys_of_a_dead_host_expire(site):
     until(lambda: site.is_free("k"), PROMPTLY)
 
 
+SPAWN = {
+    "worker_pool_start_method": "spawn",
+    "worker_proc_alive_timeout": 60,
+    "imports": ["tests.support.worker_app"],
+}
 CHURN = {
     "max_tasks_per_child": ({"worker_max_tasks_per_child": 1}, []),
     "autoscale": ({}, ["--autoscale", "3,0"]),
-    "spawn": ({"worker_pool_start_method": "spawn", "worker_proc_alive_timeout": 60}, []),
+    "spawn": (SPAWN, []),
 }
 
 

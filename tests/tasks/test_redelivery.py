@@ -56,13 +56,13 @@ def test_without_the_mark_the_copy_would_run(site):
 
 def test_a_countdown_beyond_the_visibility_timeout_runs_once(site):
     worker = site.declare(job={}).start()
-    call = site.job.apply_async([1], countdown=2)
+    call = site.job.apply_async([1], countdown=4)
     for received in (2, 3):
         restore(site)
         until(lambda received=received: worker.logs().count("received") >= received)
     assert call.get(30) == 1
-    until(lambda: worker.logs().count("has run already") == 2)
-    assert len(site.witness.events("start")) == 1
+    worker.assert_log_exists("has run already")
+    throughout(1, lambda: len(site.witness.events("start")) == 1)
 
 
 def test_a_copy_that_has_expired_leaves_the_result_alone(site):

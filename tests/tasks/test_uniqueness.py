@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import pairwise
 
 import pytest
 from celery import chain, chord, group
@@ -167,6 +168,13 @@ def test_claims_end_with_their_worker(site):
     until(lambda: not collapses(site, waiting, 1), 10)
 
 
+def test_a_worker_that_predates_the_option_still_ends_the_claim(site):
+    site.declare(job={}).start()
+    newer = build(site.folder, dict(site.app.conf.changes), {"job": UNIQUE}).tasks["job"]
+    site.app.AsyncResult(newer.apply_async(ignore_result=False).id).get(30)
+    assert not newer.delay().deduplicated
+
+
 def test_a_failed_publish_leaves_no_claim(site):
     site.declare(job=UNIQUE)
     with pytest.raises(EncodeError):
@@ -265,5 +273,5 @@ def test_cooldown_spaces_starts_or_drops_early_calls(site):
     assert results([site.job.delay(n, "k") for n in range(4)]) == [0, 1, 2, 3]
     starts = [start.at for start in site.witness.events("start", task="job")]
     # The bound leaves room for a loaded machine's delay between a grant and its body.
-    assert min(later - earlier for earlier, later in zip(starts, starts[1:], strict=False)) > 0.4
+    assert min(later - earlier for earlier, later in pairwise(starts)) > 0.4
     assert starts[-1] - starts[0] > 1.6

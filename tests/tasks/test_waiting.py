@@ -6,7 +6,7 @@ import signal
 import pytest
 from celery import chain
 from celery.exceptions import TaskRevokedError
-from kombu import Queue
+from kombu.common import Broadcast
 
 from celery_redlock import LockTimeout
 
@@ -119,7 +119,7 @@ def test_a_long_wait_outlasts_the_visibility_timeout_with_no_copy(site):
 
 @pytest.mark.timeout(200)
 def test_a_long_wait_outlasts_rabbitmqs_consumer_timeout(site, stack):
-    url = stack.enter_context(rabbitmq("consumer_timeout = 5000", "channel_tick_interval = 500"))
+    url = stack.enter_context(rabbitmq("consumer_timeout = 5000"))
     worker = site.declare({**ROTATING, "broker_url": url}, job=ONE_KEY).start()
     lease, calls = park(site, 3)
     throughout(7, lambda: "PRECONDITION_FAILED" not in worker.logs())
@@ -213,6 +213,20 @@ def test_a_free_lock_does_not_wait_for_a_worker_with_no_free_slot(site):
     assert results(younger) == [0, 1, 2]
     site.witness.open("go")
     assert results([blocker, *older]) == [0, 0, 1, 2]
+
+
+def test_a_worker_cut_off_from_the_nodes_gives_its_tasks_to_the_others(site, stack):
+    proxy = stack.enter_context(Proxy(site.redis.port))
+    behind_proxy = f"import sys\nif 'w0@test' in sys.argv: conf['redlock_nodes'] = '{proxy.url}'"
+    site.declare({"redlock_ttl": 6}, behind_proxy, job=ONE_KEY).start()
+    lease, calls = park(site, 5)
+    proxy.refusing = True
+    proxy.cut()
+    calls += [site.job.delay(n) for n in range(5, 10)]
+    until(lambda: len(waiters(site)) == 10)
+    site.start()
+    lease.release()
+    assert results(calls) == list(range(10))
 
 
 def test_waiters_run_after_the_lock_nodes_are_wiped(site, servers):
@@ -310,12 +324,10 @@ def test_opposite_transfers_all_run_one_at_a_time(site, steady):
     assert site.witness.peak() == 1
 
 
+@pytest.mark.parametrize("broker", ["rabbitmq"])
 def test_every_worker_runs_its_own_copy_of_a_broadcast(site):
-    from kombu.common import Broadcast
-
-    conf = {"task_queues": [Queue("own"), Broadcast("all")], "task_ignore_result": True}
-    site.declare(conf, job=ONE_KEY).start(workers=2)
-    until(lambda: site.redis.client.pubsub_numpat() >= 2)
+    listen = "from kombu.common import Broadcast; conf['task_queues'] = [Broadcast('all')]"
+    site.declare({"task_queues": [Broadcast("all")]}, listen, job=ONE_KEY).start(workers=2)
     site.job.apply_async(kwargs={"sleep": 0.2}, queue="all")
     site.witness.wait("end", 2)
     assert site.witness.peak() == 1

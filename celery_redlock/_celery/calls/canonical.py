@@ -18,7 +18,7 @@ from kombu.utils.json import JSONEncoder
 _KOMBU = JSONEncoder()
 # The encoder sorts keys before it turns them into strings: 2 before 10, but "10" before "2".
 # If one key of a sortable dict is no string then none is, so the first key tells.
-_CONVERTED_KEY = re.compile(r'\{"(?:[-\d]|true"|false"|NaN"|Infinity")')
+_CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":')
 
 
 class Spelling:
@@ -34,11 +34,15 @@ class Spelling:
         """Raise TypeError for a value that has no stable spelling."""
         if type(value) is int:
             return str(value)
-        with suppress(TypeError):
+        if type(value) is str:  # escaping would cost more than hashing
+            return '"' + value
+        try:
             text = self._encode(value)
-            if type(value) is str or not _CONVERTED_KEY.search(text):
-                return text
-        return self._encode(self.plain(value))
+        except TypeError:
+            text = self._encode(self.plain(value))
+        if text[0] == '"':
+            return self(json.loads(text))
+        return self._encode(json.loads(text)) if _CONVERTED_KEY.search(text) else text
 
     def plain(self, value: Any) -> Any:
         """Make containers and enums what JSON would make of them, with keys in order."""

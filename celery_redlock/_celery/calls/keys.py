@@ -100,7 +100,7 @@ class Keys:
                     advice = "choose the parameters that make the key"
                     raise _Unfit(f"in argument {name!r}, {error}; {advice}") from None
                 if text != usual.get(name):
-                    digest.update(f"{name}={text}\n".encode())
+                    digest.update(f"{name} {len(text)} {text}".encode(errors="surrogatepass"))
             return f"{self._task_name}:{digest.hexdigest()[:32]}"
 
         return build

@@ -39,6 +39,8 @@ class Options:
     interrupt: bool
     #: Whether some call could be dropped or collapsed in favour of a run of this task.
     rivalled: bool
+    #: Whether a call that meets a queue can only wait, and its key needs none of the user's code.
+    predictable: bool
 
     @classmethod
     def of(cls, task_class: Any, task: object = None, *, pickled: bool = False) -> "Options":
@@ -68,6 +70,7 @@ class Options:
         one, several = given["lock_key"], given["lock_keys"]
         drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
+        forms = [one, *several] if isinstance(several, list | tuple) else [one, several]
         shared = several is not None or isinstance(one, str) or callable(one)
         options = cls(
             key=keys.one("lock_key", one)
@@ -83,6 +86,7 @@ class Options:
             cooldown=optional("lock_cooldown", seconds, least=0.001),
             interrupt=choice("lock_lost", given["lock_lost"], ("interrupt", "continue"))
             == "interrupt",
+            predictable=not (drop or any(map(callable, forms)) or given["lock_debounce"]),
             rivalled=shared or drop or unique == "until_done",
         )
         contradictions = {

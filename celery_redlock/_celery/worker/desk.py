@@ -68,6 +68,8 @@ class Desk:
         """Begin a broker connection."""
         self.session = object()
         self.prefetch.reset()
+        if self.transport == "redis":
+            _survive_broker_crash(self.consumer.task_consumer.channel)
         if self.consumer.hub is not None:
             self.consumer.hub.add_reader(self._bell.fileno, self._work)
 
@@ -91,17 +93,18 @@ class Desk:
         self._posted.append(action)
         self._bell.ring()
 
-    def receive(self, delivery: Delivery) -> None:
-        """Take in a new message."""
-        if self.consumer.pool.is_green:
+    def receive(self, to_pool: Callable[[Any], object], request: Any) -> None:
+        """Take in a new request that is due."""
+        delivery = getattr(request, "delivery", None)  # a user's strategy may make its own kind
+        if delivery and self.consumer.pool.is_green:
             # This loop applies a new prefetch count only between messages, so it is raised
             # before we know that the task will wait. A full green pool blocks the loop.
             self.prefetch.widen(delivery)
-        try:
-            delivery.dispatch()
-        except BaseException:
-            self.prefetch.narrow(delivery)
-            raise
+        if delivery and len(self.parking) and (waiting := self.parking.foresee(delivery)):
+            request.withdraw()
+            self.park(delivery, waiting)
+        else:
+            to_pool(request)
 
     def started(self, serial: int) -> None:
         """Hear that a body is about to start."""
@@ -149,3 +152,14 @@ class Desk:
             time.sleep(_TICK + len(self.parking) * 5e-5)
             if len(self.parking) and not self._posted:
                 self.post(self.parking.review)
+
+
+def _survive_broker_crash(channel: Any) -> None:
+    """Keep kombu from ending the worker when Redis dies while messages are unacknowledged.
+
+    It would try to restore them through a connection that it has already taken apart.
+    """
+    restore = channel.qos.restore_unacked
+    channel.qos.restore_unacked = lambda *args: (
+        restore(*args) if channel.connection and channel.connection.client else None
+    )

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from celery.worker import state
 
 from ..._base.clock import now, wall
+from ..._base.errors import RedlockError
 from ..._base.threads import spawn
 from ..._lease.room import Room, Waiter
 from ..._quorum.locking import dice
+from .. import events
+from ..call import target_of
 from ..ticket import Waiting
 from .delivery import Delivery
 from .republisher import Republisher
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 _LONGEST_HOLD = 240.0
 #: After an outage a waiter stays out of the line for a moment, lest it be woken in a loop.
 _REST = 0.2
+_MOST_CROWDED_OUT = 3
 
 
 class _Spot(NamedTuple):
@@ -47,15 +51,34 @@ class Parking:
     def __len__(self) -> int:
         return len(self._spots)
 
+    def foresee(self, delivery: Delivery) -> Waiting | None:
+        """Spare the pool an attempt for a key that others wait for here already."""
+        request = delivery.request
+        options = request.task._options
+        if not options.predictable or self._room.cut_off_for() > 0:
+            return None
+        try:
+            target = target_of(request.task, request.args, request.kwargs)
+        except RedlockError:
+            return None
+        if not self._room.has_queue(target.keys[0]):
+            return None
+        events.waiting(request.task, request.id, target.names, None, 0.0)
+        return Waiting(target, 0, "", 0.0, droppable=False)
+
     def park(self, delivery: Delivery, waiting: Waiting) -> None:
         """Keep a message until its turn, or until something else is due for it."""
-        if not delivery.header.since:
+        if delivery.request is None:  # it was revoked on its way here
+            return
+        age_from = delivery.header.since
+        if not age_from:
             delivery.header = delivery.header._replace(since=wall())
+            # By arrival, since attempts end in any order and some messages make none.
+            age_from = wall() if delivery.request.eta else delivery.arrival
         delivery.exposed_at = 0.0
         waiter = delivery.waiter
-        if waiter is None or waiter.target != waiting.target:
-            self.release(delivery, ran=False)
-            waiter = Waiter(waiting.target, delivery.header.since, partial(self._wake, delivery))
+        if waiter is None:
+            waiter = Waiter(waiting.target, age_from, partial(self._wake, delivery))
             delivery.waiter, delivery.place = waiter, self._room.place(waiter)
         if delivery.session is not self._desk.session:
             self._orphan(delivery, republish=self._desk.transport != "amqp")
@@ -65,14 +88,22 @@ class Parking:
             if waiting.outage:
                 self._context.locker.report(waiting.outage, waiting.guarded_for)
                 self._room.leave(waiter)
-            else:
-                self._room.enter(waiter, waiting.key_index)
             self._room.resume(waiter)
+            if waiter.target != waiting.target:
+                if waiter.target.names != waiting.target.names:  # a key callable that wavers
+                    self._room.leave(waiter)
+                waiter.target = waiting.target
+            if not waiting.outage:
+                self._room.enter(waiter, waiting.key_index)
             self._attend(self._spots[delivery.name], now())
 
     def review(self) -> None:
         """Do what has come due."""
         moment = now()
+        if self._room.cut_off_for() > self._context.locker.settings.ttl / 6:
+            for spot in list(self._spots.values()):
+                if not spot.delivery.broadcast:
+                    self._rotate(spot.delivery)
         for spot in [spot for spot in self._spots.copy().values() if spot.agenda[-1][0] <= moment]:
             self._attend(spot, moment)
         if self._desk.session is not None:
@@ -81,7 +112,8 @@ class Parking:
     def discard_revoked(self) -> None:
         """Let Celery end the waiters that have been revoked."""
         for spot in list(self._spots.values()):
-            spot.delivery.request.revoked()
+            if request := spot.delivery.request:
+                request.revoked()
 
     def release(self, delivery: Delivery, *, ran: bool) -> None:
         """Let go of a waiter. One that `ran` has used its turn; any other passes it on."""
@@ -105,10 +137,13 @@ class Parking:
         waited = max(wall() - header.since, 0)
         back_off = min(0.05 + waited / 4, 1.0) * dice.uniform(0.5, 1)
         agenda: list[tuple[float, Callable[[Delivery], None]]] = []
+        # Another worker may have free slots, or reach the nodes that this one cannot.
+        cut_off = waiting.outage and not waiting.guarded_for
+        better_elsewhere = cut_off or delivery.crowded_out >= _MOST_CROWDED_OUT
         if delivery.broadcast:  # published again, it would reach every worker again
             self._desk.prefetch.widen(delivery)
             leave_at = math.inf
-        elif delivery.crowded_out >= 3 or not self._desk.prefetch.widen(delivery):
+        elif better_elsewhere or not self._desk.prefetch.widen(delivery):
             # Timed from its last publish, and queues are in order: so whatever is queued behind
             # any number of such waiters is held up by one back-off at most.
             leave_at = moment + min(header.rotated + back_off - wall(), back_off)
@@ -125,7 +160,7 @@ class Parking:
             agenda.append((moment + (limit - waited if waited < limit else 1.0), self._attempt))
         if request.expires:
             agenda.append((moment + request.expires.timestamp() - wall() + 0.01, self._attempt))
-        if header.call and request.task._options.unique:
+        if header.call:
             agenda.append((moment, self._keep_claim))
         return sorted(agenda, key=lambda item: -item[0])
 
@@ -143,10 +178,10 @@ class Parking:
 
     def _wake(self, delivery: Delivery) -> bool:
         """Say, from the room's thread, whether the waiter can use its turn at once."""
-        pool, name = self._consumer.pool, delivery.message.headers.get("task")
+        pool = self._consumer.pool
         slots = pool.limit if pool.is_green else pool.num_processes
         free = len(state.reserved_requests) + len(self._woken) < slots
-        bucket = self._consumer.task_buckets.get(name)
+        bucket = delivery.request and delivery.bucket
         ready = free and not (bucket and bucket.expected_time(1))
         # One that is not ready still queues for the pool, and takes its chance when it gets there.
         delivery.crowded_out += not free
@@ -190,7 +225,7 @@ class Parking:
 
     def _republish(self, delivery: Delivery, then: Callable[[], object]) -> None:
         header = delivery.header._replace(rotated=wall())
-        if header.call and delivery.request.task._options.unique:
+        if header.call:
             self._context.claims.keep(header.claim, self._context.unique_ttl)
         self._republisher.send(delivery.message, header, then)
 

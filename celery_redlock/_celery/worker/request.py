@@ -4,6 +4,7 @@ Until then the broker still has the message, so a task that must wait has nothin
 """
 
 import functools
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -15,16 +16,19 @@ from celery.worker.request import Request
 from ..._base.errors import LockLost, RedlockError
 from ..._lease import supervisor
 from ..._quorum.locking import Holder
-from ..ticket import PROPERTY, Dropped, Repeated, Waiting
+from .. import events
+from ..call import target_of
+from ..ticket import Dropped, Repeated, Waiting
+from .delivery import Delivery
+from .desk import Desk
 
-#: The attribute of a kombu message that holds its delivery.
-DELIVERY = "_redlock_delivery"
 _MOST_DEATHS = 3
 
 
 class LockedRequest(Request):  # type: ignore[misc]
     """Mixed in ahead of the task's own `Request` class."""
 
+    desk: Desk
     _accepting = _started = False
 
     def __init_subclass__(cls) -> None:
@@ -39,12 +43,10 @@ class LockedRequest(Request):  # type: ignore[misc]
 
             cls.on_success = announcing
 
-    def __init__(self, message: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(message, *args, **kwargs)
-        self._delivery = delivery = getattr(message, DELIVERY)
-        delivery.desk.pending[delivery.serial] = self
-        fields = self.request_dict
-        fields["properties"] = {**fields["properties"], PROPERTY: delivery.describe(self)}
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.delivery = Delivery(self.desk, self)
+        self.desk.pending[self.delivery.serial] = self
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         """Note that the pool has the task, but hold back the acknowledgement and the event."""
@@ -75,27 +77,28 @@ class LockedRequest(Request):  # type: ignore[misc]
             self.acknowledge()
         if ran:
             self.send_event("task-started")
-        self._delivery.desk.dismiss(self._delivery, ran=ran)
+        self.desk.dismiss(self.delivery, ran=ran)
 
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         """Park a task that must wait, and tell the truth about one that was dropped or killed."""
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, Waiting):
-            self._withdraw()
-            return None if self._started else self._delivery.desk.park(self._delivery, error)
+            self.withdraw()
+            return None if self._started else self.desk.park(self.delivery, error)
         if isinstance(error, Dropped | Repeated):
             self.start(ran=False)
             if isinstance(error, Dropped):
                 self.send_event("task-revoked", terminated=False, signum=None, expired=False)
             return super().on_failure(exc_info, *args, **kwargs)
         if not kwargs.get("return_ok"):  # the body's own process did not get to say so
-            self._delivery.desk.hear()
+            self.desk.hear()
             if isinstance(error, WorkerLostError) and self._may_try_again():
-                self._withdraw()
-                return self._delivery.desk.post(self._delivery.dispatch)
+                self.withdraw()
+                return self.desk.post(self.delivery.dispatch)
             self._finish_for_child()
             if isinstance(error, WorkerLostError) and self._was_killed():
                 exc_info = _lock_lost(self.name)
+                self._report_loss()
                 self.acknowledge()
         if not (self._already_cancelled or state.should_terminate is not None):
             self.start()
@@ -109,13 +112,13 @@ class LockedRequest(Request):  # type: ignore[misc]
         super().on_timeout(soft, timeout)
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> Any:
-        delivery = self._delivery
+        delivery = self.delivery
         if expired and delivery.exposed_at == 0 and not delivery.header.ambiguous:
             with suppress(RedlockError):
-                if delivery.desk.context.progress(delivery.name):
+                if self.desk.context.progress(delivery.name):
                     # A copy that comes too late says nothing of the original, which ran in time.
                     state.revoked.discard(self.id)
-                    self._withdraw()
+                    self.withdraw()
                     self._already_revoked = True
                     self.start(ran=False)
                     return self.acknowledge()
@@ -126,7 +129,7 @@ class LockedRequest(Request):  # type: ignore[misc]
         self.start(ran=False)
         return super()._announce_revoked(reason, terminated, signum, expired)
 
-    def _withdraw(self) -> None:
+    def withdraw(self) -> None:
         """Take an attempt that ran nothing off the worker's books."""
         state.task_ready(self)
         for other in tuple(state.active_requests):
@@ -135,26 +138,32 @@ class LockedRequest(Request):  # type: ignore[misc]
 
     def _may_try_again(self) -> bool:
         """Say whether the child died before the body started, and not for the third time."""
-        delivery = self._delivery
+        delivery = self.delivery
         delivery.deaths += 1
-        current = delivery.session is delivery.desk.session
+        current = delivery.session is self.desk.session
         return current and not self._started and delivery.deaths < _MOST_DEATHS
 
     def _end_claim(self) -> None:
-        header = self._delivery.header
-        if header.call and self.task._options.unique:
+        header = self.delivery.header
+        if header.call:
             with suppress(RedlockError):
-                self._delivery.desk.context.claims.end(header.claim, wait=True)
+                self.desk.context.claims.end(header.claim, wait=True)
 
     def _finish_for_child(self) -> None:
         """A call sent after the result is stored must not be dropped in favour of this run."""
-        if not self.task._options.rivalled and not self.task._options.unique:
+        if not self.task._options.rivalled and not self.delivery.header.call:
             return
-        locker = self._delivery.desk.context.locker
+        locker = self.desk.context.locker
         for bid in locker.bids_of(self.worker_pid or 0):
             if Holder.of(bid.owner).task_id == self.id:
                 locker.locking.finish(bid)
         self._end_claim()
+
+    def _report_loss(self) -> None:
+        keys: tuple[str, ...] = ()
+        with suppress(RedlockError):
+            keys = target_of(self.task, self.args, self.kwargs).names
+        events.lost(self.task, self.id, keys, time.time() - self.time_start)
 
     def _was_killed(self) -> bool:
         try:

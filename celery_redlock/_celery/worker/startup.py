@@ -2,8 +2,10 @@
 
 import atexit
 import functools
+import logging
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +84,14 @@ def _join_pool(**_: Any) -> None:
     supervisor.join_worker()
     if supervisor.folder is not None and supervisor.killable_pid == os.getpid():
         ticket.announce_start = Bell(supervisor.folder / "bell").ring
+
+
+def _unless_waiting(_record: logging.LogRecord) -> bool:
+    """Drop the tracer's line that a task was "ignored" when it only waits."""
+    return not isinstance(sys.exc_info()[1], ticket.Waiting)
+
+
+logging.getLogger("celery.app.trace").addFilter(_unless_waiting)
 
 
 def _is_locked(task: Any) -> bool:

@@ -1,36 +1,27 @@
 """The way by which a locked task's messages enter the worker."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kombu.utils.imports import symbol_by_name
 
-from .delivery import Delivery
 from .desk import Desk
-from .request import DELIVERY, LockedRequest
+from .request import LockedRequest
 
 
 def start_strategy(
     task: Any, start: Callable[..., Any], app: Any, consumer: Any, **kwargs: Any
-) -> Callable[..., None]:
-    """Wrap the task's own strategy. Celery calls this for each broker connection."""
+) -> Any:
+    """Start the task's own strategy, with our `Request` and with the desk before the pool.
+
+    Celery calls this for each broker connection, and its strategy reads both only here.
+    """
     desk = Desk.of(consumer)
-    own_request = task.Request
-    task.Request = type("Request", (LockedRequest, symbol_by_name(own_request)), {})
+    own_request, to_pool = task.Request, consumer.on_task_request
+    task.Request = type("Request", (LockedRequest, symbol_by_name(own_request)), {"desk": desk})
+    consumer.on_task_request = partial(desk.receive, to_pool)
     try:
-        handle = start(app, consumer, **kwargs)
+        return start(app, consumer, **kwargs)
     finally:
-        task.Request = own_request
-
-    def on_message(message: Any, *args: Any, **more: Any) -> None:
-        def dispatch() -> None:
-            setattr(message, DELIVERY, delivery)
-            try:
-                handle(message, *args, **more)
-            finally:
-                delattr(message, DELIVERY)
-
-        delivery = Delivery(desk, message, dispatch)
-        desk.receive(delivery)
-
-    return on_message
+        task.Request, consumer.on_task_request = own_request, to_pool

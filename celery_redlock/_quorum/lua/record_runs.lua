@@ -5,7 +5,8 @@
 -- Returns  1
 local owner, lasts = ARGV[1], ARGV[2]
 for i, key in ipairs(KEYS) do
-  local last, deadline, holder = string.match(redis.call('GET', key) or '0 0 ', '^(%d+) (%d+) (.*)$')
+  local last, deadline, holder =
+      string.match(redis.call('GET', key) or '0 0 ', '^(%d+) (%d+) (.*)$')
   if tonumber(ARGV[i + 2]) > tonumber(last) then last = ARGV[i + 2] end
   if holder == owner then deadline, holder = '0', '' end
   redis.call('SET', key, last .. ' ' .. deadline .. ' ' .. holder, 'PX', lasts)
