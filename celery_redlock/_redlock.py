@@ -1,24 +1,22 @@
 """The lock, for use with or without Celery."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ._base.threads import outlive, spawn
 from ._base.values import Duration, count, seconds
 from ._celery.config import locker_for
-from ._lease import sentry
 from ._lease.block import Block
 from ._lease.lease import Lease
 from ._lease.locker import MOST_HOLDERS, Locker, Target
+from ._lease.sentry import OnLost, call_on_loss
 from ._node.settings import Settings
 
 if TYPE_CHECKING:
     from celery import Celery
 
 Keys = str | Iterable[str]
-OnLost = Callable[[Lease], object]
 
 
 class Redlock:
@@ -86,13 +84,8 @@ class Redlock:
             LockUnavailable: No majority of nodes voted when `wait` ran out.
             LockLost: On leaving the block, if the lease was lost inside it.
         """
-        locker = self._locker
         patience = None if wait is None else seconds("wait", wait)
-        return Block(
-            locker,
-            self._target(key, more, limit),
-            lambda target: _watched(locker.acquire(target, patience), on_lost),
-        )
+        return Block(self._locker, self._target(key, more, limit), patience, on_lost)
 
     def try_lock(
         self, key: Keys, *more: str, limit: int = 1, on_lost: OnLost | None = None
@@ -109,15 +102,11 @@ class Redlock:
             if not locker.is_brief(outcome):
                 raise outcome.outage
             time.sleep(outcome.guarded_for)
-        return _watched(outcome, on_lost)
+        if on_lost is not None:
+            call_on_loss(outcome, on_lost)
+        return outcome
 
     def _target(self, key: Keys, more: tuple[str, ...], limit: int) -> Target:
         if type(limit) is not int or limit != 1:
             limit = count("limit", limit, most=MOST_HOLDERS)
         return self._locker.target((key, *more) if more else key, limit)  # type: ignore[arg-type]
-
-
-def _watched(lease: Lease, on_lost: OnLost | None) -> Lease:
-    if on_lost is not None:
-        sentry.ordinary.watch(lease, lambda: spawn(outlive, lambda: on_lost(lease)))
-    return lease

@@ -1,33 +1,39 @@
 """A `with` block that holds a lock, and may sit inside another that holds it already."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from types import TracebackType
 
 from .._base.errors import ConfigurationError
 from .lease import Lease
 from .locker import Locker, Target, caller
+from .sentry import OnLost, call_on_loss
 
 
 class Block:
-    """Takes, with `acquire`, whatever part of the target its caller does not hold yet."""
+    """Takes whatever part of the target its caller does not hold yet."""
 
-    __slots__ = ("_acquire", "_locker", "_open", "_target")
+    __slots__ = ("_locker", "_on_lost", "_open", "_target", "_wait")
 
-    def __init__(self, locker: Locker, target: Target, acquire: Callable[[Target], Lease]) -> None:
-        self._locker, self._target, self._acquire = locker, target, acquire
-        # By caller, so that threads may share one block object.
-        self._open: dict[Hashable, list[tuple[Lease, bool]]] = {}
+    def __init__(
+        self, locker: Locker, target: Target, wait: float | None, on_lost: OnLost | None
+    ) -> None:
+        self._locker, self._target, self._wait, self._on_lost = locker, target, wait, on_lost
+        #: Who has entered, with which lease, and whether it was taken for that. Threads may
+        #: share one block object.
+        self._open: list[tuple[Hashable, Lease, bool]] = []
 
     def __enter__(self) -> Lease:
-        who, target = caller(), self._target
-        outer = None
-        if self._locker.entered:
-            outer, target = reenter(self._locker, who, target)
-        fresh = bool(target.names)
-        lease = self._acquire(target) if fresh or outer is None else outer
-        if fresh:
-            remember(self._locker, who, lease)
-        self._open.setdefault(who, []).append((lease, fresh))
+        locker, target, who = self._locker, self._target, caller()
+        if locker.entered:
+            outer, target = reenter(locker, who, target)
+            if outer is not None and not target.names:
+                self._open.append((who, outer, False))
+                return outer
+        lease = locker.acquire(target, self._wait)
+        remember(locker, who, lease)
+        self._open.append((who, lease, True))
+        if self._on_lost is not None:
+            call_on_loss(lease, self._on_lost)
         return lease
 
     def __exit__(
@@ -36,13 +42,12 @@ class Block:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # A generator may be closed by another thread than the one that entered.
-        who = caller()
-        if who not in self._open:
-            who = next(iter(self._open))
-        lease, fresh = self._open[who].pop()
-        if not self._open[who]:
-            del self._open[who]
+        visit, *others = self._open
+        if others:
+            me = caller()
+            visit = [visit, *(other for other in others if other[0] == me)][-1]
+        self._open.remove(visit)
+        who, lease, fresh = visit
         if fresh:
             forget(self._locker, who, lease)
             lease.__exit__(kind, error, traceback)
@@ -52,6 +57,8 @@ class Block:
 
 def reenter(locker: Locker, who: Hashable, target: Target) -> tuple[Lease | None, Target]:
     """Return a lease that the caller has on the target, and what is left to take."""
+    if not any((who, key) in locker.entered for key in target.keys):
+        return None, target
     outer, left = None, []
     for index, key in enumerate(target.keys):
         lease = locker.entered.get((who, key))

@@ -76,8 +76,9 @@ class Lease:
         """Whether the lease ended before it was released."""
         if not self._lost and self._unspent:
             # The clock is read first: a renewal between the two reads is then no loss.
-            late = now() >= self._deadline
-            self._lost |= late and bool(self._unspent) and self._entry.live
+            entry, moment = self._entry, now()
+            if moment >= entry.valid_until or moment >= entry.limit:
+                self._lost |= bool(self._unspent) and entry.live
         return self._lost
 
     @property

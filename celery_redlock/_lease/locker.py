@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar, NamedTuple
 
 from .._base.clock import now, wall
@@ -97,7 +97,7 @@ class Locker:
         self, target: Target, label: bytes = b"", place: bytes = b"", max_hold: float | None = None
     ) -> Lease | Refusal:
         """Try to take the target, waiting for nobody."""
-        ledger = self.ledger()
+        ledger = self._ledger or self.ledger()
         slots = (0,) * len(target.keys)
         tries = 0
         while True:
@@ -116,7 +116,8 @@ class Locker:
                 self.release(entry, wait=False)
                 raise
             finally:
-                self._watch()
+                if not self._watching:
+                    self._watch()
             ledger.strike(entry)
             if outcome.retry_slots is None or tries == _SPLIT_VOTE_TRIES:
                 return outcome
@@ -131,14 +132,14 @@ class Locker:
         recheck: float = math.inf,
     ) -> Lease:
         """Wait in this thread for the target. Attempt again at least every `recheck` seconds."""
-        attempt = attempt or (lambda place: self.attempt(target, place=place))
-        since = wall()
-        outcome = attempt(b"")
+        began = now()
+        outcome = attempt(b"") if attempt else self.attempt(target)
         if isinstance(outcome, Lease):
             return outcome
-        end = now() + (math.inf if wait is None else wait) - max(wall() - since, 0)
+        attempt = attempt or partial(self.attempt, target, b"")
+        end = began + (math.inf if wait is None else wait)
         room, gate = self.room, threading.Lock()
-        waiter = Waiter(target, since, gate.release)
+        waiter = Waiter(target, wall() - (now() - began), gate.release)
         try:
             while isinstance(outcome, Refusal):
                 if isinstance(outcome.outage, ConfigurationError):
@@ -162,7 +163,7 @@ class Locker:
 
     def release(self, entry: Entry, *, wait: bool) -> None:
         """Stop renewing a lease, then give it up."""
-        self.ledger().strike(entry)
+        (self._ledger or self.ledger()).strike(entry)
         self.locking.release(entry.bid, wait=wait)
 
     def bids_of(self, pid: int) -> list[Bid]:
@@ -229,11 +230,10 @@ class Locker:
         return max(min(pause, end - now()), 0)
 
     def _watch(self) -> None:
-        if not self._watching:
-            with self._mutex:
-                if not self._watching:
-                    spawn(self._run_watchdog, self._ledger)
-                    self._watching = True
+        with self._mutex:
+            if not self._watching:
+                spawn(self._run_watchdog, self._ledger)
+                self._watching = True
 
     def _run_watchdog(self, ledger: Ledger) -> None:
         """Renew in this process: outside a worker, or while its watchdog process is missing."""

@@ -8,6 +8,8 @@ from .._base.clock import now
 from .._base.threads import native, outlive, spawn, spawn_native
 from .lease import Lease
 
+OnLost = Callable[[Lease], object]
+
 
 class Sentry:
     """A thread that calls an action, once, when its lease is lost."""
@@ -50,3 +52,8 @@ class Sentry:
 ordinary = Sentry(unpatched=False)
 #: For actions that must come on time though a greenlet never yields.
 unpatched = Sentry(unpatched=True)
+
+
+def call_on_loss(lease: Lease, callback: OnLost) -> None:
+    """Call a user's function if the lease is lost, in a thread where it can delay nothing."""
+    ordinary.watch(lease, lambda: spawn(outlive, lambda: callback(lease)))

@@ -35,7 +35,7 @@ class Fanout:
         subscription: bytes = b"",
         on_push: Callable[[int, Any], None] = lambda _index, _push: None,
     ) -> None:
-        self.settings = settings
+        self.settings, self._timeout = settings, settings.timeout
         #: A packed SUBSCRIBE that opens every link, and who hears its messages under the mutex.
         self.subscription, self.on_push = subscription, on_push
         #: How many links have been opened. A rise means that a node may have restarted.
@@ -53,14 +53,17 @@ class Fanout:
         self.used_at = -math.inf
         self._waiting: dict[Request, float] = {}
         self._reader: object = None
-        self._read_at = 0.0
+        self._read_at = self._check_due = 0.0
+        #: Set by a node whose link has come or gone, or that has requests left to write.
+        self.changed = True
         self._tending = False
 
     def ask(
         self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
-        return self.wait(self.start(command, settled, owed_since))
+        request = Request(command, len(self.nodes), now(), settled, owed_since)
+        return self._wait(request, self._timeout, send=True)
 
     def start(
         self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
@@ -73,21 +76,30 @@ class Fanout:
 
     def wait(self, request: Request, timeout: float = math.inf) -> Request:
         """Wait for the replies to a request that has been started."""
+        return self._wait(request, min(timeout, self._timeout), send=False)
+
+    def _wait(self, request: Request, timeout: float, *, send: bool) -> Request:
         try:
             with self.mutex:
-                self._waiting[request] = now() + min(timeout, self.settings.timeout)
-                reading = self._take_over(request)
+                moment = request.since if send else now()
+                if send:
+                    self._send(request)
+                self._waiting[request] = moment + timeout
+                if self._reader is None:
+                    self._reader, self._read_at = request, moment
             while not request.done:
-                if reading:
+                if self._reader is request:
                     self._read(_SLICE)
-                    reading = self._reader is request
                 else:
-                    reading = self._follow(request)
+                    self._follow(request)
         finally:
             with self.mutex:
                 request.done = True
                 self._waiting.pop(request, None)
-                self._hand_over(request)
+                if self._reader is request:
+                    self._reader = None
+                if self._waiting:
+                    self._hand_over()
         return request
 
     def tell(self, command: bytes, owed_since: float = math.inf) -> None:
@@ -109,12 +121,16 @@ class Fanout:
                 time.sleep(0.001)
         finally:
             with self.mutex:
-                self._hand_over(me)
+                if self._reader is me:
+                    self._reader = None
+                self._hand_over()
 
     def touch(self) -> None:
         """Stay connected for a while, so that a restart is noticed."""
         with self.mutex:
-            self._use(now())
+            self.used_at = now()
+            if not self._tending:
+                self._start_tending()
 
     def drain(self) -> None:
         """Wait, up to the timeout, until the nodes that are up have answered everything."""
@@ -126,64 +142,74 @@ class Fanout:
             self.listen(0.001)
 
     def _send(self, request: Request) -> None:
-        moment = request.since
-        self._use(moment)
+        self.used_at = moment = request.since
+        if not self._tending:
+            self._start_tending()
         for node in self.nodes:
             node.send(request, moment)
 
-    def _use(self, moment: float) -> None:
-        self.used_at = moment
-        if not self._tending:
-            spawn(self._tend)
-            self._tending = True
+    def _start_tending(self) -> None:
+        spawn(self._tend)
+        self._tending = True
 
     def _take_over(self, who: object) -> bool:
         if self._reader is None or now() - self._read_at > _ABANDONED:
+            self.changed |= self._reader is not None  # it may still be inside the old poller
             self._reader, self._read_at = who, now()
         return self._reader is who
 
-    def _hand_over(self, who: object) -> None:
-        if self._reader is who:
-            self._reader = None
+    def _hand_over(self) -> None:
         if self._reader is None:
             for request in self._waiting:
                 if not request.done:
                     request.rouse()
                     break
 
-    def _follow(self, request: Request) -> bool:
-        """Sleep until the request is done or the reader leaves. Say whether we now read."""
+    def _follow(self, request: Request) -> None:
+        """Sleep until the request is done or the reader leaves."""
         gate = threading.Lock()
         gate.acquire()
         with self.mutex:
             if request.done or self._take_over(request):
-                return self._reader is request
+                return
             request.gate = gate
         gate.acquire(timeout=_ABANDONED)
-        return False
 
     def _read(self, timeout: float) -> None:
         # Timeouts are judged by the time before the poll. If this process stalls afterwards,
         # replies that came meanwhile are read before anyone is called late.
         moment = self._read_at = now()
-        links = {}
-        for node in self.nodes:
-            if link := node.link:
-                links[link.fileno] = node, link
-            if (node.backlog and not node.error) or (link and link.unsent):
-                timeout = min(timeout, 0.001)  # another thread is about to change what we poll
-        ready = _readable(links, timeout)
+        if self.changed:
+            self._survey()
+        links, poll = self._links, self._poll
+        ready = poll((min(timeout, 0.001) if self.changed else timeout) * 1000)
         with self.mutex:
-            for fileno in ready:
-                node, link = links.pop(fileno)
+            for fileno, _ in ready:
+                node, link = links[fileno]
                 node.receive(link)
-            for node, _ in links.values():
+            if self.changed or moment >= self._check_due:
+                self._check(moment, {fileno for fileno, _ in ready})
+
+    def _survey(self) -> None:
+        """Find the links to poll. `changed` stays set while another thread may add to them."""
+        with self.mutex:
+            self._links = {n.link.fileno: (n, n.link) for n in self.nodes if n.link}
+            self._poll = _poller(self._links)
+            self.changed = any(
+                (node.backlog and not node.error) or (node.link and node.link.unsent)
+                for node in self.nodes
+            )
+
+    def _check(self, moment: float, heard: set[int]) -> None:
+        self._check_due = moment + _SLICE / 10
+        for fileno, (node, _) in self._links.items():
+            if fileno not in heard:
                 node.check(moment)
-            for request, deadline in self._waiting.items():
-                if deadline > moment:
-                    break
-                if not ready or moment - deadline > _SLICE:
-                    self._expire(request)
+        for request, deadline in self._waiting.items():
+            if deadline > moment:
+                break
+            if not heard or moment - deadline > _SLICE:
+                self._expire(request)
 
     def _expire(self, request: Request) -> None:
         for index, address in enumerate(self.settings.nodes):
@@ -203,13 +229,14 @@ class Fanout:
             time.sleep(self.settings.tick)
 
 
-def _readable(filenos: Collection[int], timeout: float) -> list[int]:
+def _poller(filenos: Collection[int]) -> Callable[[float], list[tuple[int, int]]]:
+    """Make a function that waits so many milliseconds for any of these to be readable."""
     if not hasattr(select, "poll"):  # eventlet removes it
-        return select.select(list(filenos), [], [], timeout)[0]
+        return lambda ms: [(n, 0) for n in select.select(list(filenos), [], [], ms / 1000)[0]]
     poll = select.poll()
     for fileno in filenos:
         poll.register(fileno, select.POLLIN)
-    return [fileno for fileno, _ in poll.poll(timeout * 1000)]
+    return poll.poll
 
 
 _everyone: "weakref.WeakSet[Fanout]" = weakref.WeakSet()

@@ -36,13 +36,14 @@ class Link:
         self._parser = hiredis.Reader()
         return self._socket.fileno()
 
-    def write(self, command: bytes) -> None:
-        """Send what the kernel will take now, and keep the rest. Raises OSError."""
+    def write(self, command: bytes) -> bool:
+        """Send what the kernel will take now, and keep the rest. Say if that was all."""
         data = self.unsent + command
         try:
             self.unsent = data[self._socket.send(data) :]
         except _NOT_NOW:
             self.unsent = data
+        return not self.unsent
 
     def read(self) -> list[Any]:
         """Return the replies that have arrived. Raises OSError."""

@@ -24,6 +24,7 @@ from .settings import Settings
 _CURABLE = re.compile("NOSCRIPT|FLUSHED|READONLY|MOVED|LOADING|MASTERDOWN|CLUSTERDOWN|NOAUTH")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _MOST_OWED = 20_000
+_TORN = "a read or write was interrupted"
 
 #: Each is called, in the node's own thread, whenever a node is found to be down.
 failure_listeners: list[Callable[[Address], object]] = []
@@ -37,6 +38,7 @@ class Host(Protocol):
     nodes: list["Node"]
     used_at: float
     greetings: int
+    changed: bool
     subscription: bytes
     on_push: Callable[[int, Any], None]
 
@@ -71,6 +73,7 @@ class Node:
             return
         if self.error is None:
             self.backlog.append(request)
+            self._host.changed = True
         else:
             self._refuse(request, self.error)
         self._start()
@@ -80,7 +83,9 @@ class Node:
         if link is not self.link:
             return
         try:
-            self._enter(link)
+            if link.torn:
+                raise InterruptedError(_TORN)
+            link.torn = True
             for reply in link.read():
                 if self._host.subscription:
                     if type(reply) is list and reply[0] != b"pong":
@@ -93,7 +98,8 @@ class Node:
                     if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
                         raise ConnectionAbortedError(str(reply))
                     reply = LockUnavailable(f"{self.dialer.address}: {reply}")  # noqa: PLW2901
-                request.answer(self._index, reply)
+                if not request.done:
+                    request.answer(self._index, reply)
                 link.unanswered.popleft()
             link.torn = False
             self._heard_at = self._host.used_at
@@ -108,7 +114,7 @@ class Node:
         if link.unsent:
             self._write(link, None, moment)
         elif link.torn:
-            self._drop(link, InterruptedError("a read or write was interrupted"))
+            self._drop(link, InterruptedError(_TORN))
         if link is self.link and moment - link.unanswered[0][0] > self._host.settings.timeout:
             self._drop(link, TimeoutError("no answer in time"))
 
@@ -118,26 +124,25 @@ class Node:
         if self.link is None or moment - self._checked_at > interval:
             self._start()
 
-    def _enter(self, link: Link) -> None:
-        if link.torn:
-            raise InterruptedError("a read or write was interrupted")
-        link.torn = True
-
     def _write(self, link: Link, request: Request | None, moment: float) -> None:
+        """Write a request, or with None what is left of earlier ones."""
+        was_torn, link.torn = link.torn, True
+        if request is not None:
+            link.unanswered.append((moment, request))
+            if self._proved_at < request.since:
+                request.since = self._proved_at
         try:
-            if request is not None:
-                request.since = min(request.since, self._proved_at)
-                was_torn, link.torn = link.torn, True
-                link.unanswered.append((moment, request))
-                link.torn = was_torn
-            self._enter(link)
-            link.write(request.command if request else b"")
+            if was_torn:
+                raise InterruptedError(_TORN)
+            if not link.write(request.command if request else b""):
+                self._host.changed = True
             link.torn = False
         except OSError as error:
             self._drop(link, error)
 
     def _drop(self, link: Link, cause: Exception) -> None:
         """Give up a link. What it left unanswered goes first on the next one."""
+        self._host.changed = True
         self.link = None
         self._up_until = now()
         if self._up_until - link.opened_at > self._ttl:
@@ -222,6 +227,7 @@ class Node:
             self._redialled = bool(self.backlog) and self._up_until > -math.inf
             self.link, self.error, self._hung = link, None, None
             self._host.greetings += 1
+            self._host.changed = True
             link.unsent = self._host.subscription
             if link.unsent:
                 self._write(link, None, began)

@@ -13,8 +13,8 @@ from .._base.errors import LockUnavailable, RedlockError
 from .._node.script import Argument
 from .votes import Quorum, script, votes
 
-_ACQUIRE = script("records", "acquire")
-RELEASE = script("records", "release")
+_ACQUIRE = script("acquire_unused", "records", "acquire")
+RELEASE = script("release_alone", "records", "release")
 _RENEW = script("records", "renew")
 _FINISH = script("records", "finish")
 _FENCE = script("records", "fence")
@@ -117,6 +117,8 @@ class Locking:
         self._now = now
         ttl = quorum.settings.ttl
         self._ttl_ms = b"%d" % math.ceil(ttl * 1000)
+        self._acquire_one = _ACQUIRE.template([self._state, ...], ..., ..., 1, 0, self._ttl_ms)
+        self._release_one = RELEASE.template([self._state, ...], ...)
         #: The TTL, less what the nodes' clocks may gain on ours and the holder's time to stop.
         self.validity = ttl - drift(ttl) - quorum.settings.grace
 
@@ -126,27 +128,36 @@ class Locking:
         `place` is the caller's place in the line. With `linger`, the last key is taken for that
         many seconds instead of the TTL.
         """
-        wishes: list[Argument] = []
-        for limit, slot in zip(bid.limits, bid.slots, strict=True):
-            wishes += (limit, slot, self._ttl_ms)
-        if linger:
-            wishes[-1] = math.ceil(linger * 1000)
-        command = _ACQUIRE((self._state, *bid.keys), bid.owner, place, *wishes)
+        owner, keys, limits, slots, _ = bid
+        if limits == (1,) and not linger:
+            key = keys[0]
+            command = self._acquire_one % (len(key), key, len(owner), owner, len(place), place)
+        else:
+            wishes: list[Argument] = []
+            for limit, slot in zip(limits, slots, strict=True):
+                wishes += (limit, slot, self._ttl_ms)
+            if linger:
+                wishes[-1] = math.ceil(linger * 1000)
+            command = _ACQUIRE((self._state, *keys), owner, place, *wishes)
         request = self._fanout.ask(command, self._decided)
         replies, valid_until = request.replies, request.since + self.validity
-        slots = self._granted_slots(replies, len(bid.keys))
-        if slots is not None and self._now() < valid_until:
-            return Grant(slots, valid_until)
+        won = self._granted_slots(replies, len(keys))
+        if won is not None and self._now() < valid_until:
+            return Grant(won, valid_until)
         # A node that was silent may have granted, and one that refused may hold an earlier key.
         if len(bid.keys) > 1 or any(type(r) is not list or r[0] == _GRANTED for r in replies):
             self.release(bid)
-        if slots is not None:
+        if won is not None:
             return Refusal(outage=LockUnavailable("The lock nodes took longer than the TTL"))
         return self._refusal(replies, len(bid.keys))
 
     def release(self, bid: Bid, *, wait: bool = False) -> None:
         """Give the keys up on every node. A node that misses this is told again."""
-        command = RELEASE((self._state, *bid.keys), bid.owner)
+        owner, keys = bid[:2]
+        if len(keys) == 1:
+            command = self._release_one % (len(keys[0]), keys[0], len(owner), owner)
+        else:
+            command = RELEASE((self._state, *keys), owner)
         if wait:
             self._fanout.ask(command, self._quorum.answered, bid.began)
         else:
