@@ -177,8 +177,9 @@ def test_a_death_in_mid_batch_leaves_only_one_tick_in_doubt(stage):
         stage.turn(dying)
     stage.kill(dying)
 
-    until(lambda: stage.run(0.005) or len({message.id for message in stage.sent()}) == 10)
-    assert len(stage.sent()) == 11
+    until(lambda: stage.run(0.001) or len(stage.sent()) > 10)
+    stage.run(1)
+    assert (len(stage.sent()), len({message.id for message in stage.sent()})) == (11, 10)
 
 
 def test_a_failed_publish_is_tried_again_and_then_sent_once(stage, caplog):
