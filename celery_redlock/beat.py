@@ -2,7 +2,7 @@
 
 from celery import beat
 
-from ._celery.scheduling import RedlockSchedulerMixin
+from ._celery.beat.scheduling import RedlockSchedulerMixin
 
 __all__ = ["RedlockSchedulerMixin", "Scheduler"]
 

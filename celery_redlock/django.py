@@ -11,8 +11,8 @@ from django.utils.timezone import now
 from django_celery_beat import schedulers
 
 from ._base.threads import log
-from ._celery.scheduling import Plan, RedlockSchedulerMixin
-from ._celery.timetable import Timetable, micros
+from ._celery.beat.scheduling import Plan, RedlockSchedulerMixin
+from ._celery.beat.timetable import Timetable, micros
 
 __all__ = ["DatabaseScheduler"]
 

@@ -8,15 +8,10 @@
 --          the id of the task that sends this call or '', a claim's nonce to overrule or ''
 -- Returns  the node's time in µs                  claimed
 --          "p|q|d <nonce> <task id>", "h <owner>"  another call has the claim, or is running
-local nonce, task_id, due, sender, overruled = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[5], ARGV[6]
+local nonce, task_id, due, sender = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[5]
 local time = clock()
 
-local kind, their_due, their_nonce, their_id =
-    string.match(redis.call('GET', KEYS[2]) or '', '^(.) (%d+) (%S+) (.*)$')
-if kind and their_id ~= task_id and their_id ~= sender and their_nonce ~= overruled
-    and tonumber(their_due) <= math.max(due, now) then
-  return kind .. ' ' .. their_nonce .. ' ' .. their_id
-end
+if rival and tonumber(their_due) <= math.max(due, now) then return rival end
 for _, entry in ipairs(load(KEYS[3])) do
   if entry.kind == 'h' and not string.find(entry.owner, '"' .. sender .. '"]', 1, true) then
     return 'h ' .. entry.owner

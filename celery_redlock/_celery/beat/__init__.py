@@ -1,0 +1,1 @@
+"""Periodic tasks with any number of beats."""
