@@ -1,6 +1,7 @@
 """Background threads, with and without gevent's or eventlet's patches."""
 
 import _thread
+import functools
 import importlib
 import logging
 import sys
@@ -21,7 +22,11 @@ def green_library() -> str | None:
 
 def native(module: str, name: str) -> Any:
     """Return a standard-library function as it was before any patching."""
-    library = green_library()
+    return _original(green_library(), module, name)
+
+
+@functools.cache
+def _original(library: str | None, module: str, name: str) -> Any:
     if library == "gevent":
         return sys.modules["gevent.monkey"].get_original(module, name)
     if library == "eventlet":

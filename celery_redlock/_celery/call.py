@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._lease.locker import MOST_HOLDERS, Target
+from .._base.errors import ConfigurationError
+from .._lease.locker import LONGEST_KEY, MOST_HOLDERS, Target
 from .._quorum.locking import drift
 
 if TYPE_CHECKING:
@@ -16,7 +17,8 @@ _START_JITTER = 0.02
 def call_name(task: "LockedTask", args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """Name a call so that equal calls of one task, and no others, have the same name."""
     name = f"{task.name} {task._options.unique_key(args, kwargs).removeprefix(f'{task.name}:')}"
-    task._context.locker.target(name)  # the same limit on length as for a lock key
+    if len(name) > LONGEST_KEY:
+        raise ConfigurationError(f"lock_unique_key may give at most {LONGEST_KEY} characters")
     return name
 
 

@@ -1,7 +1,6 @@
 """Publishing a call: its header, its claim, and collapsing it into an equal one."""
 
 import datetime
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,6 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from .._base.clock import wall
 from .._base.errors import ConfigurationError, RedlockError
-from .._base.threads import log
 from .._quorum.claims import PATIENCE, Claim, Rival
 from .._quorum.locking import dice
 from . import events
@@ -51,12 +49,9 @@ class Sending:
         member = _is_member(options)
         #: Whether nobody can be waiting for this call by its own id.
         self._collapsible = not member and not self._retry and (not given_id or tick is not None)
-        self._header = Header(
-            str(given_id or uuid.UUID(int=dice.getrandbits(128), version=4)),
-            tick.nonce if tick else f"{dice.getrandbits(96):024x}",
-            member,
-            tick=tick is not None,
-        )
+        self._task_id = str(given_id or _new_task_id())
+        self._nonce = tick.nonce if tick else f"{dice.getrandbits(96):024x}"
+        self._member, self._tick = member, tick is not None
 
     def send(self) -> Any:
         """Publish unless an equal call is pending. Return an `AsyncResult` either way."""
@@ -65,9 +60,10 @@ class Sending:
             return self._send_unique()
         if task_options.debounce and self._collapsible and not self._due():
             return self._send_debounced(task_options.debounce)
-        return self._send(self._header)
+        return self._send()
 
-    def _send(self, header: Header, **more: Any) -> Any:
+    def _send(self, call: str = "", stamp: int = 0, **more: Any) -> Any:
+        header = Header(self._task_id, self._nonce, self._member, call, stamp, tick=self._tick)
         headers = header.added_to(self._options.get("headers"))
         options = {**self._options, "task_id": header.task_id, "headers": headers, **more}
         result = self._publish(self._args, self._kwargs, **options)
@@ -79,26 +75,24 @@ class Sending:
         # A retry is the same call still, whatever arguments it goes on with.
         same = self._retry and task._options.unique == "until_done"
         call = (same and self._inherited_call) or call_name(task, self._args, self._kwargs)
-        header = self._header._replace(call=call)
+        claim = Claim(call, self._nonce, self._task_id)
         if self._options.get("ignore_result") and not task.ignore_result:
-            return self._send(header)  # a caller that collapsed into it would never get a result
+            return self._send(call)  # a caller that collapsed into it would never get a result
         due = self._due()
-        outcome = self._claim(header.claim, 0 if self._retry else due)
+        outcome = self._claim(claim, 0 if self._retry else due)
         if isinstance(outcome, Rival) and self._collapsible:
             return self._collapse(outcome)
         if not isinstance(outcome, int):
-            return self._send(header)
-        if self._collapsible and not due:
-            header = header._replace(stamp=outcome)
+            return self._send(call)
         try:
-            result = self._send(header)
+            result = self._send(call, outcome if self._collapsible and not due else 0)
         except BaseException:
-            context.claims.end(header.claim, wait=False)
+            context.claims.end(claim, wait=False)
             raise
         lasts = max(due - wall(), 0) + context.unique_ttl
         if (expires := self._options.get("expires", task.expires)) is not None:
             lasts = min(lasts, self._moment(expires) - wall())
-        context.claims.keep(header.claim, lasts)
+        context.claims.keep(claim, lasts)
         return result
 
     def _claim(self, claim: Claim, due: float) -> int | Rival | None:
@@ -112,7 +106,6 @@ class Sending:
 
     def _collapse(self, rival: Rival) -> Any:
         task = self._task
-        log.debug("Task %s[%s] is pending already", task.name, rival.task_id)
         if events.lock_dropped.receivers:
             reason = f"{task.name} was not sent: the equal call {rival.task_id} is pending"
             events.send(events.lock_dropped, task, None, (), reason=reason)
@@ -126,7 +119,7 @@ class Sending:
         key, stamp = context.key("latest", call), 0
         with suppress(RedlockError):
             stamp = context.marks.read(key, timeout=PATIENCE).fresh_stamp
-        result = self._send(self._header._replace(call=call, stamp=stamp), countdown=quiet)
+        result = self._send(call, stamp, countdown=quiet)
         if stamp:  # only now: a call that never reached the broker supersedes nothing
             context.marks.write(key, result.id, quiet + context.unique_ttl, stamp)
         return result
@@ -142,9 +135,15 @@ class Sending:
         return wall() + float(when)
 
 
+def _new_task_id() -> str:
+    """Make a random UUID. The `uuid` module would be a twentieth of the cost of a duplicate."""
+    x = f"{dice.getrandbits(128):032x}"
+    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[ord(x[16]) & 3]}{x[17:20]}-{x[20:]}"
+
+
 def _is_member(options: Mapping[str, Any]) -> bool:
     """Say whether a call with these options has links, or is part of a chain or chord."""
-    if options.get("chain") is not None or any(options.get(name) for name in _WORKFLOW_OPTIONS):
+    if options.get("chain") is not None or any(map(options.get, _WORKFLOW_OPTIONS)):
         return True
     if "reply_to" not in options:  # Celery adds it when it freezes a workflow's signatures
         return False

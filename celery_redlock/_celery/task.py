@@ -95,7 +95,8 @@ class LockedTask(Task):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         """Send the call. The result's `deduplicated` says if it is an equal, earlier call's."""
-        options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
+        if more:
+            options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
         options["task_id"] = task_id
         if self.app.conf.task_always_eager:
             result = super().apply_async(args, kwargs, **options)

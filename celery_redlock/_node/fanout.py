@@ -59,11 +59,15 @@ class Fanout:
         self._tending = False
 
     def ask(
-        self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
+        self,
+        command: bytes,
+        settled: Settled | None = None,
+        owed_since: float = math.inf,
+        timeout: float = math.inf,
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
         request = Request(command, len(self.nodes), now(), settled, owed_since)
-        return self._wait(request, self._timeout, send=True)
+        return self._wait(request, timeout if timeout < self._timeout else self._timeout, send=True)
 
     def start(
         self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
@@ -74,9 +78,9 @@ class Fanout:
             self._send(request)
         return request
 
-    def wait(self, request: Request, timeout: float = math.inf) -> Request:
+    def wait(self, request: Request) -> Request:
         """Wait for the replies to a request that has been started."""
-        return self._wait(request, min(timeout, self._timeout), send=False)
+        return self._wait(request, self._timeout, send=False)
 
     def _wait(self, request: Request, timeout: float, *, send: bool) -> Request:
         try:

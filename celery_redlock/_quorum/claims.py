@@ -8,15 +8,15 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._base.clock import now
 from .locking import Holder, dice
 from .votes import Quorum, script, votes
 
-_CLAIM = script("records", "claim")
+_CLAIM = script("claim_taken", "records", "claim")
 _SETTLE = script("settle")
 
 #: How long a producer has to publish. If it dies, an equal call waits this long at most.
 _UNCONFIRMED = 2.0
+_UNCONFIRMED_MS = b"%d" % (_UNCONFIRMED * 1000)
 #: How long a producer waits for nodes that do not answer.
 PATIENCE = 1.0
 
@@ -63,36 +63,34 @@ class Claims:
             self._key("claim", claim.call),
             self._key("run", claim.call),
         )
-        majority, give_up, pause = self._quorum.majority, now() + 2 * _UNCONFIRMED, 0.001
+        majority, pause, paused = self._quorum.majority, 0.001, 0.0
         while True:
-            terms = (math.floor(due * 1000), int(_UNCONFIRMED * 1000), sender, overrule)
+            terms = (b"%d" % (due * 1000), _UNCONFIRMED_MS, sender, overrule)
             command = _CLAIM(keys, claim.nonce, claim.task_id, *terms)
-            replies = self._fanout.wait(self._fanout.start(command, self._agreed), PATIENCE).replies
-            answers = votes(replies)
-            stamps = [answer for answer in answers if type(answer) is int]
-            if len(stamps) >= majority:
-                return max(stamps)
-            if stamps or len(answers) < len(replies):
+            replies = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
+            others = [reply for reply in replies if type(reply) is bytes]
+            if len(others) < len(replies):
+                stamps = [reply for reply in replies if type(reply) is int]
+                if len(stamps) >= majority:
+                    return max(stamps)
                 self.end(claim, wait=False)
-            if len(answers) < majority:
-                return None
-            others = [answer for answer in answers if type(answer) is bytes]
+                if len(stamps) + len(others) < majority:
+                    return None
             commonest = max(others, key=others.count)
-            kind, _, rest = commonest.partition(b" ")
-            if others.count(commonest) >= majority and kind == b"h":
-                return Rival(Holder.of(rest).task_id or "")
-            nonce, _, task_id = rest.decode().partition(" ")
-            if others.count(commonest) >= majority and kind != b"p":
-                return Rival(task_id, nonce if kind == b"d" else "")
-            if not wait or now() > give_up:
+            kind, nonce, task_id = commonest.decode().split(" ", 2)
+            if kind != "p" and others.count(commonest) >= majority:
+                if kind == "h":
+                    return Rival(Holder.of(commonest[2:]).task_id or "")
+                return Rival(task_id, nonce if kind == "d" else "")
+            if not wait or paused > 2 * _UNCONFIRMED:
                 return None
             if pause > 0.01 and not any(other.startswith(b"p") for other in others):
                 # Nobody is publishing and still no majority agrees: these are leftovers.
-                if overrule == nonce or kind == b"h":
+                if overrule == nonce or kind == "h":
                     return None
                 overrule = nonce
             time.sleep(pause * (0.5 + dice.random()))
-            pause = min(pause * 2, 0.02)
+            paused, pause = paused + pause, min(pause * 2, 0.02)
 
     def keep(self, claim: Claim, lasts: float, *, delegated: bool = False) -> None:
         """Confirm that the call is in the broker, for this many seconds more."""
@@ -112,7 +110,7 @@ class Claims:
         for command in commands[:-1]:
             self._fanout.tell(command)
         for command in commands[-1:]:
-            self._fanout.wait(self._fanout.start(command, self._quorum.answered), PATIENCE)
+            self._fanout.ask(command, self._quorum.answered, timeout=PATIENCE)
 
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
         keys = (self._key("task", claim.task_id), self._key("claim", claim.call))

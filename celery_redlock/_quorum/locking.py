@@ -88,12 +88,17 @@ class Holder(NamedTuple):
     @classmethod
     def label(cls, task: str | None = None, task_id: str | None = None, host: str = "") -> bytes:
         """Describe this process, and the task that it runs, for `new_owner`."""
-        return json.dumps(cls(host or socket.gethostname(), os.getpid(), task, task_id)).encode()
+        host = host or socket.gethostname()
+        return f"[{_quoted(host)}, {os.getpid()}, {_quoted(task)}, {_quoted(task_id)}]".encode()
 
     @classmethod
     def of(cls, owner: bytes) -> "Holder":
         """Read the description in an owner."""
         return cls(*json.loads(owner.partition(b" ")[2])[: len(cls._fields)])
+
+
+def _quoted(text: str | None) -> str:
+    return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
 
 
 def drift(duration: float) -> float:

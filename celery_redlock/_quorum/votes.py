@@ -44,7 +44,7 @@ class Quorum:
 
     def poll(self, command: bytes, timeout: float = math.inf) -> list[Any]:
         """Return the answers of a majority, or raise `LockUnavailable`."""
-        replies = self.fanout.wait(self.fanout.start(command, self.answered), timeout).replies
+        replies = self.fanout.ask(command, self.answered, timeout=timeout).replies
         if not self.answered(replies):
             raise self.outage(replies)
         return votes(replies)

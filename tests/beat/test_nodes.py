@@ -240,8 +240,8 @@ def test_the_stored_format(stage):
 def test_a_thousand_due_entries_take_a_few_round_trips(stage, monkeypatch):
     beat = stage.beat({f"e{n}": every(10) for n in range(1000)})
     fanout, waits = beat._ticks._quorum.fanout, []
-    wait = fanout.wait
-    monkeypatch.setattr(fanout, "wait", lambda *args: waits.append(args) or wait(*args))
+    ask = fanout.ask
+    monkeypatch.setattr(fanout, "ask", lambda *args: waits.append(args) or ask(*args))
     monkeypatch.setattr(beat._ticks, "hold", 60)  # however slow the machine
     stage.run(10)
     assert len({message.id for message in stage.sent()}) == len(stage.sent()) == 1000

@@ -38,7 +38,7 @@ def test_a_quick_restart_of_every_node_interrupts_nobody(servers, connect, prefi
 
 def test_a_flush_counts_as_a_restart(servers, connect):
     (node,) = servers(1)
-    locks = connect([node], restart_guard=20)
+    locks = connect([node], restart_guard=4)
     lease = locks.try_lock("k")
     node.client.flushall()
     with pytest.raises(LockUnavailable, match="restart guard"):

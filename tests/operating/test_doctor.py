@@ -154,10 +154,10 @@ def test_a_wrong_password_is_reported_and_never_shown(make_app, servers):
         assert "hunter2" not in outcome.out + outcome.err
 
 
-def test_a_password_that_the_server_quotes_is_masked(make_app, servers):
+def test_a_password_that_the_server_quotes_is_not_shown(make_app, servers):
     (server,) = servers(1, 'rename-command AUTH ""')
     outcome = doctor(make_app([f"redis://:hunter2@127.0.0.1:{server.port}"]))
-    assert "***" in findings(outcome, server)[0]["problem"]
+    assert "AUTH" in findings(outcome, server)[0]["problem"]
     assert "hunter2" not in outcome.out
 
 

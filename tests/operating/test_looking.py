@@ -262,8 +262,8 @@ def test_bad_usage_and_bad_settings_have_their_own_exit_codes(app, make_app):
 def test_an_apps_preload_options_are_accepted(site):
     site.declare(
         sabotage="import click\n"
-        "def build(*given, build=build):\n"
-        "    app = build(*given)\n"
+        "def build(*given, build=build, **more):\n"
+        "    app = build(*given, **more)\n"
         "    app.user_options['preload'].add(click.Option(['--stage']))\n"
         "    return app"
     )

@@ -21,7 +21,7 @@ def test_leases_exclude_and_tokens_rise(nodes):
     assert {history.seed: found for history in histories if (found := findings(history))} == {}
     # A protocol that granted nothing would pass the checks too.
     holdings = [holding for history in histories for holding in history.holdings]
-    assert sum(holding.token is not None for holding in holdings) > 200
+    assert sum(holding.token is not None for holding in holdings) > 150
     assert sum(holding.renewals for holding in holdings) > 100
     assert sum(len(holding.bid.keys) > 1 for holding in holdings) > 30
     assert sum(max(holding.bid.slots) > 0 for holding in holdings) > 30

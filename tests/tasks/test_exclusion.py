@@ -4,6 +4,7 @@ import threading
 
 import pytest
 from celery import chain, chord, group
+from celery._state import _set_task_join_will_block
 
 from ..support.site import POOLS, results
 from ..support.waiting import until
@@ -105,6 +106,7 @@ def test_eager_calls_wait_in_place(site):
         thread.start()
     for thread in threads:
         thread.join()
+    _set_task_join_will_block(False)  # Celery's flag for eager calls is not thread-safe
     site.app.conf.task_eager_propagates = True
     with pytest.raises(ValueError, match="3"):
         site.job.delay(3, do="fail")

@@ -36,13 +36,19 @@ class Spelling:
             return str(value)
         if type(value) is str:  # escaping would cost more than hashing
             return '"' + value
+        # A dict by id is common, and converting its keys here saves encoding it twice.
+        if type(value) is dict and type(next(iter(value), None)) is int:
+            if set(map(type, value)) == {int}:
+                value = dict(zip(map(str, value), value.values(), strict=True))
+        sorted_from = type(value) is dict and type(next(iter(value), None)) is str
         try:
             text = self._encode(value)
         except TypeError:
             text = self._encode(self.plain(value))
         if text[0] == '"':
             return self(json.loads(text))
-        return self._encode(json.loads(text)) if _CONVERTED_KEY.search(text) else text
+        converted = _CONVERTED_KEY.search(text, sorted_from)
+        return self._encode(json.loads(text)) if converted else text
 
     def plain(self, value: Any) -> Any:
         """Make containers and enums what JSON would make of them, with keys in order."""

@@ -15,6 +15,7 @@ from .canonical import Spelling
 from .parameters import Parameters
 
 Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+_PIECE = 32_768
 
 
 class Keys:
@@ -100,7 +101,10 @@ class Keys:
                     advice = "choose the parameters that make the key"
                     raise _Unfit(f"in argument {name!r}, {error}; {advice}") from None
                 if text != usual.get(name):
-                    digest.update(f"{name} {len(text)} {text}".encode(errors="surrogatepass"))
+                    # In pieces that stay in the processor's cache.
+                    digest.update(f"{name} {len(text)} ".encode())
+                    for start in range(0, len(text), _PIECE):
+                        digest.update(text[start : start + _PIECE].encode(errors="surrogatepass"))
             return f"{self._task_name}:{digest.hexdigest()[:32]}"
 
         return build
@@ -196,6 +200,8 @@ def _fields(template: str) -> Iterator[str]:
 
 
 def _text(key: Any) -> str:
+    if type(key) is str:
+        return key
     if not isinstance(key, str | int | uuid.UUID) or isinstance(key, bool):
         raise _Unfit(f"a key must be a string, not {type(key).__name__}")
     return format(key)
