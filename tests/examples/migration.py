@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 from celery import Celery
 
+from celery_redlock.signals import lock_waiting
+
 from ..support.witness import Witness
 from .pages import code_in
 
@@ -39,7 +41,12 @@ def rebuild_index(shop_id):
     return shop_id
 
 
+def note_waiting(task_id, **_):
+    Witness(".").note("waiting", id=task_id)
+
+
 if "MIGRATION_PAGE" in os.environ:
+    lock_waiting.connect(note_waiting)
     # One worker plays every stage: the task's name says which stage's code receives the message.
     app = make_app(os.environ["REDIS_URL"])
     for stage in STAGES:
