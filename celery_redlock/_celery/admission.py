@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery import canvas, states
 from celery._state import get_current_worker_task
+from celery.exceptions import SoftTimeLimitExceeded
 
 from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
@@ -68,7 +69,10 @@ class Admission:
         task, request = self._task, self._request
         try:
             call = ""
-            if self._options.unique == "until_done":
+            # Nobody may collapse into a run that will not store the result they expect.
+            if self._options.unique == "until_done" and (
+                task.ignore_result or not request.ignore_result
+            ):
                 call = self._header.call or call_name(task, args, kwargs)
             self._target = target_of(task, args, kwargs, call, self._message)
         except ConfigurationError:
@@ -79,6 +83,8 @@ class Admission:
             lease = self._acquire()
         except LockUnavailable as outage:
             self._wait(Refusal(outage=outage))
+        except SoftTimeLimitExceeded:
+            self._wait(Refusal(outage=LockUnavailable("The nodes took longer than the time limit")))
         run = Run(task, request, lease, fresh=True, message=self._message, waited=self._waited)
         ticket.announce_start(self._ticket.serial)
         return run
@@ -87,6 +93,8 @@ class Admission:
         options, request = self._options, self._request
         if options.debounce and self._header.stamp:
             self._yield_to_later_call()
+        if options.cooldown and self._progress() == "done":  # its attempt would start a cooldown
+            self._repeated()
         label = Holder.label(self._task.name, request.id, request.hostname)
         outcome = self._context.locker.attempt(
             self._target, label, self._ticket.place, options.max_hold
@@ -97,11 +105,11 @@ class Admission:
             if self._progress() == "done":
                 self._repeated()
             if self._task._singleton and self._header.call:
-                self._yield_to_later_run()
+                self._yield_to_later_run(outcome)
             # From here on an "until_start" call must not collapse into this run: it would be
             # missed. An "until_done" claim is now carried by the lease.
             self._end_claim(wait=options.unique != "until_done")
-        except BaseException:
+        except (LockUnavailable, SoftTimeLimitExceeded):
             outcome.release()
             raise
         return outcome
@@ -134,10 +142,10 @@ class Admission:
 
     def _yield_to_later_call(self) -> None:
         marks = self._context.marks.read(self._context.key("latest", self._header.call)).marks
-        if marks and marks[0][0] > self._header.stamp:
+        if marks and marks[0][0] > self._header.stamp and marks[0][1] != self._header.task_id:
             self._drop(f"superseded by the later call {marks[0][1]}")
 
-    def _yield_to_later_run(self) -> None:
+    def _yield_to_later_run(self, lease: Lease) -> None:
         context, header = self._context, self._header
         key = context.key("began", header.call)
         age = 0.0
@@ -147,14 +155,17 @@ class Admission:
                 id_ for at, id_ in reading.marks if at > header.stamp and id_ != header.task_id
             ]
             if len(later) >= context.locker.quorum.majority:
-                self._drop(f"superseded by {later[0]}, which began after it was sent", holding=True)
+                lease.release()
+                self._drop(f"superseded by {later[0]}, which began after it was sent")
             age = max(reading.fresh_stamp - header.stamp, 0) / 1e6
         # The older this call, the longer the backlog behind it.
         context.marks.write(key, header.task_id, context.unique_ttl + min(age, _DAY))
+        # Whichever queued call has the claim is superseded now, and must not swallow later ones.
+        context.claims.clear(header.call)
 
-    def _drop(self, reason: str, *, holding: bool = False) -> NoReturn:
+    def _drop(self, reason: str) -> NoReturn:
         task, request = self._task, self._request
-        self._settle(holding=holding)
+        self._settle()
         error = DuplicateTask(events.dropped(task, request.id, self._target.names, reason))
         ignored = task.ignore_result or request.ignore_result
         store = not ignored or task.store_errors_even_if_ignored
@@ -163,9 +174,9 @@ class Admission:
             self._context.mark_done(self._message)
         raise Dropped(str(error))
 
-    def _settle(self, *, holding: bool = False) -> None:
+    def _settle(self) -> None:
         """Prepare to store a result without running. A copy must leave the original's alone."""
-        progress = "" if holding else self._progress()
+        progress = self._progress()
         if progress == "done":
             self._repeated()
         if progress == "running":

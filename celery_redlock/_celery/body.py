@@ -64,7 +64,8 @@ class Run:
         """Surround the body: interrupt it if the lease is lost, and end the leases it opens."""
         self.body_started = True
         interrupt = self.task._options.interrupt
-        alarm = Alarm(self.lease) if interrupt and self._fresh else None
+        covered = any(run.lease is self.lease for run in self.enclosing())
+        alarm = Alarm(self.lease) if interrupt and not covered else None
         leases: dict[Lease, None] = {}
         outer_leases = opened.get()
         opened.set(leases)
@@ -97,6 +98,13 @@ class Run:
             raise
         self.finish()
 
+    def enclosing(self) -> Iterator["Run"]:
+        """Go through the runs that this one is inside, innermost first."""
+        run = self._outer
+        while run is not None:
+            yield run
+            run = run._outer
+
     def finish(self) -> None:
         """Stop counting as a running holder. Celery stores the result before `after_return`."""
         if self._fresh and not self._finished and self.request and self.task._options.rivalled:
@@ -107,9 +115,12 @@ class Run:
         """Release. `done` says that the message has had its run, and no copy should."""
         if self._pid != os.getpid():  # a fork of the body that unwinds through Celery
             return
+        if self._fresh:
+            self._release(done=done)
+        # Last, so that `task_postrun` still finds the run if an interrupt lands above.
         current_run.set(self._outer)
-        if not self._fresh:
-            return
+
+    def _release(self, *, done: bool) -> None:
         context = self.task._context
         if done and self._message:
             context.mark_done(self._message)

@@ -23,6 +23,11 @@ class Context:
         """Return the app's context."""
         return cls._all.get(app) or cls._all.setdefault(app, cls(app))
 
+    @classmethod
+    def in_use(cls, app: "Celery") -> "Context | None":
+        """Return the app's context, unless this process has no use for locks."""
+        return cls._all.get(app)
+
     def __init__(self, app: "Celery") -> None:
         self.locker = locker_for(app)
         self.key = self.locker.quorum.key

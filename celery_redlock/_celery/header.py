@@ -51,3 +51,8 @@ class Header(NamedTuple):
     def claim(self) -> Claim:
         """The claim that the message has, if it has one."""
         return Claim(self.call, self.nonce, self.task_id)
+
+
+def message_name(task_id: str, retries: int, nonce: str) -> str:
+    """Name a message so that all its copies, and no other message, have that name."""
+    return f"{task_id}:{retries}:{nonce}"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from celery import VERSION
 from celery._state import get_current_worker_task
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
@@ -12,12 +13,13 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from .._base.clock import wall
 from .._base.errors import ConfigurationError, RedlockError
-from .._quorum.claims import PATIENCE, Claim, Rival
+from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, Claim, Rival
 from .._quorum.locking import dice
 from . import events
 from .body import current_run
 from .call import call_name
-from .header import Header
+from .context import Context
+from .header import Header, message_name
 
 if TYPE_CHECKING:
     from .task import LockedTask
@@ -44,8 +46,9 @@ class Sending:
         given_id = options.get("task_id")
         inherited = Header.read(options.get("headers"), given_id) if given_id else None
         self._inherited_call = inherited.call if inherited else ""
+        self._expires = options.get("expires", task.expires)
         self._retry = bool(options.get("retries"))
-        tick = inherited if inherited and inherited.tick and not self._retry else None
+        tick = inherited if inherited and inherited.tick and "retries" not in options else None
         member = _is_member(options)
         #: Whether nobody can be waiting for this call by its own id.
         self._collapsible = not member and not self._retry and (not given_id or tick is not None)
@@ -76,8 +79,12 @@ class Sending:
         same = self._retry and task._options.unique == "until_done"
         call = (same and self._inherited_call) or call_name(task, self._args, self._kwargs)
         claim = Claim(call, self._nonce, self._task_id)
-        if self._options.get("ignore_result") and not task.ignore_result:
-            return self._send(call)  # a caller that collapsed into it would never get a result
+        if not task.ignore_result:
+            self._options["ignore_result"] = False  # those who collapse into it expect a result
+        elif self._options.get("ignore_result") is False:
+            self._collapsible = False
+        if self._tick and self._has_run():
+            return self._send(call)
         due = self._due()
         outcome = self._claim(claim, 0 if self._retry else due)
         if isinstance(outcome, Rival) and self._collapsible:
@@ -90,19 +97,31 @@ class Sending:
             context.claims.end(claim, wait=False)
             raise
         lasts = max(due - wall(), 0) + context.unique_ttl
-        if (expires := self._options.get("expires", task.expires)) is not None:
-            lasts = min(lasts, self._moment(expires) - wall())
-        context.claims.keep(claim, lasts)
+        if self._expires is None:
+            context.claims.keep(claim, lasts)
+        else:
+            context.claims.keep(claim, min(lasts, self._moment(self._expires) - wall()), EXPIRING)
         return result
 
     def _claim(self, claim: Claim, due: float) -> int | Rival | None:
         claims, run = self._task._context.claims, current_run.get()
-        sender = (run and run.task_id) or "-"
+        runs = (run, *run.enclosing()) if run else ()
+        sender = next((each.task_id for each in runs if each.task_id), "-")
         outcome = claims.take(claim, due, sender, wait=self._collapsible)
-        if isinstance(outcome, Rival) and outcome.delegated_nonce:
-            if self._task.AsyncResult(outcome.task_id).ready():
-                return claims.take(claim, due, sender, outcome.delegated_nonce)
+        if isinstance(outcome, Rival) and outcome.kind in (EXPIRING, DELEGATED):
+            if outcome.kind == EXPIRING:  # it might take a call that must run with it
+                overrule = self._expires is None
+            else:  # the worker that ran the replacement may know nothing of claims
+                overrule = self._task.AsyncResult(outcome.task_id).ready()
+            if overrule:
+                return claims.take(claim, due, sender, outcome.nonce, wait=self._collapsible)
         return outcome
+
+    def _has_run(self) -> bool:
+        """Say whether this tick was sent before and has started. Then it must claim nothing."""
+        with suppress(RedlockError):
+            return bool(self._task._context.progress(message_name(self._task_id, 0, self._nonce)))
+        return False
 
     def _collapse(self, rival: Rival) -> Any:
         task = self._task
@@ -111,6 +130,9 @@ class Sending:
             events.send(events.lock_dropped, task, None, (), reason=reason)
         result = task.AsyncResult(rival.task_id)
         result.ignored, result.deduplicated = task.ignore_result, True
+        # Before 5.7, Celery tells only the first object that waits for an id.
+        if VERSION < (5, 7) and (first := task.backend._pending_results[0].get(result.id)):
+            first.on_ready.then(lambda ready: result._maybe_set_cache(ready._cache))
         return result
 
     def _send_debounced(self, quiet: float) -> Any:
@@ -120,7 +142,9 @@ class Sending:
         with suppress(RedlockError):
             stamp = context.marks.read(key, timeout=PATIENCE).fresh_stamp
         result = self._send(call, stamp, countdown=quiet)
-        if stamp:  # only now: a call that never reached the broker supersedes nothing
+        # Only now: a call that never reached the broker supersedes nothing. Nor does one that,
+        # unlike the others, may expire.
+        if stamp and self._expires == self._task.expires:
             context.marks.write(key, result.id, quiet + context.unique_ttl, stamp)
         return result
 
@@ -160,4 +184,10 @@ def delegate_claim(task: "LockedTask", request: Any) -> None:
     if header and header.call and shares_results and not request.ignore_result:
         context = task._context
         if isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int):
-            context.claims.keep(header.claim, context.unique_ttl, delegated=True)
+            context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
+
+
+def end_delegated_claim(app: Any, task_id: str) -> None:
+    """End the claim of the task, if any, that the finished one with this id replaced."""
+    if context := Context.in_use(app):
+        context.claims.end_for([task_id])

@@ -7,14 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from celery import Celery, Task, signals, states
-from celery.exceptions import Ignore, Reject
+from celery.exceptions import Ignore
 
 from .._base.values import Duration
+from .._lease.lease import Lease, opened
 from .admission import Admission, admit_in_place, record_start
 from .body import Run, current_run
 from .calls.options import Options
 from .context import Context
-from .sending import Sending, delegate_claim
+from .sending import Sending, delegate_claim, end_delegated_claim
 from .ticket import Ticket
 from .worker import startup  # noqa: F401  # connects to the worker's signals
 from .worker.strategy import start_strategy
@@ -25,8 +26,8 @@ KeyForm = str | Sequence[str] | Callable[..., Any]
 class LockedTask(Task):  # type: ignore[misc]
     """A task whose bodies never overlap on one key. Use it as `base=LockedTask`.
 
-    Durations are seconds or `timedelta`. Hooks and `__call__` may be overridden freely, with or
-    without `super()`: the lock is taken before `before_start` and released after `after_return`.
+    Durations are seconds or `timedelta`. Hooks and `__call__` may be overridden, with or without
+    `super()`: the lock is taken before `before_start` and released after `after_return`.
     """
 
     #: A template such as `"account:{account_id}"`, a list of parameter names, or a callable that
@@ -151,15 +152,11 @@ def _own_run(task: LockedTask) -> Run | None:
 
 def _before_start(task: LockedTask, task_id: str, args: Any, kwargs: Any) -> None:
     request = task.request
-    ticket = None if request.is_eager else Ticket.of(request)
-    if ticket is None:
-        run = admit_in_place(task, request, args, kwargs)
-    else:
-        try:
-            run = Admission(task, request, ticket).admit(args, kwargs)
-        except Ignore as outcome:
-            # Celery copies, formats and pickles the traceback, which costs more than the attempt.
-            raise outcome.with_traceback(None) from None
+    try:
+        run = _admit(task, request, args, kwargs)
+    except Ignore as outcome:
+        # Celery copies, formats and pickles the traceback, which costs more than the attempt.
+        raise outcome.with_traceback(None) from None
     try:
         if not request.is_eager:
             record_start(task, request, os.getpid())
@@ -169,21 +166,45 @@ def _before_start(task: LockedTask, task_id: str, args: Any, kwargs: Any) -> Non
         raise
 
 
-def _after_return(task: LockedTask, *args: Any, **kwargs: Any) -> None:
+def _admit(task: LockedTask, request: Any, args: Any, kwargs: Any) -> Run:
+    ticket = None if request.is_eager else Ticket.of(request)
+    taken: dict[Lease, None] = {}
+    outer = opened.set(taken)
     try:
-        _of_class(task, "after_return")(*args, **kwargs)
+        if ticket is None:
+            return admit_in_place(task, request, args, kwargs)
+        return Admission(task, request, ticket).admit(args, kwargs)
+    except BaseException:  # a time limit may land before the lease has a run to end it
+        for lease in list(taken):
+            lease.release()
+        raise
+    finally:
+        opened.reset(outer)
+
+
+def _after_return(task: LockedTask, status: str, *args: Any, **kwargs: Any) -> None:
+    try:
+        _of_class(task, "after_return")(status, *args, **kwargs)
     finally:
         # On a hard time limit Celery calls this in the main process, which has no run.
         if run := _own_run(task):
-            run.end(done=True)
+            run.end(done=_is_final(task, status))
 
 
 @signals.task_postrun.connect(weak=False)  # type: ignore[untyped-decorator]
-def _after_any_outcome(task: Any, state: str | None, retval: Any, **_: Any) -> None:
+def _after_any_outcome(task: Any, task_id: str, state: str | None, **_: Any) -> None:
     """Release where Celery skips `after_return`: Retry, Ignore, Reject and BaseException."""
     if run := _own_run(task):
-        requeued = state == states.REJECTED and isinstance(retval, Reject) and retval.requeue
-        run.end(done=state is not None and not requeued)
+        run.end(done=_is_final(task, state))
+    if task.request.replaced_task_nesting and state in states.READY_STATES:
+        end_delegated_claim(task.app, task_id)
+
+
+def _is_final(task: Any, state: str | None) -> bool:
+    """Say whether the message is over. A rejected one may be requeued, or replayed by hand."""
+    if state == states.FAILURE and task.acks_late:
+        return bool(getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout))
+    return state not in (None, states.REJECTED)
 
 
 def _guarded(task: LockedTask) -> Callable[..., Any]:

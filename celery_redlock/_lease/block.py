@@ -51,8 +51,10 @@ class Block:
         if fresh:
             forget(self._locker, who, lease)
             lease.__exit__(kind, error, traceback)
-        elif kind is None and lease.lost:
-            lease.check()
+        elif kind is None and (
+            lease.lost or (who, lease.target.keys[0]) not in self._locker.entered
+        ):
+            lease.check()  # lost, or the block that took it has ended first
 
 
 def reenter(locker: Locker, who: Hashable, target: Target) -> tuple[Lease | None, Target]:

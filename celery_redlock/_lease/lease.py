@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 #: The leases that the running task body has opened and not released. They end with it.
 opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
 
+_OPEN, _ENDING, _ENDED = "open", "ending", "ended"
 _pid = os.getpid()
 
 
@@ -34,13 +35,12 @@ class Lease:
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
     """
 
-    __slots__ = ("_body", "_entry", "_locker", "_lost", "_pid", "_token", "_unspent", "target")
+    __slots__ = ("_body", "_entry", "_locker", "_lost", "_pid", "_state", "_token", "target")
 
     def __init__(self, locker: "Locker", target: "Target", entry: Entry) -> None:
         self._locker, self.target, self._entry = locker, target, entry
         self._pid, self._lost, self._token = _pid, False, 0
-        #: Whoever pops this releases, so two threads cannot both do it.
-        self._unspent = [True]
+        self._state = _OPEN
         self._body = body = opened.get()
         if body is not None:
             body[self] = None
@@ -69,16 +69,16 @@ class Lease:
     @property
     def held(self) -> bool:
         """Whether the lease is still ours. Asks no node, and once false it stays false."""
-        return not self.lost and bool(self._unspent) and self._entry.live
+        return not self.lost and self._state is _OPEN and self._entry.live
 
     @property
     def lost(self) -> bool:
         """Whether the lease ended before it was released."""
-        if not self._lost and self._unspent:
+        if not self._lost and self._state is _OPEN:
             # The clock is read first: a renewal between the two reads is then no loss.
             entry, moment = self._entry, now()
             if moment >= entry.valid_until or moment >= entry.limit:
-                self._lost |= bool(self._unspent) and entry.live
+                self._lost |= self._state is _OPEN and entry.live
         return self._lost
 
     @property
@@ -107,7 +107,9 @@ class Lease:
             raise LockLost(f"The lock on {self.target} has been released")
         if now() >= self._entry.limit:
             raise LockLost(f"The lock on {self.target} was held for longer than lock_max_hold")
-        raise LockLost(f"The lock on {self.target} was lost: no majority of nodes renewed it")
+        raise LockLost(
+            f"The lock on {self.target} was lost: not renewed, or released by an operator"
+        )
 
     def release(self) -> None:
         """Give the lock up, and wait until a majority knows.
@@ -124,7 +126,7 @@ class Lease:
 
     @property
     def _ours(self) -> bool:
-        return self._pid == _pid and bool(self._unspent)
+        return self._pid == _pid and self._state is _OPEN
 
     def _arm(self, *, armed: bool, killable: bool = False) -> None:
         if self._ours:
@@ -135,13 +137,12 @@ class Lease:
             self._locker.locking.finish(self._entry.bid)
 
     def _end(self, *, wait: bool) -> None:
-        if self._pid != _pid:
+        if self._pid != _pid or self._state is _ENDED:
             return
         _ = self.lost
-        try:
-            self._unspent.pop()
-        except IndexError:
-            return
+        # Ended comes last, so that if an interrupt lands in here, the next call does it again.
+        self._state = _ENDING
         self._locker.release(self._entry, wait=wait)
+        self._state = _ENDED
         if self._body is not None:
             self._body.pop(self, None)

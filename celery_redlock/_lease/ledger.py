@@ -45,11 +45,11 @@ _TAG = 2**24 - 1
 class Entry:
     """One block, as the holder or the watchdog sees it."""
 
-    __slots__ = ("_first", "_words", "at", "bid", "checksum", "limit")
+    __slots__ = ("_first", "_words", "allotted", "at", "bid", "checksum", "limit")
 
     def __init__(self, words: memoryview, at: int, checksum: int, bid: Bid) -> None:
         self._words, self.at, self.checksum, self.bid = words, at, checksum, bid
-        self._first, self.limit = 0.0, math.inf
+        self._first, self.limit, self.allotted = 0.0, math.inf, True
 
     @property
     def flags(self) -> int:
@@ -150,9 +150,15 @@ class Ledger:
         return Entry(words, at, checksum, bid)
 
     def strike(self, entry: Entry, *, forget: bool = False) -> None:
-        """Stop renewal. The bid stays readable, in case the process dies before its release."""
-        self._words[entry.at + _STAMP] = 0 if forget else entry.checksum << 8
-        self._free[self._words[entry.at] & 0xFFFFFFFF].append(entry.at)
+        """Stop renewal. The bid stays readable, in case the process dies before its release.
+
+        An interrupt can make this run twice, and a block must never be freed twice.
+        """
+        words, at = self._words, entry.at
+        if entry.allotted:
+            words[at + _STAMP] = 0 if forget else entry.checksum << 8
+            entry.allotted = False
+            self._free[words[at] & 0xFFFFFFFF].append(at)
 
     def unattended_for(self) -> float:
         """Say how long ago a watchdog process last looked."""

@@ -139,7 +139,11 @@ class Locker:
         attempt = attempt or partial(self.attempt, target, b"")
         end = began + (math.inf if wait is None else wait)
         room, gate = self.room, threading.Lock()
-        waiter = Waiter(target, wall() - (now() - began), gate.release)
+        # One who holds a lease goes first. A waiter for several keys may be keeping this key's
+        # turn while it waits for that very lease.
+        me = caller()
+        nested = any(who == me for who, _ in self.entered.copy())
+        waiter = Waiter(target, 0 if nested else wall() - (now() - began), gate.release)
         try:
             while isinstance(outcome, Refusal):
                 if isinstance(outcome.outage, ConfigurationError):

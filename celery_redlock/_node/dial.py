@@ -47,6 +47,13 @@ class Server:
         return self.identity != self.run_id
 
     @property
+    def loaded_data(self) -> bool:
+        """Whether it may have read a snapshot or a log at its start. Redis 6.2 does not say."""
+        keys = self.info.get("rdb_last_load_keys_loaded")
+        unknown = keys is None and any(name.startswith("db") for name in self.info)
+        return unknown or keys not in (None, "0") or self.info.get("aof_enabled") == "1"
+
+    @property
     def replicated(self) -> bool:
         """Whether some other process could take its place."""
         return self.promoted or self.info.get("repl_backlog_active", "0") != "0"
@@ -150,6 +157,9 @@ class Dialer:
         # Uptime is the difference of two whole seconds, so it can overstate by one.
         uptime = max(0, int(server.info.get("uptime_in_seconds", 0)) - 1) * 1000
         promoted = server.promoted or self.address.elected
+        guard = settings.guard(self.address, promoted=promoted)
+        if guard < settings.ttl and uptime < settings.ttl * 1000 and server.loaded_data:
+            uptime = 0  # a short guard is time to refill, and nobody could while it was loading
         # A new marker means lost data if the process is the same (a flush), or if leases that
         # the old one granted could still be live. Otherwise uptime tells all.
         same = self.server is not None and self.server.identity == server.identity
@@ -159,7 +169,7 @@ class Dialer:
             server.identity,
             -1 if server.promoted or not server.info else uptime,
             int(promoted),
-            round(settings.guard(self.address, promoted=promoted) * 1000),
+            round(guard * 1000),
             self._born if relied else b"",
         )
         connection.send_packed_command([call])

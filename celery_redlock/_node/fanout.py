@@ -9,10 +9,12 @@ import atexit
 import math
 import os
 import select
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from .._base.clock import now
@@ -67,6 +69,8 @@ class Fanout:
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
         request = Request(command, len(self.nodes), now(), settled, owed_since)
+        if owed_since < math.inf and self.mutex.locked() and self._defer(command, owed_since):
+            return request
         return self._wait(request, timeout if timeout < self._timeout else self._timeout, send=True)
 
     def start(
@@ -108,6 +112,23 @@ class Fanout:
 
     def tell(self, command: bytes, owed_since: float = math.inf) -> None:
         """Send `command` and return at once. If it is owed, it is repeated until it is answered."""
+        if owed_since < math.inf and self.mutex.locked() and self._defer(command, owed_since):
+            return
+        self._tell(command, owed_since)
+
+    def _defer(self, command: bytes, owed_since: float) -> bool:
+        """Leave a release to another thread if this one may hold the mutex itself.
+
+        It does when a signal handler or a finalizer releases in the middle of another request.
+        """
+        frame: Any = sys._getframe(2)
+        while frame and frame.f_globals is not globals():
+            frame = frame.f_back
+        if frame:
+            spawn(self._tell, command, owed_since)
+        return bool(frame)
+
+    def _tell(self, command: bytes, owed_since: float) -> None:
         request = Request(command, 0, now(), None, owed_since)
         request.done = True
         with self.mutex:
@@ -236,11 +257,22 @@ class Fanout:
 def _poller(filenos: Collection[int]) -> Callable[[float], list[tuple[int, int]]]:
     """Make a function that waits so many milliseconds for any of these to be readable."""
     if not hasattr(select, "poll"):  # eventlet removes it
-        return lambda ms: [(n, 0) for n in select.select(list(filenos), [], [], ms / 1000)[0]]
+        return partial(_select, list(filenos))
     poll = select.poll()
     for fileno in filenos:
         poll.register(fileno, select.POLLIN)
     return poll.poll
+
+
+def _select(filenos: list[int], ms: float) -> list[tuple[int, int]]:
+    try:
+        return [(fileno, 0) for fileno in select.select(filenos, [], [], ms / 1000)[0]]
+    except (OSError, RuntimeError) as error:
+        # eventlet's answers to a link that was closed, and to a reader that has been replaced.
+        if isinstance(error, RuntimeError) and "simultaneous" not in str(error):
+            raise
+    time.sleep(0.001)
+    return [(fileno, 0) for fileno in filenos]
 
 
 _everyone: "weakref.WeakSet[Fanout]" = weakref.WeakSet()

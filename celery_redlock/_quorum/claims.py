@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._node.script import pack
 from .locking import Holder, dice
 from .votes import Quorum, script, votes
 
@@ -19,6 +20,9 @@ _UNCONFIRMED = 2.0
 _UNCONFIRMED_MS = b"%d" % (_UNCONFIRMED * 1000)
 #: How long a producer waits for nodes that do not answer.
 PATIENCE = 1.0
+
+#: In the broker; there, but may expire unrun; replaced by another task.
+QUEUED, EXPIRING, DELEGATED = "q", "e", "d"
 
 
 class Claim(NamedTuple):
@@ -34,8 +38,9 @@ class Rival(NamedTuple):
     """The equal call that came first."""
 
     task_id: str
-    #: Set if it replaced itself with another task; only its result tells whether that is done.
-    delegated_nonce: str = ""
+    #: `QUEUED`, `EXPIRING` or `DELEGATED`, with the claim's nonce; or "h" if it is running.
+    kind: str = "h"
+    nonce: str = ""
 
 
 class Claims:
@@ -81,7 +86,7 @@ class Claims:
             if kind != "p" and others.count(commonest) >= majority:
                 if kind == "h":
                     return Rival(Holder.of(commonest[2:]).task_id or "")
-                return Rival(task_id, nonce if kind == "d" else "")
+                return Rival(task_id, kind, nonce)
             if not wait or paused > 2 * _UNCONFIRMED:
                 return None
             if pause > 0.01 and not any(other.startswith(b"p") for other in others):
@@ -92,9 +97,8 @@ class Claims:
             time.sleep(pause * (0.5 + dice.random()))
             paused, pause = paused + pause, min(pause * 2, 0.02)
 
-    def keep(self, claim: Claim, lasts: float, *, delegated: bool = False) -> None:
+    def keep(self, claim: Claim, lasts: float, kind: str = QUEUED) -> None:
         """Confirm that the call is in the broker, for this many seconds more."""
-        kind = "d" if delegated else "q"
         self._fanout.tell(self._settle(claim, kind, math.ceil(max(lasts, 0.001) * 1000)))
 
     def end(self, claim: Claim, *, wait: bool) -> None:
@@ -103,6 +107,10 @@ class Claims:
         request = self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
         if wait and not self._quorum.answered(self._fanout.wait(request).replies):
             raise self._quorum.outage(request.replies)
+
+    def clear(self, call: str) -> None:
+        """End the claim on a call, whoever has it."""
+        self._fanout.tell(pack((b"DEL", self._key("claim", call))))
 
     def end_for(self, task_ids: Sequence[str]) -> None:
         """End whatever claims these tasks have, and wait for the nodes that are up."""

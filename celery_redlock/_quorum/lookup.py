@@ -21,6 +21,7 @@ _PAGE, BATCH = 1000, 200
 _CLAIM_STATES: dict[bytes, Literal["publishing", "queued", "replaced"]] = {
     b"p": "publishing",
     b"q": "queued",
+    b"e": "queued",
     b"d": "replaced",
 }
 

@@ -83,7 +83,7 @@ def test_calls_from_both_kinds_of_producer_do_not_overlap(deployment):
     deployment.witness.wait("start", shop="both")
     second = old.delay("both")
     assert second.id not in (first.id, None)
-    deployment.witness.wait("waiting", id=second.id)
+    until(lambda: second.ready() or deployment.witness.events("waiting", id=second.id))
 
     deployment.witness.open("both")
     assert deployment.finish(first) == "SUCCESS"

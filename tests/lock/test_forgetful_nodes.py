@@ -138,3 +138,19 @@ def test_tokens_rise_though_the_only_node_forgets_everything(servers, connect):
             tokens.append(lease.token)
         node.restart()
     assert tokens[0] < tokens[1]
+
+
+def test_a_short_guard_begins_only_once_a_snapshot_is_loaded(servers, connect, prefix):
+    slow = (
+        "key-load-delay 20000",
+        "loading-process-events-interval-bytes 1024",
+        "rdbcompression no",
+    )
+    (node,) = servers(1, *slow)
+    node.client.mset({f"filler{n}": "x" * 1024 for n in range(200)})
+    node.client.save()
+    node.restart()
+    until(lambda: not node.client.info("persistence")["loading"])
+    assert node.client.info()["uptime_in_seconds"] >= 3
+    with pytest.raises(LockUnavailable, match="restart guard"):
+        Redlock(node.url, restart_guard=2.9).try_lock("k")

@@ -156,3 +156,15 @@ def test_transfers_neither_deadlock_nor_starve_behind_single_keys(locks, tmp_pat
         for future in busy:
             future.result()
     assert witness.peak(key="a") == witness.peak(key="b") == 1
+
+
+def test_a_holder_gets_a_free_key_that_a_waiter_for_both_is_keeping(locks):
+    room_ = locks._locker.room
+    waiter = room.Waiter(locks._locker.target(["a", "b"]), 1, lambda: None)
+    waiter.wakes = 2
+    with locks.lock("b"):
+        room_.enter(waiter, 1)
+        until(lambda: not granted(locks, "a"))
+        with locks.lock("a", wait=20) as lease:
+            assert lease.held
+    room_.leave(waiter)

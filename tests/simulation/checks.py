@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from celery_redlock._quorum.locking import Grant
 
+from .history import TTL
+
 
 class Finding(NamedTuple):
     kind: str
@@ -50,12 +52,16 @@ def _is_beyond_the_floor(history, first, second):
     """Whether a node lost its counter in between, while some node's clock was behind the token.
 
     A lost counter is replaced by the clock. So across a restart, tokens rise only if the nodes'
-    clocks differ by less than the time between the two holders. Without one, they always must.
+    clocks differ by less than the restart guard. Without one, they always must.
     """
-    return second.floor <= first.token and any(
-        first.fenced_from <= crash <= second.fenced_until
-        for server in history.servers
-        for crash in server.crashes
+    return (
+        history.skew > TTL
+        and second.floor <= first.token
+        and any(
+            first.fenced_from <= crash <= second.fenced_until
+            for server in history.servers
+            for crash in server.crashes
+        )
     )
 
 

@@ -119,6 +119,17 @@ class Deeds:
             return [result.id, result.deduplicated]
         return key
 
+    def publish_again(task, key):
+        if len(task.app.witness.events("start")) == 1:
+            task.signature_from_request().apply_async()
+            raise Ignore
+
+    def queue_through_inner(task, key):
+        task.app.tasks["inner"](key, do="queue_job")
+
+    def queue_job(task, key):
+        task.app.tasks["job"].delay(key)
+
     def describe(task, key):
         request = task.request
         return {

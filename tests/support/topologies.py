@@ -33,7 +33,7 @@ class Sentinel:
     def stop_replication(self):
         """Make the replica miss all further writes."""
         self.replica.client.config_set("masterauth", "wrong")
-        self.primary.client.client_kill_filter(_type="replica")
+        self.primary.client.client_kill_filter(_type="slave")
 
     def fail_over(self):
         """Promote the replica behind the old primary's back: it runs on, with its clients."""

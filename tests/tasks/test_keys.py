@@ -216,3 +216,8 @@ def test_options_as_people_type_them():
     typed = {"lock_conflict": " Drop", "lock_limit": "3", "lock_max_wait": "1.5"}
     options = Celery().task(pay, base=LockedTask, shared=False, **typed)._options
     assert (options.drop, options.limit, options.max_wait) == (True, 3, 1.5)
+
+
+def test_a_listed_name_that_kwargs_does_not_supply_is_an_error():
+    with pytest.raises(ConfigurationError, match="no argument 'acount'"):
+        key_of(lambda account, **extra: None, lock_key=["acount"])(7)

@@ -120,7 +120,7 @@ def test_a_copy_after_a_broker_reconnect_does_not_run(site, stack, send):
     port = int(site.broker_url.rstrip("/").rpartition(":")[2])
     proxy = stack.enter_context(Proxy(port))
     conf = {"broker_url": site.broker_url.replace(str(port), str(proxy.port))}
-    worker = site.declare(conf, job=LATE).start()
+    worker = site.declare(conf, job=LATE).start("threads")  # 5.5's prefork would wait for the body
     body = {"gate": "go"}
     call = site.job.delay(**body) if send == "delay" else site.app.send_task("job", (), body)
     site.witness.wait("start")
@@ -155,3 +155,60 @@ def test_only_messages_that_can_come_again_leave_a_mark_and_it_expires(site):
     site.late.delay().get(30)
     (mark,) = until(lambda: site.redis.client.keys("*:done:*"))
     assert 100 < site.redis.client.ttl(mark) <= 120
+
+
+@pytest.mark.parametrize("deed", ["reject", "fail"])
+def test_a_rejected_message_may_be_replayed(site, deed):
+    site.declare(job={**LATE, "acks_on_failure_or_timeout": False}).start()
+    site.job.delay(gate="go", do=deed)
+    site.witness.wait("start")
+    message = json.loads(*site.redis.client.hvals("unacked"))[0]
+    site.witness.open("go")
+    until(lambda: drained(site))
+    site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
+    site.witness.wait("start", 2)
+
+
+def test_a_copy_does_not_run_after_the_original_has_timed_out(site):
+    worker = site.declare(job=LATE).start()
+    site.job.apply_async(kwargs={"do": "stuck_in_c"}, time_limit=2)
+    site.witness.wait("start")
+    restore(site)
+    worker.assert_log_exists("has run already")
+    assert len(site.witness.events("start")) == 1
+
+
+def test_a_skipped_copy_starts_no_cooldown(site):
+    worker = site.declare(job={**LATE, "lock_cooldown": 600}).start()
+    site.job.delay(gate="go")
+    site.witness.wait("start")
+    message = json.loads(*site.redis.client.hvals("unacked"))[0]
+    site.witness.open("go")
+    until(lambda: drained(site))
+    client, state = site.redis.client, site.locks._locker.settings.state_key
+    (cooldown,) = client.keys("*:cooldown:k")
+    client.pipeline().delete(cooldown).hdel(state, cooldown).execute()  # as if it had passed
+    client.lpush(site.app.conf.task_default_queue, json.dumps(message))
+    worker.assert_log_exists("has run already")
+    assert not client.exists(cooldown)
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_request_queued_for_a_full_pool_does_not_run_after_its_copy(site, stack):
+    port = int(site.broker_url.rstrip("/").rpartition(":")[2])
+    proxy = stack.enter_context(Proxy(port))
+    url = site.broker_url.replace(str(port), str(proxy.port))
+    behind_proxy = f"import sys\nif 'w0@test' in sys.argv: conf['broker_url'] = '{url}'"
+    first = site.declare(sabotage=behind_proxy, job={"lock_key": "k"}).start("threads", 1)
+    site.plain.delay(gate="go")
+    site.witness.wait("start")
+    call = site.job.delay(1)
+    first.assert_log_exists(f"{call.id}] received")
+    proxy.refusing = True
+    proxy.cut()
+    first.assert_log_exists("Cannot connect")
+    site.start()
+    assert call.get(30) == 1
+    site.witness.open("go")
+    first.assert_log_exists("has run already")
+    assert len(site.witness.events("start", task="job")) == 1

@@ -3,11 +3,19 @@
 import asyncio
 import subprocess
 import sys
+import time
 
 import pytest
 from celery import Celery
 
-from celery_redlock import ConfigurationError, LockedTask, Redlock, RedlockError, current_lease
+from celery_redlock import (
+    ConfigurationError,
+    LockedTask,
+    LockLost,
+    Redlock,
+    RedlockError,
+    current_lease,
+)
 
 from ..support.looking import granted
 from ..support.site import results
@@ -169,3 +177,13 @@ def test_lock_options_belong_to_the_task_and_leases_to_a_body(app):
         job.apply_async(lock_key="k")
     with pytest.raises(RedlockError, match="only inside"):
         current_lease()
+
+
+def test_a_task_called_inside_a_block_on_its_key_is_still_interrupted(app):
+    @app.task(base=LockedTask, lock_key="k", shared=False)
+    def job():
+        current_lease()._entry.valid_until = 0.001  # as the watchdog does on a loss
+        time.sleep(60)
+
+    with pytest.raises(LockLost), Redlock.for_app(app).lock("k"):
+        job()

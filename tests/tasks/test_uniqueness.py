@@ -2,8 +2,10 @@
 
 import os
 import signal
+import threading
 from itertools import pairwise
 
+import celery
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import TaskRevokedError
@@ -12,6 +14,7 @@ from kombu.exceptions import EncodeError
 
 from celery_redlock import DuplicateTask
 from celery_redlock._base.clock import now
+from celery_redlock._celery.header import Header
 
 from ..support.app import build
 from ..support.looking import FORK, leftovers
@@ -275,3 +278,101 @@ def test_cooldown_spaces_starts_or_drops_early_calls(site):
     # The bound leaves room for a loaded machine's delay between a grant and its body.
     assert min(later - earlier for earlier, later in pairwise(starts)) > 0.4
     assert starts[-1] - starts[0] > 1.6
+
+
+def test_a_call_is_not_collapsed_into_one_that_a_run_has_superseded(site):
+    site.declare(job={"base": "singleton"})
+    other = f"{site.app.conf.task_default_queue}-unserved"
+    oldest = site.job.delay()
+    site.redis.client.delete(*until(lambda: site.redis.client.keys("*:claim:*")))  # as time would
+    doomed = site.job.apply_async(queue=other)
+    site.start()
+    oldest.get(30)
+    assert not collapses(site, doomed)
+
+
+def test_a_caller_that_wants_no_result_leaves_one_for_those_who_do(site):
+    site.declare(job=UNIQUE)
+    first, second = site.job.apply_async([1], ignore_result=True), site.job.delay(1)
+    assert second.id == first.id == site.job.apply_async([1], ignore_result=True).id
+    site.start()
+    assert second.get(30) == 1
+
+
+def test_a_shared_result_resolves_after_another_wait_for_it_has_timed_out(site):
+    site.declare(job=UNIQUE).start()
+    first = site.job.delay(1, gate="go")
+    with pytest.raises(celery.exceptions.TimeoutError):
+        first.get(0.1)
+    second = site.job.delay(1)
+    threading.Timer(0.3, site.witness.open, ["go"]).start()
+    assert second.get(30) == 1
+
+
+def test_a_call_that_must_run_is_not_collapsed_into_one_that_may_expire(site):
+    site.declare(job=UNIQUE)
+    expiring = site.job.apply_async(expires=600)
+    assert site.job.apply_async(expires=600).id == expiring.id
+    lasting = site.job.delay()
+    assert not lasting.deduplicated
+    assert collapses(site, lasting)
+
+
+def test_a_replaced_calls_claim_ends_though_its_result_is_forgotten(site):
+    site.declare(job=UNIQUE).start()
+    site.witness.open("replacement")
+    first = site.job.delay(do="replace_with_plain")
+    first.get(30)
+    first.forget()
+    until(lambda: not collapses(site, first), 10)
+
+
+def test_claims_of_messages_that_a_worker_holds_or_refuses_end(site):
+    worker = site.declare({"redlock_ttl": 2}, job=UNIQUE).start()
+    stranger = build(site.folder, dict(site.app.conf.changes), {"new": UNIQUE}).tasks["new"]
+    first = stranger.delay()
+    until(lambda: stranger.delay().id != first.id, 10)
+
+    def scheduled(key):
+        return site.job.s(key).stamp(batch=key).apply_async(countdown=600)
+
+    revoked, held = scheduled("a"), scheduled("b")
+    worker.assert_log_exists(f"{held.id}] received")
+    site.app.control.revoke_by_stamped_headers({"batch": "a"})
+    until(lambda: scheduled("a").id != revoked.id, 10)
+    throughout(3, lambda: scheduled("b").id == held.id)
+    worker.container.kill_everything()
+    until(lambda: scheduled("b").id != held.id, 10)
+
+
+def send_tick(task, *args, **kwargs):
+    header = Header(task.app.conf.redlock_prefix, "nonce", member=False, tick=True)
+    return task.apply_async(args, kwargs, task_id=header.task_id, headers=header.added_to({}))
+
+
+def test_a_tick_sent_again_after_its_run_claims_nothing(site):
+    site.declare(job=UNIQUE).start()
+    send_tick(site.job).get(30)
+    until(lambda: site.redis.client.keys("*:done:*"))
+    site.app.control.cancel_consumer(site.app.conf.task_default_queue, reply=True)
+    assert not collapses(site, send_tick(site.job))
+
+
+def test_a_debounced_tick_sent_again_does_not_supersede_itself(site):
+    site.declare(job={"lock_debounce": 0.5})
+    send_tick(site.job, 1)
+    send_tick(site.job, 1)
+    site.start()
+    site.witness.wait("end", key=1)
+
+
+def test_a_tick_that_publishes_itself_again_is_a_new_message(site):
+    site.declare(job={}).start()
+    send_tick(site.job, do="publish_again")
+    site.witness.wait("end", 2)
+
+
+def test_a_call_sent_from_a_nested_task_is_not_collapsed_into_the_outer_run(site):
+    site.declare(job=UNIQUE, inner={}).start()
+    site.job.delay(do="queue_through_inner").get(30)
+    site.witness.wait("start", 2, task="job")

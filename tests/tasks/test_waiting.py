@@ -1,11 +1,13 @@
 """Waiting takes no slot, loses nothing, and ends when it should."""
 
 import datetime
+import os
+import shutil
 import signal
 
 import pytest
 from celery import chain
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import TaskRevokedError, WorkerLostError
 from kombu.common import Broadcast
 
 from celery_redlock import LockTimeout
@@ -262,14 +264,15 @@ def test_waiters_run_once_after_a_broker_reconnect(site, stack, pool, steady):
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_waiters_outlive_a_crash_of_the_redis_that_is_both_broker_and_node(site, pool):
-    worker = site.declare({**ROTATING}, job=ONE_KEY).start(pool)
+    worker = site.declare(job=ONE_KEY).start(pool)
     lease, calls = park(site, 4)
+    site.plain.delay().get(30)  # by now the main process has parked them all
     site.redis.kill()
     lease.release()
     worker.assert_log_exists("Cannot publish a waiting task again")
     site.redis.start()
     assert results(calls) == list(range(4))
-    assert len(site.witness.events("start")) == 4
+    assert len(site.witness.events("start", task="job")) == 4
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
@@ -339,3 +342,47 @@ def test_nothing_is_left_behind(site):
     results([site.job.delay(n, sleep=0.01) for n in range(20)])
     until(lambda: not leftovers(site.redis, site.app.conf.redlock_prefix), 15)
     assert site.redis.client.hlen("unacked") == 0
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_warm_shutdown_gives_waiters_back_before_the_pool_drains(site):
+    worker = site.declare(job=ONE_KEY).start()
+    site.plain.delay(gate="go")
+    lease, calls = park(site, 10)
+    site.plain.delay().get(30)
+    worker.kill(signal.SIGTERM)
+    site.start()
+    lease.release()
+    assert results(calls) == list(range(10))
+    assert worker.container.status == "running"
+
+
+def test_under_a_rate_limit_a_waiter_is_not_overtaken_for_ever(site):
+    site.declare(job={**ONE_KEY, "rate_limit": "10/s"}).start()
+    results([site.job.delay(n, sleep=0.15) for n in range(16)])
+    order = [start.key for start in site.witness.events("start")]
+    assert max(abs(place - key) for place, key in enumerate(order)) <= 4
+
+
+def test_a_solo_worker_stops_between_waiters(site):
+    worker = site.declare(job=ONE_KEY).start("solo", 1)
+    lease = site.locks.try_lock("k")
+    for n in range(6):
+        site.job.delay(n, sleep=0.1, gate="go")
+    until(lambda: len(waiters(site)) == 6)
+    lease.release()
+    site.witness.wait("start")
+    worker.kill(signal.SIGTERM)
+    site.witness.open("go")
+    worker.container.exit_code()
+    assert len(site.witness.events("start")) == 1
+
+
+def test_a_started_body_is_not_run_again_though_the_workers_folder_is_gone(site):
+    worker = site.declare({"worker_max_tasks_per_child": 1}, job=ONE_KEY).start(concurrency=1)
+    shutil.rmtree(worker.container.watchdogs()[0].cmdline()[3])
+    site.job.delay(1).get(30)
+    call = site.job.delay(2, gate="never")
+    os.kill(site.witness.wait("start", key=2).pid, signal.SIGKILL)
+    with pytest.raises(WorkerLostError):
+        call.get(30)

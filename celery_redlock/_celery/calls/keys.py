@@ -92,6 +92,8 @@ class Keys:
             given, digest = self._bind(args, kwargs, stable=True), hashlib.sha256()
             if names is not None:
                 given = {**given.get(parameters.extra, {}), **given}
+                for name in names.difference(given, parameters.names):
+                    raise _Unfit(f"it has no argument {name!r}")
             for name in sorted(given if names is None else names & given.keys()):
                 if given[name] is parameters.defaults.get(name, usual):
                     continue

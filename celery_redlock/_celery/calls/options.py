@@ -70,6 +70,7 @@ class Options:
         one, several = given["lock_key"], given["lock_keys"]
         drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
+        max_wait = optional("lock_max_wait", seconds)
         forms = [one, *several] if isinstance(several, list | tuple) else [one, several]
         shared = several is not None or isinstance(one, str) or callable(one)
         options = cls(
@@ -78,7 +79,7 @@ class Options:
             else keys.several("lock_keys", several),
             unique_key=keys.one("lock_unique_key", given["lock_unique_key"]),
             drop=drop,
-            max_wait=optional("lock_max_wait", seconds),
+            max_wait=max_wait,
             max_hold=optional("lock_max_hold", seconds, least=0.001),
             limit=count("lock_limit", given["lock_limit"], most=MOST_HOLDERS),
             unique=unique,
@@ -86,7 +87,9 @@ class Options:
             cooldown=optional("lock_cooldown", seconds, least=0.001),
             interrupt=choice("lock_lost", given["lock_lost"], ("interrupt", "continue"))
             == "interrupt",
-            predictable=not (drop or any(map(callable, forms)) or given["lock_debounce"]),
+            predictable=not (
+                drop or any(map(callable, forms)) or given["lock_debounce"] or max_wait == 0
+            ),
             rivalled=shared or drop or unique == "until_done",
         )
         contradictions = {

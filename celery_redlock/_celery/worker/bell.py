@@ -1,5 +1,6 @@
 """A named pipe that wakes the worker's main loop, from its own threads and from the pool."""
 
+import functools
 import os
 import posix  # `os` without the patches by which eventlet would make these calls wait
 import struct
@@ -11,6 +12,12 @@ _NOTE = struct.Struct("Q")
 
 class Bell:
     """Carries numbers. Each is written whole, so writers need no lock."""
+
+    @staticmethod
+    @functools.cache
+    def of(folder: Path) -> "Bell":
+        """Return the worker's bell. A forked child inherits it, even if the folder has gone."""
+        return Bell(folder / "bell")
 
     def __init__(self, path: Path) -> None:
         with suppress(FileExistsError):

@@ -9,7 +9,8 @@ from celery.worker import state
 
 from ..._base.clock import now, wall
 from ..._lease.room import Waiter
-from ..header import Header
+from ..._quorum.claims import EXPIRING, QUEUED
+from ..header import Header, message_name
 from ..ticket import PROPERTY, Ticket
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Delivery:
         self.place = b""
         #: How many of its turns came while the pool was full.
         self.crowded_out = 0
+        #: When its claim is next to be prolonged.
+        self.claim_due = self.received_at + 0.5
         #: How many children have died while they tried to take its lock.
         self.deaths = 0
         #: Whether every worker got a copy that is its own to run.
@@ -40,7 +43,7 @@ class Delivery:
         header = Header.read(self.message.headers, request.id) or self._missing_header()
         self.header = header._replace(ambiguous=False) if redelivered else header
         #: The same for every copy of the message.
-        self.name = f"{request.id}:{request.request_dict.get('retries') or 0}:{header.nonce}"
+        self.name = message_name(request.id, request.request_dict.get("retries") or 0, header.nonce)
         if self.broadcast:
             self.name += f":{request.hostname}"
         #: From this moment on the broker may have handed out another copy.
@@ -54,12 +57,13 @@ class Delivery:
     def dispatch(self) -> None:
         """Hand the request to the pool again, as Celery's strategy does with a new one."""
         request, consumer = self.request, self.desk.consumer
-        if request is None or request.revoked():
+        if request is None or state.should_stop is not None or request.revoked():
             return
         request.time_start = request.worker_pid = None
         self._issue_ticket()
-        if bucket := self.bucket:
-            consumer._limit_task(request, bucket, 1)
+        if bucket := self.bucket:  # at the front: it has waited longer than those in the bucket
+            bucket.contents.appendleft((request, 1))
+            consumer._schedule_bucket_request(bucket)
         else:
             state.task_reserved(request)
             consumer.on_task_request(request)
@@ -70,8 +74,25 @@ class Delivery:
         consumer = self.desk.consumer
         return None if consumer.disable_rate_limits else consumer.task_buckets[self.request.type]
 
+    def refund(self) -> None:
+        """Give back the rate limit's token after an attempt that ran nothing."""
+        if bucket := self.bucket:
+            bucket._tokens = min(bucket._tokens + 1, bucket.capacity)
+
+    def expose(self) -> None:
+        """Note that the broker may hand out another copy."""
+        self.exposed_at = 0.0
+        self._issue_ticket()
+
+    def keep_claim(self, lasts: float) -> None:
+        """Prolong the message's claim, if it has one."""
+        if self.header.call and (request := self.request):
+            kind = EXPIRING if request.expires else QUEUED
+            self.desk.context.claims.keep(self.header.claim, lasts, kind)
+
     def forget(self) -> None:
         """Break the cycle through which a large message would wait for the collector."""
+        self.desk.pending.pop(self.serial, None)
         self.request = None
 
     def _issue_ticket(self) -> None:

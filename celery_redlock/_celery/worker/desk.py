@@ -56,11 +56,12 @@ class Desk:
         self.pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.prefetch = Prefetch(consumer, self.transport)
         self.parking = Parking(self)
-        self._bell = Bell(supervisor.make_folder() / "bell")
+        self._bell = Bell.of(supervisor.make_folder())
         self._posted: deque[Callable[[], object]] = deque()
         self._acknowledged: deque[tuple[float, str]] = deque(maxlen=256)
         self._pid = os.getpid()
-        self._ticking = False
+        self._rung = False
+        spawn(self._tick)
         if consumer.hub is None:
             spawn(self._serve)
 
@@ -86,12 +87,18 @@ class Desk:
             moment, message = self._acknowledged.pop()
             if now() - moment < (1.0 if stopping else _DOUBT):
                 self.context.mark_done(message)
+        if stopping and len(self.parking):
+            outlive(self._give_back)
+        for request in self._unstarted():  # some pools will still run these
+            request.delivery.expose()
         self.parking.abandon(republish=self.transport != "amqp" and not stopping)
 
     def post(self, action: Callable[[], object]) -> None:
         """Have `action` run at the desk. Safe from any thread."""
         self._posted.append(action)
-        self._bell.ring()
+        if not self._rung:  # so the pipe always has room for the children's notes
+            self._rung = True
+            self._bell.ring()
 
     def receive(self, to_pool: Callable[[Any], object], request: Any) -> None:
         """Take in a new request that is due."""
@@ -115,13 +122,18 @@ class Desk:
         """Read the children's reports."""
         for serial in self._bell.hear():
             self.started(serial)
+        if self._rung:  # that ring was for the desk, which must still hear it
+            self._bell.ring()
+
+    def discard_revoked(self) -> None:
+        """Let Celery end the revoked among the waiters and the messages with a countdown."""
+        for request in self._unstarted():
+            if request not in state.reserved_requests:
+                request.revoked()
 
     def park(self, delivery: Delivery, waiting: Waiting) -> None:
         """Keep a message whose task must wait."""
         self.post(partial(self.parking.park, delivery, waiting))
-        if not self._ticking:
-            self._ticking = True
-            spawn(self._tick)
 
     def dismiss(self, delivery: Delivery, *, ran: bool) -> None:
         """Forget a message that will not wait any more."""
@@ -137,9 +149,37 @@ class Desk:
         delivery.forget()
 
     def _work(self) -> None:
-        self.hear()
-        for _ in range(len(self._posted)):
+        serials = self._bell.hear()
+        self._rung = False
+        for serial in serials:
+            self.started(serial)
+        # On the solo pool a dispatch runs a whole task, and the loop has its own work to do.
+        pause_at = now() + _TICK
+        while self._posted and now() < pause_at:
             outlive(self._posted.popleft())
+        if self._posted:
+            self._bell.ring()
+
+    def _give_back(self) -> None:
+        self.consumer.task_consumer.cancel()  # or RabbitMQ would send them straight back
+        self.parking.give_back()
+
+    def _unstarted(self) -> list[Any]:
+        requests = (reference() for reference in self.pending.valuerefs())
+        return [request for request in requests if request and request.delivery.request]
+
+    def _review(self) -> None:
+        self.parking.review()
+        if self.session is not None:
+            self.prefetch.repair()
+
+    def _keep_claims(self) -> None:
+        # Briefly and often, so that the claim of a message held here ends with this worker.
+        moment, lasts = now(), self.context.locker.settings.ttl
+        for request in self._unstarted():
+            if request.delivery.claim_due <= moment:
+                request.delivery.claim_due = moment + lasts / 3
+                request.delivery.keep_claim(lasts)
 
     def _serve(self) -> None:
         while self._pid == os.getpid():
@@ -149,9 +189,10 @@ class Desk:
     def _tick(self) -> None:
         while self._pid == os.getpid():
             # Looking costs time for each waiter, so many are looked at less often.
-            time.sleep(_TICK + len(self.parking) * 5e-5)
-            if len(self.parking) and not self._posted:
-                self.post(self.parking.review)
+            time.sleep((_TICK if len(self.parking) else 0.2) + len(self.pending) * 5e-5)
+            outlive(self._keep_claims)
+            if (len(self.parking) or self.consumer.restart_count > 0) and not self._posted:
+                self.post(self._review)
 
 
 def _survive_broker_crash(channel: Any) -> None:

@@ -106,14 +106,6 @@ class Parking:
                     self._rotate(spot.delivery)
         for spot in [spot for spot in self._spots.copy().values() if spot.agenda[-1][0] <= moment]:
             self._attend(spot, moment)
-        if self._desk.session is not None:
-            self._desk.prefetch.repair()
-
-    def discard_revoked(self) -> None:
-        """Let Celery end the waiters that have been revoked."""
-        for spot in list(self._spots.values()):
-            if request := spot.delivery.request:
-                request.revoked()
 
     def release(self, delivery: Delivery, *, ran: bool) -> None:
         """Let go of a waiter. One that `ran` has used its turn; any other passes it on."""
@@ -129,6 +121,12 @@ class Parking:
         for spot in list(self._spots.values()):
             self._orphan(spot.delivery, republish=republish)
         self._room.resume_all()
+
+    def give_back(self) -> None:
+        """Return every waiter to the broker now, not when the pool has drained."""
+        for spot in list(self._spots.values()):
+            self.release(spot.delivery, ran=False)
+            spot.delivery.message.requeue()
 
     def _plan(
         self, delivery: Delivery, waiting: Waiting
@@ -160,21 +158,11 @@ class Parking:
             agenda.append((moment + (limit - waited if waited < limit else 1.0), self._attempt))
         if request.expires:
             agenda.append((moment + request.expires.timestamp() - wall() + 0.01, self._attempt))
-        if header.call:
-            agenda.append((moment, self._keep_claim))
         return sorted(agenda, key=lambda item: -item[0])
 
     def _attend(self, spot: _Spot, moment: float) -> None:
         while self._spots.get(spot.delivery.name) is spot and spot.agenda[-1][0] <= moment:
             spot.agenda.pop()[1](spot.delivery)
-
-    def _keep_claim(self, delivery: Delivery) -> None:
-        # Short and often, so that the claim ends with this worker.
-        lasts = self._context.locker.settings.ttl
-        self._context.claims.keep(delivery.header.claim, lasts)
-        if spot := self._spots.get(delivery.name):
-            spot.agenda.append((now() + lasts / 3, self._keep_claim))
-            spot.agenda.sort(key=lambda item: -item[0])
 
     def _wake(self, delivery: Delivery) -> bool:
         """Say, from the room's thread, whether the waiter can use its turn at once."""
@@ -222,16 +210,17 @@ class Parking:
         self.release(delivery, ran=False)
         if republish and not delivery.broadcast:
             self._republish(delivery, lambda: None)
+        delivery.forget()
 
     def _republish(self, delivery: Delivery, then: Callable[[], object]) -> None:
         header = delivery.header._replace(rotated=wall())
-        if header.call:
-            self._context.claims.keep(header.claim, self._context.unique_ttl)
+        delivery.claim_due = math.inf
+        delivery.keep_claim(self._context.unique_ttl)
         self._republisher.send(delivery.message, header, then)
 
     def _retire(self, delivery: Delivery) -> None:
         self._desk.prefetch.narrow(delivery)
-        if delivery.session is self._desk.session:
+        if delivery.session is self._desk.session and delivery.request:
             delivery.request.acknowledge()
         delivery.forget()
 
@@ -246,6 +235,7 @@ class Parking:
         self.release(delivery, ran=False)
         if spot.delivery.message.delivery_tag == delivery.message.delivery_tag:
             self._desk.prefetch.narrow(delivery)  # on Redis the two share one acknowledgement
+            delivery.forget()
         else:
             self._retire(delivery)
         return True

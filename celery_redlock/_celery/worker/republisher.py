@@ -1,5 +1,6 @@
 """Publishing a waiter's message again, byte for byte, without blocking the worker."""
 
+import re
 import threading
 import time
 from collections import deque
@@ -12,14 +13,7 @@ from ..header import Header
 
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "message_id", "app_id")
 # What brokers write about one delivery, and what kombu writes anew.
-_SPENT_HEADERS = (
-    "redelivered",
-    "compression",
-    "x-death",
-    "x-delivery-count",
-    "x-first-death",
-    "x-last-death",
-)
+_SPENT_HEADER = re.compile(r"redelivered|compression|x-delivery-count|x-(first-|last-)?death.*")
 _IDLE = 5.0
 
 
@@ -35,7 +29,7 @@ class Republisher:
 
     def send(self, message: Any, header: Header, then: Callable[[], object]) -> None:
         """Publish `message` with `header` to the queue it came from, and then call `then`."""
-        kept = {k: v for k, v in message.headers.items() if not k.startswith(_SPENT_HEADERS)}
+        kept = {k: v for k, v in message.headers.items() if not _SPENT_HEADER.fullmatch(k)}
         options = {
             **{k: v for k in _PROPERTIES if (v := message.properties.get(k)) is not None},
             **self._route(message),

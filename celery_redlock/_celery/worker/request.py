@@ -13,7 +13,9 @@ from celery.exceptions import WorkerLostError
 from celery.worker import state
 from celery.worker.request import Request
 
+from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
+from ..._base.threads import outlive
 from ..._lease import supervisor
 from ..._quorum.locking import Holder
 from .. import events
@@ -74,7 +76,7 @@ class LockedRequest(Request):  # type: ignore[misc]
             return
         self._started = True
         if not self.task.acks_late:
-            self.acknowledge()
+            outlive(self.acknowledge)  # after a reconnect it may raise, and must not fail the task
         if ran:
             self.send_event("task-started")
         self.desk.dismiss(self.delivery, ran=ran)
@@ -84,7 +86,10 @@ class LockedRequest(Request):  # type: ignore[misc]
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, Waiting):
             self.withdraw()
-            return None if self._started else self.desk.park(self.delivery, error)
+            if not self._started and self.delivery.request:
+                self.delivery.refund()
+                self.desk.park(self.delivery, error)
+            return None
         if isinstance(error, Dropped | Repeated):
             self.start(ran=False)
             if isinstance(error, Dropped):
@@ -99,6 +104,7 @@ class LockedRequest(Request):  # type: ignore[misc]
             if isinstance(error, WorkerLostError) and self._was_killed():
                 exc_info = _lock_lost(self.name)
                 self._report_loss()
+                self._mark_done()
                 self.acknowledge()
         if not (self._already_cancelled or state.should_terminate is not None):
             self.start()
@@ -109,6 +115,11 @@ class LockedRequest(Request):  # type: ignore[misc]
         if not soft:
             self._finish_for_child()
             self.start()
+            task = self.task
+            if not task.acks_late or getattr(
+                task, "acks_on_timeout", task.acks_on_failure_or_timeout
+            ):
+                self._mark_done()
         super().on_timeout(soft, timeout)
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> Any:
@@ -140,8 +151,13 @@ class LockedRequest(Request):  # type: ignore[misc]
         """Say whether the child died before the body started, and not for the third time."""
         delivery = self.delivery
         delivery.deaths += 1
-        current = delivery.session is self.desk.session
+        # Without the folder, a spawned child had no bell by which to say that it started.
+        current = delivery.session is self.desk.session and supervisor.make_folder().exists()
         return current and not self._started and delivery.deaths < _MOST_DEATHS
+
+    def _mark_done(self) -> None:
+        if self.delivery.exposed_at <= now():
+            self.desk.context.mark_done(self.delivery.name)
 
     def _end_claim(self) -> None:
         header = self.delivery.header

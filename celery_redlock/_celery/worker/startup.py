@@ -38,6 +38,7 @@ class Watchdog(bootsteps.Step):  # type: ignore[misc]
         if locker.settings.in_memory:
             _refuse_unshared_memory(worker)
         folder = supervisor.make_folder()
+        Bell.of(folder)
         if locker.settings.in_memory:
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
         else:
@@ -83,7 +84,13 @@ def _add_steps(sender: Any, **_: Any) -> None:
 def _join_pool(**_: Any) -> None:
     supervisor.join_worker()
     if supervisor.folder is not None and supervisor.killable_pid == os.getpid():
-        ticket.announce_start = Bell(supervisor.folder / "bell").ring
+        ticket.announce_start = Bell.of(supervisor.folder).ring
+
+
+@signals.task_unknown.connect(weak=False)  # type: ignore[untyped-decorator]
+def _end_claim_of_unknown_task(sender: Any, id: str, **_: Any) -> None:  # noqa: A002
+    if context := Context.in_use(sender.app):
+        context.claims.end_for([id])
 
 
 def _unless_waiting(_record: logging.LogRecord) -> bool:
@@ -117,6 +124,8 @@ def check_task(task: Any) -> None:
     if _is_locked(task):
         _ = task._options
         return
+    if task.name.startswith("celery."):  # an annotation for "*" reaches Celery's own tasks too
+        return
     own, *bases = type(task).__mro__
     for option in NAMES:
         if "_decorated" in vars(own) and option in vars(own) and not hasattr(bases[0], option):
@@ -139,7 +148,7 @@ def _follow_revokes() -> None:
                 return command(state, *args, **kwargs)
             finally:
                 if desk:
-                    desk.post(desk.parking.discard_revoked)
+                    desk.post(desk.discard_revoked)
 
         return revoke
 

@@ -1,0 +1,101 @@
+"""Exceptions and calls that arrive from signal handlers, in the middle of the library's code."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+from celery import Celery
+
+from celery_redlock import LockedTask, LockLost, LockUnavailable, Redlock
+
+from ..support.looking import FORK, granted
+from ..support.waiting import until
+
+
+class Stop(Exception):
+    pass
+
+
+def in_a_child(function):
+    process = FORK.Process(target=function)
+    process.start()
+    process.join(90)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger(steady, prefix):
+    app = Celery(set_as_current=False, broker=steady[0].url)
+    app.conf.redlock_prefix = prefix
+    locks, dice = Redlock.for_app(app), random.Random(0)
+
+    def stop(*_):
+        raise Stop
+
+    @app.task(base=LockedTask, shared=False)
+    def job(n):
+        signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0001, 0.001))
+        while True:
+            with locks.lock(f"k{n}", wait=0):
+                pass
+
+    def child():
+        signal.signal(signal.SIGALRM, stop)
+        ledger = locks._locker.ledger()
+        for n in range(1500):
+            with pytest.raises((Stop, LockUnavailable)):
+                job(n)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            assert not any(ledger.live())
+        assert all(len(set(blocks)) == len(blocks) for blocks in ledger._free.values())
+
+    in_a_child(child)
+
+
+def test_a_signal_handler_may_release(steady, connect):
+    locks = connect(steady[:1])
+
+    def child():
+        leases = [locks.try_lock(f"k{n}") for n in range(200)]
+
+        def release_one(*_):
+            leases.pop().release()
+            signal.setitimer(signal.ITIMER_REAL, 0.001 * bool(leases))
+
+        signal.signal(signal.SIGALRM, release_one)
+        os.kill(os.getpid(), signal.SIGALRM)
+        while leases:
+            granted(locks, "busy")
+        until(lambda: all(granted(locks, f"k{n}") for n in range(200)))
+
+    in_a_child(child)
+
+
+def test_a_block_that_outlasts_the_one_it_entered_is_told(steady, connect):
+    locks = connect(steady[:1])
+    outer, inner = locks.lock("k"), locks.lock("k")
+    outer.__enter__()
+    inner.__enter__()
+    outer.__exit__(None, None, None)
+    with pytest.raises(LockLost, match="released"):
+        inner.__exit__(None, None, None)
+
+
+def test_eventlet_survives_a_greenlet_that_hogs_while_another_reads(servers):
+    (node,) = servers(1)
+    program = f"""
+import eventlet; eventlet.monkey_patch()
+import os, signal, time
+from celery_redlock import Redlock
+locks = Redlock("{node.url}", restart_guard=False, node_timeout=10)
+locks.try_lock("warm")
+os.kill({node.client.info()["process_id"]}, signal.SIGSTOP)
+reader = eventlet.spawn(locks.try_lock, "a")
+eventlet.sleep(0.01)
+eventlet.patcher.original("time").sleep(1.2)
+os.kill({node.client.info()["process_id"]}, signal.SIGCONT)
+assert locks.try_lock("b") and reader.wait()"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
