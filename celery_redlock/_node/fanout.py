@@ -8,13 +8,13 @@ threads that wait for replies, one reads for all.
 import atexit
 import math
 import os
+import re
 import select
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 from .._base.clock import now
@@ -26,6 +26,7 @@ from .settings import Settings
 
 _SLICE = 0.05  # the longest that the reader sleeps without looking around
 _ABANDONED = 1.0  # a reader silent for this long was interrupted before it could hand over
+_CROWDED = re.compile("concurrent poll|simultaneous read")
 
 
 class Fanout:
@@ -69,7 +70,7 @@ class Fanout:
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
         request = Request(command, len(self.nodes), now(), settled, owed_since)
-        if owed_since < math.inf and self.mutex.locked() and self._defer(command, owed_since):
+        if owed_since < math.inf and self._defer(command, owed_since):
             return request
         return self._wait(request, timeout if timeout < self._timeout else self._timeout, send=True)
 
@@ -117,9 +118,9 @@ class Fanout:
         self._tell(command, owed_since)
 
     def _defer(self, command: bytes, owed_since: float) -> bool:
-        """Leave a release to another thread if this one may hold the mutex itself.
+        """Leave a release to another thread if this one is in the middle of a request already.
 
-        It does when a signal handler or a finalizer releases in the middle of another request.
+        A signal handler or a finalizer can do that, and would then wait for itself.
         """
         frame: Any = sys._getframe(2)
         while frame and frame.f_globals is not globals():
@@ -179,7 +180,6 @@ class Fanout:
 
     def _take_over(self, who: object) -> bool:
         if self._reader is None or now() - self._read_at > _ABANDONED:
-            self.changed |= self._reader is not None  # it may still be inside the old poller
             self._reader, self._read_at = who, now()
         return self._reader is who
 
@@ -207,7 +207,16 @@ class Fanout:
         if self.changed:
             self._survey()
         links, poll = self._links, self._poll
-        ready = poll((min(timeout, 0.001) if self.changed else timeout) * 1000)
+        try:
+            ready = poll((min(timeout, 0.001) if self.changed else timeout) * 1000)
+        except (OSError, RuntimeError) as error:
+            # A reader that stalled and was replaced may still be polling, and eventlet also
+            # raises for a link that is closed meanwhile.
+            if isinstance(error, RuntimeError) and not _CROWDED.search(str(error)):
+                raise
+            self.changed = True
+            time.sleep(0.001)
+            ready = [(fileno, 0) for fileno in links]
         with self.mutex:
             for fileno, _ in ready:
                 node, link = links[fileno]
@@ -257,22 +266,11 @@ class Fanout:
 def _poller(filenos: Collection[int]) -> Callable[[float], list[tuple[int, int]]]:
     """Make a function that waits so many milliseconds for any of these to be readable."""
     if not hasattr(select, "poll"):  # eventlet removes it
-        return partial(_select, list(filenos))
+        return lambda ms: [(n, 0) for n in select.select(list(filenos), [], [], ms / 1000)[0]]
     poll = select.poll()
     for fileno in filenos:
         poll.register(fileno, select.POLLIN)
     return poll.poll
-
-
-def _select(filenos: list[int], ms: float) -> list[tuple[int, int]]:
-    try:
-        return [(fileno, 0) for fileno in select.select(filenos, [], [], ms / 1000)[0]]
-    except (OSError, RuntimeError) as error:
-        # eventlet's answers to a link that was closed, and to a reader that has been replaced.
-        if isinstance(error, RuntimeError) and "simultaneous" not in str(error):
-            raise
-    time.sleep(0.001)
-    return [(fileno, 0) for fileno in filenos]
 
 
 _everyone: "weakref.WeakSet[Fanout]" = weakref.WeakSet()

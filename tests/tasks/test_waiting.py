@@ -345,8 +345,9 @@ def test_nothing_is_left_behind(site):
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_a_warm_shutdown_gives_waiters_back_before_the_pool_drains(site):
-    worker = site.declare(job=ONE_KEY).start()
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_warm_shutdown_gives_waiters_back_before_the_pool_drains(site, pool):
+    worker = site.declare(job=ONE_KEY).start(pool)
     site.plain.delay(gate="go")
     lease, calls = park(site, 10)
     site.plain.delay().get(30)
@@ -357,11 +358,16 @@ def test_a_warm_shutdown_gives_waiters_back_before_the_pool_drains(site):
     assert worker.container.status == "running"
 
 
-def test_under_a_rate_limit_a_waiter_is_not_overtaken_for_ever(site):
-    site.declare(job={**ONE_KEY, "rate_limit": "10/s"}).start()
-    results([site.job.delay(n, sleep=0.15) for n in range(16)])
-    order = [start.key for start in site.witness.events("start")]
-    assert max(abs(place - key) for place, key in enumerate(order)) <= 4
+def test_under_a_rate_limit_a_waiter_goes_before_later_calls(site):
+    site.declare(job={**ONE_KEY, "rate_limit": "5/s"}).start()
+    lease, (waiter,) = park(site, 1)
+    site.plain.delay().get(30)
+    for n in range(1, 40):
+        site.job.delay(n, sleep=0.01)
+    site.plain.delay().get(30)  # by now they fill the rate limit's queue
+    lease.release()
+    assert waiter.get(30) == 0
+    assert [start.key for start in site.witness.events("start", task="job")].index(0) < 10
 
 
 def test_a_solo_worker_stops_between_waiters(site):

@@ -57,7 +57,7 @@ class Delivery:
     def dispatch(self) -> None:
         """Hand the request to the pool again, as Celery's strategy does with a new one."""
         request, consumer = self.request, self.desk.consumer
-        if request is None or state.should_stop is not None or request.revoked():
+        if request is None or request.revoked():
             return
         request.time_start = request.worker_pid = None
         self._issue_ticket()

@@ -20,6 +20,7 @@ from ..._base.threads import outlive, spawn
 from ..._lease import supervisor
 from ..context import Context
 from ..ticket import Waiting
+from . import redis_broker
 from .bell import Bell
 from .delivery import Delivery
 from .parking import Parking
@@ -46,9 +47,9 @@ class Desk:
         self.context = Context.of(consumer.app)
         self.transport: str = consumer.conninfo.transport.driver_type
         self.broadcasts = {
-            queue.exchange.name
-            for queue in consumer.app.amqp.queues.values()
-            if queue.exchange and queue.exchange.type == "fanout"
+            each.exchange.name
+            for each in consumer.app.amqp.queues.values()
+            if each.exchange and each.exchange.type == "fanout"
         }
         #: Stands for the current broker connection; None while there is none.
         self.session: object = None
@@ -70,7 +71,7 @@ class Desk:
         self.session = object()
         self.prefetch.reset()
         if self.transport == "redis":
-            _survive_broker_crash(self.consumer.task_consumer.channel)
+            redis_broker.survive_crash(self.consumer.task_consumer.channel)
         if self.consumer.hub is not None:
             self.consumer.hub.add_reader(self._bell.fileno, self._work)
 
@@ -161,7 +162,11 @@ class Desk:
             self._bell.ring()
 
     def _give_back(self) -> None:
-        self.consumer.task_consumer.cancel()  # or RabbitMQ would send them straight back
+        # Stop fetching first, or they would come straight back.
+        consumer = self.consumer.task_consumer
+        consumer.cancel()
+        if self.transport == "redis":
+            redis_broker.finish_fetch(consumer.channel)
         self.parking.give_back()
 
     def _unstarted(self) -> list[Any]:
@@ -193,14 +198,3 @@ class Desk:
             outlive(self._keep_claims)
             if (len(self.parking) or self.consumer.restart_count > 0) and not self._posted:
                 self.post(self._review)
-
-
-def _survive_broker_crash(channel: Any) -> None:
-    """Keep kombu from ending the worker when Redis dies while messages are unacknowledged.
-
-    It would try to restore them through a connection that it has already taken apart.
-    """
-    restore = channel.qos.restore_unacked
-    channel.qos.restore_unacked = lambda *args: (
-        restore(*args) if channel.connection and channel.connection.client else None
-    )

@@ -184,7 +184,8 @@ class Parking:
             finally:
                 self._woken.discard(delivery.serial)
 
-        if not self._vacate(delivery):
+        # A stopping worker leaves it parked, to be given back.
+        if state.should_stop is not None or not self._vacate(delivery):
             self._woken.discard(delivery.serial)
         elif self._consumer.pool.is_green:  # a full green pool blocks its caller
             spawn(dispatch)
