@@ -241,6 +241,6 @@ class Ledger:
         data = self._memory[start : start + (self._words[at] >> 32)]
         if not data or zlib.crc32(data) != stamp >> 8:
             return None  # the holder is rewriting the block
-        entry = Entry(self._words, at, stamp >> 8, Bid(*marshal.loads(data)))  # noqa: S302
+        entry = Entry(self._words, at, stamp >> 8, Bid._make(marshal.loads(data)))  # noqa: S302
         entry.load()
         return entry if self._words[at + _STAMP] >> 8 == stamp >> 8 else None

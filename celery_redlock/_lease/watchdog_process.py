@@ -95,6 +95,7 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._names: list[str] = []
         self._wards: dict[Path, _Ward] = {}
         self._unreadable: dict[Path, Ledger] = {}
         self._renewals: dict[Settings, _Renewal] = {}
@@ -121,13 +122,21 @@ class _Folder:
             if ledger.abandoned():
                 del self._unreadable[path]
                 path.unlink(missing_ok=True)
-        for path in {*self._path.glob("*.ledger")} - self._wards.keys() - self._unreadable.keys():
+        try:
+            names = os.listdir(self._path)  # noqa: PTH208  # `glob` would be most of our idle cost
+        except FileNotFoundError:
+            return
+        if names == self._names:
+            return
+        paths = {self._path / name for name in names if name.endswith(".ledger")}
+        for path in paths - self._wards.keys() - self._unreadable.keys():
             # Until its settings are read it has no heartbeat, so its holder renews for itself.
             self._unreadable[path] = ledger = Ledger.attach(path)
             settings = ledger.settings()
             if settings not in self._renewals:
                 self._renewals[settings] = _Renewal(settings)
             self._wards[path] = _Ward(path, self._unreadable.pop(path), self._renewals[settings])
+        self._names = names
 
     def _remove(self) -> bool:
         # This fails if a ledger has just appeared. Once it works, none can.

@@ -208,11 +208,13 @@ class Locking:
         args: list[Argument] = [self._ttl_ms]
         moment = self._now()
         for lease in leases:
-            bid, confirmed_at = lease.bid, lease.valid_until - self.validity
-            age = math.ceil((moment - confirmed_at) * 1000) if refill else -1
+            bid = lease.bid
+            age: Argument = b"-1"
+            if refill:
+                age = math.ceil((moment - lease.valid_until + self.validity) * 1000)
             keys += bid.keys
-            for slot, limit in zip(bid.slots, bid.limits, strict=True):
-                args += (bid.owner, slot, limit, age)
+            for index, limit in enumerate(bid.limits):
+                args += (bid.owner, bid.slots[index], limit, age)
         all_kept = b"k" * (len(keys) - 1)
         request = self._fanout.ask(
             _RENEW(keys, *args), lambda replies: replies.count(all_kept) >= self._majority
@@ -220,14 +222,18 @@ class Locking:
         answers, moment = votes(request.replies), self._now()
         unanimous = answers.count(all_kept) == len(answers) >= self._majority
         lacking, undecided, end = [], 0, 0
+        verdicts: set[bool | None] = {True}
         for lease in leases:
-            start, end = end, end + len(lease.bid.keys)
-            verdicts = {unanimous or self._renewed(answers, item) for item in range(start, end)}
+            if not unanimous:
+                start, end = end, end + len(lease.bid.keys)
+                verdicts = {self._renewed(answers, item) for item in range(start, end)}
             if moment >= lease.valid_until:
                 continue  # a late renewal would hide a time in which someone else may have run
             if verdicts == {True}:
                 lease.valid_until = request.since + self.validity
-            if not (unanimous or refill) and any(b"m" in answer[start:end] for answer in answers):
+            if unanimous:
+                continue
+            if not refill and any(b"m" in answer[start:end] for answer in answers):
                 lacking.append(lease)
             elif False in verdicts:
                 lease.valid_until = moment

@@ -4,10 +4,11 @@ Celery's schedules say "due now" or "in so many seconds". Beats need the exact m
 all of them give a tick the same name whenever they look.
 """
 
+import time
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-from celery import schedules
+from celery import Celery, schedules
 from celery.utils.time import maybe_make_aware
 
 SECOND = 1_000_000
@@ -49,8 +50,12 @@ class Timetable:
                 self._zone = timezone.utc
 
     def now(self) -> int:
-        """Read the schedule's clock."""
-        return micros(self._schedule.now())
+        """Read the schedule's clock: the system's, unless the user has given it another."""
+        schedule = self._schedule
+        usual = type(schedule).now is schedules.BaseSchedule.now and not schedule.nowfun
+        if usual and getattr(schedule.app.now, "__func__", None) is Celery.now:
+            return round(time.time() * SECOND)  # spares a costly trip through the time zone
+        return micros(schedule.now())
 
     def local(self, moment: int) -> datetime:
         """Express a moment in the schedule's time zone."""
