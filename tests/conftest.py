@@ -8,6 +8,7 @@ from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestWorker
 from celery_redlock import Redlock
 from celery_redlock.testing import RedisServer
 
+from .support.looking import await_guards
 from .support.processes import Process, Service, rabbitmq
 from .support.site import Site
 from .support.waiting import need
@@ -66,9 +67,7 @@ def connect(prefix):
     """Make a Redlock, and wait out the restart guard of fresh nodes."""
 
     def connect(nodes, **settings):
-        locks = Redlock([node.url for node in nodes], prefix=prefix, **settings)
-        with locks.lock("ready", wait=30):
-            return locks
+        return await_guards(Redlock([node.url for node in nodes], prefix=prefix, **settings))
 
     return connect
 

@@ -3,6 +3,10 @@
 import multiprocessing
 
 from celery_redlock import LockUnavailable
+from celery_redlock._base.clock import wall
+from celery_redlock._node.script import pack
+
+from .waiting import until
 
 FORK = multiprocessing.get_context("fork")
 
@@ -36,3 +40,13 @@ def granted(locks, key="k", **options):
 
 def scripts_run(node):
     return node.client.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0)
+
+
+def await_guards(locks):
+    """Wait until every node that is up, and not just a majority, is past its restart guard."""
+    with locks.lock("ready", wait=30):
+        quorum = locks._locker.quorum
+    replies = quorum.fanout.ask(pack((b"HGET", quorum.state_key, b"open"))).replies
+    last = max(int(reply) for reply in replies if isinstance(reply, bytes))
+    until(lambda: wall() * 1000 > last)
+    return locks

@@ -8,6 +8,7 @@ from pytest_celery import CeleryTestWorker
 from celery_redlock import Redlock
 
 from .app import build
+from .looking import await_guards
 from .processes import Process
 from .waiting import until
 
@@ -62,8 +63,8 @@ class Site:
         for worker in started:
             until(lambda w=worker: w.ready() or w.container.status != "running", 60)
             assert worker.ready(), worker.logs()
-        with self.locks.lock("ready", wait=30):
-            return started[-1]
+        await_guards(self.locks)
+        return started[-1]
 
     @property
     def locks(self):
