@@ -216,12 +216,11 @@ def test_a_node_that_turns_read_only_does_not_vote_until_it_is_a_primary_again(s
 def test_a_loading_node_is_an_outage_that_passes(servers, connect):
     slow = (
         "key-load-delay 10000",
-        "loading-process-events-interval-bytes 1024",
         "rdbcompression no",
     )
     (node,) = servers(1, *slow)
     locks = connect([node])
-    node.client.mset({f"filler{n}": "x" * 1024 for n in range(200)})
+    node.client.mset({f"filler{n}": "x" * 100_000 for n in range(200)})
     node.client.save()
     node.restart()
     seen = []

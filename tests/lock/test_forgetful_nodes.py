@@ -60,7 +60,7 @@ def test_a_holder_whose_key_was_flushed_and_used_is_told(servers, connect, stack
 
 def test_first_use_of_a_long_running_redis_has_no_delay(steady, prefix):
     until(lambda: steady[0].client.info()["uptime_in_seconds"] > 6)
-    assert Redlock(steady[0].url, prefix=prefix, restart_guard=5).try_lock("k")
+    assert Redlock(steady[0].url, prefix=prefix, ttl=5, restart_guard=5).try_lock("k")
 
 
 def test_try_lock_sits_out_the_short_guard_of_a_fresh_local_redis(servers):
@@ -143,11 +143,10 @@ def test_tokens_rise_though_the_only_node_forgets_everything(servers, connect):
 def test_a_short_guard_begins_only_once_a_snapshot_is_loaded(servers, connect, prefix):
     slow = (
         "key-load-delay 20000",
-        "loading-process-events-interval-bytes 1024",
         "rdbcompression no",
     )
     (node,) = servers(1, *slow)
-    node.client.mset({f"filler{n}": "x" * 1024 for n in range(200)})
+    node.client.mset({f"filler{n}": "x" * 100_000 for n in range(200)})
     node.client.save()
     node.restart()
     until(lambda: not node.client.info("persistence")["loading"])
