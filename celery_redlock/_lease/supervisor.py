@@ -2,6 +2,7 @@
 
 import os
 import posix
+import shutil
 import signal
 import sys
 import tempfile
@@ -9,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._base.threads import native, spawn_native
+from .ledger import Ledger
 
+_STALE = 60.0
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
 _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
 # redis-py loads OpenTelemetry if it can, which costs megabytes and is of no use here.
@@ -34,7 +37,19 @@ def make_folder() -> Path:
         parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
         folder = Path(tempfile.mkdtemp(prefix="celery-redlock-", dir=parent))
         os.environ[_VARIABLE] = f"{os.getpid()}:{folder}"
+        for other in folder.parent.glob("celery-redlock-*"):
+            with suppress(OSError):
+                _remove_if_dead(other)
     return folder
+
+
+def _remove_if_dead(other: Path) -> None:
+    """Remove what a worker left when it was killed together with its watchdog."""
+    ledgers = list(other.glob("*.ledger")) if other.stat().st_uid == os.getuid() else []
+    # A watchdog that lives buries the dead at once, and its heartbeat shows until then.
+    attached = (Ledger.attach(path) for path in ledgers)
+    if ledgers and all(each.abandoned() and each.unattended_for() > _STALE for each in attached):
+        shutil.rmtree(other)
 
 
 def join_worker() -> None:

@@ -48,7 +48,8 @@ def minimal_acl():
 def test_the_documented_acl_is_enough(servers):
     (node,) = servers(1, f"user locks {minimal_acl()}")
     exercise(Redlock(f"redis://locks:PASSWORD@127.0.0.1:{node.port}/2", ttl=2))
-    assert [entry for entry in node.client.acl_log() if entry["object"] != "client|setinfo"] == []
+    # redis-py offers its version with CLIENT SETINFO, and ignores a refusal.
+    assert {entry["object"] for entry in node.client.acl_log()} <= {"client", "client|setinfo"}
 
 
 def test_a_user_who_may_not_run_info_or_config_is_guarded_and_warned(servers, caplog):

@@ -34,7 +34,7 @@ def survived(outcome):
 
 
 def limited_user(server, prefix, *changes):
-    keys = (f"~{prefix}:*", f"&{prefix}:*")
+    keys = (f"~{prefix}:*", "resetchannels", f"&{prefix}:*")
     rules = ("reset", "on", ">hunter2", *keys, *ACL.split(), *changes)
     server.client.execute_command("ACL", "SETUSER", prefix, *rules)
     return f"redis://{prefix}:hunter2@127.0.0.1:{server.port}"

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import celery
 import psutil
@@ -11,7 +13,9 @@ from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 
 from celery_redlock import LockLost, Redlock
 from celery_redlock._base.clock import now
+from celery_redlock._lease import ledger
 
+from ..support.looking import FORK
 from ..support.proxy import Proxy
 from ..support.site import POOLS
 from ..support.waiting import throughout, until
@@ -288,3 +292,18 @@ def test_a_restart_of_the_node_interrupts_no_task(site, servers):
         assert len(site.witness.events("start")) == 1
     site.witness.open("go")
     assert first.get(30) < second.get(30)
+
+
+def test_a_new_worker_removes_the_folder_of_a_dead_host_and_no_other(site):
+    worker = site.declare(job=ONE_KEY).start()
+    live = Path(worker.container.watchdogs()[0].cmdline()[3])
+    dead = Path(tempfile.mkdtemp(prefix="celery-redlock-", dir=live.parent))
+
+    def die_long_ago():
+        ledger.Ledger.create(dead, site.locks._locker.settings)._words[ledger._HEARTBEAT] = 1
+
+    process = FORK.Process(target=die_long_ago)
+    process.start()
+    process.join()
+    site.start()
+    assert (live.exists(), dead.exists()) == (True, False)
