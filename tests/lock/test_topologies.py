@@ -74,6 +74,19 @@ def test_a_replicated_service_is_one_vote(service, servers, connect):
         locks.try_lock("k")
 
 
+def test_a_replicated_service_works_with_acl_users(service):
+    cluster = isinstance(service, Cluster)
+    for server in service.servers if cluster else (service.primary, service.replica):
+        rules = minimal_acl().split() + ["+cluster|slots"] * cluster
+        server.client.execute_command("ACL", "SETUSER", "locks", *rules)
+    for sentinel in getattr(service, "sentinels", ()):
+        sentinel.client.execute_command("ACL", "SETUSER", "watcher", "on", ">other", "+@all")
+    options = {"sentinel_kwargs": {"username": "watcher", "password": "other"}}
+    exercise(Redlock(service.url.replace("://", "://locks:PASSWORD@"), ttl=2, node_options=options))
+    with pytest.raises(ConfigurationError, match=r"(?i)password"):
+        Redlock(service.url.replace("://", "://locks:wrong@"), node_options=options).try_lock("k")
+
+
 def test_a_holder_follows_a_failover_to_a_replica_that_missed_its_write(service, connect, prefix):
     locks = connect([service], ttl=4)
     service.stop_replication()

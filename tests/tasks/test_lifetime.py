@@ -23,7 +23,7 @@ from ..support.waiting import throughout, until
 ONE_KEY = {"lock_key": "k"}
 SHORT = {"redlock_ttl": 2}
 THREAD_ONLY = "from celery_redlock._lease import supervisor; supervisor.supervise = id"
-#: Far below the default TTL. The one-second target is measured by the benchmarks.
+#: Far below the default TTL, with room for a loaded machine.
 PROMPTLY = 5
 
 
