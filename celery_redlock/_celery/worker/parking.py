@@ -201,10 +201,16 @@ class Parking:
             self._room.step_out(delivery.waiter)
         return True
 
-    def _rotate(self, delivery: Delivery) -> None:
-        """Publish the message again, and only then acknowledge this one."""
-        self.release(delivery, ran=False)
-        self._republish(delivery, partial(self._desk.post, partial(self._retire, delivery)))
+    def _rotate(self, *copies: Delivery) -> None:
+        """Publish the message again, once, and only then acknowledge these copies of it."""
+
+        def retire() -> None:
+            for copy in copies:
+                self._desk.post(partial(self._retire, copy))
+
+        for copy in copies:
+            self.release(copy, ran=False)
+        self._republish(copies[0], retire)
 
     def _orphan(self, delivery: Delivery, *, republish: bool) -> None:
         # RabbitMQ redelivers at once. Redis takes a visibility timeout, if it kept its data.
@@ -238,5 +244,7 @@ class Parking:
             self._desk.prefetch.narrow(delivery)  # on Redis the two share one acknowledgement
             delivery.forget()
         else:
-            self._retire(delivery)
+            # Neither is sure to be in the broker: on Redis, a copy with the same tag in another
+            # worker may have been acknowledged. So no acknowledgement goes without a publish.
+            self._rotate(spot.delivery, delivery)
         return True
