@@ -1,6 +1,7 @@
 # Each target does its own set-up: a virtual environment, and Redis if it is missing.
 PYTHON ?= python3
-VENV ?= .venv
+# Not .venv, where tox leaves a pointer to its own environment.
+VENV ?= .venv-make
 ARGS ?=
 
 .PHONY: demo test lint chaos simulate bench redis
