@@ -177,9 +177,10 @@ def test_signals_at_any_moment_leave_the_lock_usable(steady, connect):
         for n in range(300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 0.0005 + n * 1e-5)
-                while True:
+                for _ in range(100):  # bounded, since a finalizer can swallow the exception
                     with locks.lock(f"k{n}", wait=0):
                         assert not granted(locks, "held")
+                signal.setitimer(signal.ITIMER_REAL, 0)
             except Stop:
                 pass
             except LockUnavailable:

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from celery import Celery
@@ -38,15 +39,16 @@ def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger
     @app.task(base=LockedTask, shared=False)
     def job(n):
         signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0001, 0.001))
-        while True:
+        for _ in range(200):  # bounded, since a finalizer can swallow the exception
             with locks.lock(f"k{n}", wait=0):
                 pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
     def child():
         signal.signal(signal.SIGALRM, stop)
         ledger = locks._locker.ledger()
         for n in range(1500):
-            with pytest.raises((Stop, LockUnavailable)):
+            with suppress(Stop, LockUnavailable):
                 job(n)
             signal.setitimer(signal.ITIMER_REAL, 0)
             assert not any(ledger.live())
