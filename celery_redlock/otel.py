@@ -77,23 +77,35 @@ class _Meters:
             "How long a run held its lock",
             explicit_bucket_boundaries_advisory=_BUCKETS,
         )
-        self.conflicts = meter.create_counter(
-            "redlock.conflicts", "{conflict}", "Attempts that had to wait, and calls that gave way"
+        self.conflicts = _Count(
+            meter, "conflicts", "{conflict}", "Attempts that had to wait, and calls that gave way"
         )
-        self.losses = meter.create_counter(
-            "redlock.losses", "{lease}", "Leases that ended before their bodies did"
+        self.losses = _Count(
+            meter, "losses", "{lease}", "Leases that ended before their bodies did"
         )
-        # A worker's main process counts these too. Were the provider to keep the sum, each child
-        # that inherits the provider would report it again.
-        self.node_errors: Counter[tuple[int, str]] = Counter()
-        meter.create_observable_counter(
-            "redlock.node.errors", [self._observe], "{error}", "Failed tries to reach a lock node"
+        self.node_errors = _Count(
+            meter, "node.errors", "{error}", "Failed tries to reach a lock node"
         )
 
+
+class _Count:
+    """A counter that each process keeps for itself.
+
+    A worker's main process counts too. Were the provider to keep the sum, each child that
+    inherits the provider would report it again.
+    """
+
+    def __init__(self, meter: metrics.Meter, name: str, unit: str, description: str) -> None:
+        self._counts: Counter[tuple[int, tuple[tuple[str, str], ...]]] = Counter()
+        meter.create_observable_counter(f"redlock.{name}", [self._observe], unit, description)
+
+    def add(self, amount: int, labels: dict[str, str]) -> None:
+        self._counts[os.getpid(), tuple(labels.items())] += amount
+
     def _observe(self, _options: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
-        for (pid, node), count in self.node_errors.copy().items():
+        for (pid, labels), count in self._counts.copy().items():
             if pid == os.getpid():
-                yield metrics.Observation(count, {"redlock.node": node})
+                yield metrics.Observation(count, dict(labels))
 
 
 class _Recorder:
@@ -117,7 +129,7 @@ class _Recorder:
         }
 
     def node_failed(self, address: object) -> None:
-        self._meters().node_errors[os.getpid(), str(address)] += 1
+        self._meters().node_errors.add(1, {"redlock.node": str(address)})
 
     def _meters(self) -> _Meters:
         pid = os.getpid()
