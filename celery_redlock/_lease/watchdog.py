@@ -25,8 +25,8 @@ class Watchdog:
     def step(self) -> None:
         """Do what is due. Call this every tick."""
         began, interval = now(), self._settings.ttl / 6
-        if began >= self._due or self._greetings != self._fanout.greetings:
-            self._greetings = self._fanout.greetings
+        if began >= self._due or self._greetings != self._fanout.wiring.greetings:
+            self._greetings = self._fanout.wiring.greetings
             decided = self._renew(began)
             # Undecided leases are tried again until their deadline, at a pace that leaves CPU.
             self._due = began + (interval - self._settings.tick if decided else now() - began)

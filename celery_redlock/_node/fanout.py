@@ -1,36 +1,37 @@
 """Asking every node at once, from the caller's own thread.
 
-The process has one link to each node. That bounds its connections, and keeps its commands in
-order: a release cannot overtake its acquire, and the next acquire sees the release. Of the
-threads that wait for replies, one reads for all.
+Of the threads that wait for replies, one reads for all, and in a crowd one writes for many.
+Each system call hands the GIL to another thread, which costs more than the call.
 """
 
 import atexit
 import math
 import os
-import re
-import select
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .._base.clock import now
 from .._base.errors import LockUnavailable
-from .._base.threads import outlive, spawn
-from .node import Node
+from .._base.threads import green_library, outlive, spawn
 from .request import Request, Settled
 from .settings import Settings
+from .wiring import Wiring
 
 _SLICE = 0.05  # the longest that the reader sleeps without looking around
 _ABANDONED = 1.0  # a reader silent for this long was interrupted before it could hand over
-_CROWDED = re.compile("concurrent poll|simultaneous read")
+_CROWD = 4  # with this many threads waiting, their commands are written together
+_LONGEST_LEFT = 0.001  # but each thread that wakes writes those that are older than this
+_NEVER = math.inf
 
 
 class Fanout:
-    """This process's links to the nodes. Safe across threads, greenlets and fork."""
+    """This process's way to the nodes. Safe across threads, greenlets and fork."""
 
     def __init__(
         self,
@@ -38,239 +39,183 @@ class Fanout:
         subscription: bytes = b"",
         on_push: Callable[[int, Any], None] = lambda _index, _push: None,
     ) -> None:
-        self.settings, self._timeout = settings, settings.timeout
-        #: A packed SUBSCRIBE that opens every link, and who hears its messages under the mutex.
-        self.subscription, self.on_push = subscription, on_push
-        #: How many links have been opened. A rise means that a node may have restarted.
-        self.greetings = 0
-        self.nodes: list[Node] = []
-        self._reset()
+        self.settings, self._timeout, self._size = settings, settings.timeout, len(settings.nodes)
+        self._begin(Wiring(settings, subscription, on_push))
         _everyone.add(self)
 
-    def _reset(self) -> None:
-        for node in self.nodes:
-            if node.link:
-                node.link.close()
-        self.mutex = threading.Lock()
-        self.nodes = [Node(self, *each) for each in enumerate(self.settings.nodes)]
-        self.used_at = -math.inf
+    def _begin(self, wiring: Wiring) -> None:
+        self.wiring = wiring
+        #: Each request that someone waits for, with its timeout.
         self._waiting: dict[Request, float] = {}
         self._reader: object = None
+        #: Those of them that are answered, and whose threads have yet to wake. The last to wake
+        #: empties the outbox.
+        self._woken: set[Request] = set()
         self._read_at = self._check_due = 0.0
-        #: Set by a node whose link has come or gone, or that has requests left to write.
-        self.changed = True
         self._tending = False
 
     def ask(
         self,
         command: bytes,
         settled: Settled | None = None,
-        owed_since: float = math.inf,
-        timeout: float = math.inf,
+        owed_since: float = _NEVER,
+        timeout: float = _NEVER,
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
-        request = Request(command, len(self.nodes), now(), settled, owed_since)
-        if owed_since < math.inf and self._defer(command, owed_since):
+        request = Request(command, self._size, now(), settled, owed_since)
+        self._send(request)
+        if owed_since < _NEVER and _is_reentered():
             return request
-        return self._wait(request, timeout if timeout < self._timeout else self._timeout, send=True)
+        return self.wait(request, timeout)
 
     def start(
-        self, command: bytes, settled: Settled | None = None, owed_since: float = math.inf
+        self, command: bytes, settled: Settled | None = None, owed_since: float = _NEVER
     ) -> Request:
         """Send `command` after all that this process has sent before, without blocking."""
-        request = Request(command, len(self.nodes), now(), settled, owed_since)
-        with self.mutex:
-            self._send(request)
+        request = Request(command, self._size, now(), settled, owed_since)
+        self._send(request)
         return request
 
-    def wait(self, request: Request) -> Request:
-        """Wait for the replies to a request that has been started."""
-        return self._wait(request, self._timeout, send=False)
+    def tell(self, command: bytes, owed_since: float = _NEVER) -> None:
+        """Send `command` and return at once. If it is owed, it is repeated until it is answered."""
+        self._send(Request(command, 0, now(), None, owed_since))
 
-    def _wait(self, request: Request, timeout: float, *, send: bool) -> Request:
+    def wait(self, request: Request, timeout: float = _NEVER) -> Request:
+        """Wait for the replies to a request that has been started."""
+        waiting = self._waiting
         try:
-            with self.mutex:
-                moment = request.since if send else now()
-                if send:
-                    self._send(request)
-                self._waiting[request] = moment + timeout
-                if self._reader is None:
-                    self._reader, self._read_at = request, moment
+            waiting[request] = timeout if timeout < self._timeout else self._timeout
             while not request.done:
+                if self._reader is None:
+                    self._reader = request
                 if self._reader is request:
                     self._read(_SLICE)
                 else:
                     self._follow(request)
         finally:
-            with self.mutex:
-                request.done = True
-                self._waiting.pop(request, None)
-                if self._reader is request:
-                    self._reader = None
-                if self._waiting:
-                    self._hand_over()
+            request.done = True
+            if self._reader is request:
+                self._reader = None
+            waiting.pop(request, None)
+            if self._woken:
+                self._woken.discard(request)
+            if self.wiring.outbox:
+                self._post()
+            if waiting and self._reader is None:
+                self._hand_over()
         return request
-
-    def tell(self, command: bytes, owed_since: float = math.inf) -> None:
-        """Send `command` and return at once. If it is owed, it is repeated until it is answered."""
-        if owed_since < math.inf and self.mutex.locked() and self._defer(command, owed_since):
-            return
-        self._tell(command, owed_since)
-
-    def _defer(self, command: bytes, owed_since: float) -> bool:
-        """Leave a release to another thread if this one is in the middle of a request already.
-
-        A signal handler or a finalizer can do that, and would then wait for itself.
-        """
-        frame: Any = sys._getframe(2)
-        while frame and frame.f_globals is not globals():
-            frame = frame.f_back
-        if frame:
-            spawn(self._tell, command, owed_since)
-        return bool(frame)
-
-    def _tell(self, command: bytes, owed_since: float) -> None:
-        request = Request(command, 0, now(), None, owed_since)
-        request.done = True
-        with self.mutex:
-            self._send(request)
 
     def listen(self, timeout: float) -> None:
         """Read what arrives within `timeout`, unless another thread is reading already."""
         me = object()
         try:
-            with self.mutex:
-                reading = self._take_over(me)
-            if reading:
+            if self._reader is None or now() - self._read_at > _ABANDONED:
+                self._reader = me
                 self._read(timeout)
             elif timeout:
                 time.sleep(0.001)
         finally:
-            with self.mutex:
-                if self._reader is me:
-                    self._reader = None
+            if self._reader is me:
+                self._reader = None
+            if self._waiting and self._reader is None:
                 self._hand_over()
-
-    def touch(self) -> None:
-        """Stay connected for a while, so that a restart is noticed."""
-        with self.mutex:
-            self.used_at = now()
-            if not self._tending:
-                self._start_tending()
 
     def drain(self) -> None:
         """Wait, up to the timeout, until the nodes that are up have answered everything."""
-        end = now() + self.settings.timeout
-        while now() < end and any(
-            node.link.unanswered or node.backlog if node.link else node.backlog and not node.error
-            for node in self.nodes
-        ):
+        end = now() + self._timeout
+        while now() < end and self.wiring.is_busy():
             self.listen(0.001)
 
     def _send(self, request: Request) -> None:
-        self.used_at = moment = request.since
+        wiring = self.wiring
+        if wiring.mutex.locked() and _is_reentered():
+            wiring.leave(request)
+            spawn(wiring.empty_outbox)
+        elif len(self._waiting) < _CROWD or (request.done and green_library()):
+            wiring.send(request)  # a greenlet that does not wait may never yield to the others
+        else:
+            wiring.leave(request)
+            self._post()
         if not self._tending:
-            self._start_tending()
-        for node in self.nodes:
-            node.send(request, moment)
+            spawn(self._tend, wiring)
+            self._tending = True
 
-    def _start_tending(self) -> None:
-        spawn(self._tend)
-        self._tending = True
-
-    def _take_over(self, who: object) -> bool:
-        if self._reader is None or now() - self._read_at > _ABANDONED:
-            self._reader, self._read_at = who, now()
-        return self._reader is who
+    def _post(self) -> None:
+        """Empty the outbox, unless a thread that is about to wake will do that in time."""
+        with suppress(IndexError):
+            age = now() - self.wiring.outbox[0].since
+            if age > _LONGEST_LEFT or not self._woken:
+                self.wiring.empty_outbox()
 
     def _hand_over(self) -> None:
-        if self._reader is None:
-            for request in self._waiting:
-                if not request.done:
-                    request.rouse()
-                    break
+        """Wake a follower to read. One that is not asleep yet will find that nobody reads."""
+        for request in list(self._waiting):
+            if not request.done:
+                request.rouse()
+                break
 
     def _follow(self, request: Request) -> None:
         """Sleep until the request is done or the reader leaves."""
         gate = threading.Lock()
         gate.acquire()
-        with self.mutex:
-            if request.done or self._take_over(request):
-                return
-            request.gate = gate
-        gate.acquire(timeout=_ABANDONED)
+        request.wake = partial(self._wake, gate)
+        if not request.done and self._reader is not None and not gate.acquire(timeout=_ABANDONED):
+            if now() - self._read_at > _ABANDONED:
+                self._reader = None
+
+    def _wake(self, gate: threading.Lock, request: Request) -> None:
+        if request.done:
+            self._woken.add(request)
+            if request not in self._waiting:  # it saw the answer before it slept
+                self._woken.discard(request)
+        with suppress(RuntimeError):  # its last reply and a hand-over came together
+            gate.release()
 
     def _read(self, timeout: float) -> None:
         # Timeouts are judged by the time before the poll. If this process stalls afterwards,
         # replies that came meanwhile are read before anyone is called late.
         moment = self._read_at = now()
-        if self.changed:
-            self._survey()
-        links, poll = self._links, self._poll
-        try:
-            ready = poll((min(timeout, 0.001) if self.changed else timeout) * 1000)
-        except (OSError, RuntimeError) as error:
-            # A reader that stalled and was replaced may still be polling, and eventlet also
-            # raises for a link that is closed meanwhile.
-            if isinstance(error, RuntimeError) and not _CROWDED.search(str(error)):
-                raise
-            self.changed = True
-            time.sleep(0.001)
-            ready = [(fileno, 0) for fileno in links]
-        with self.mutex:
-            for fileno, _ in ready:
-                node, link = links[fileno]
-                node.receive(link)
-            if self.changed or moment >= self._check_due:
-                self._check(moment, {fileno for fileno, _ in ready})
+        wiring = self.wiring
+        if wiring.outbox:
+            self._post()
+        events = wiring.read(timeout)
+        if moment >= self._check_due or wiring.changed:
+            self._check_due = moment + _SLICE / 5
+            with wiring.mutex:
+                wiring.check(moment, events)
+                self._expire(moment - _SLICE if events else moment)
 
-    def _survey(self) -> None:
-        """Find the links to poll. `changed` stays set while another thread may add to them."""
-        with self.mutex:
-            self._links = {n.link.fileno: (n, n.link) for n in self.nodes if n.link}
-            self._poll = _poller(self._links)
-            self.changed = any(
-                (node.backlog and not node.error) or (node.link and node.link.unsent)
-                for node in self.nodes
-            )
+    def _expire(self, moment: float) -> None:
+        for request, timeout in self._waiting.copy().items():
+            if request.sent_at + timeout <= moment:
+                for index, address in enumerate(self.settings.nodes):
+                    request.answer(index, LockUnavailable(f"{address}: no answer in time"))
 
-    def _check(self, moment: float, heard: set[int]) -> None:
-        self._check_due = moment + _SLICE / 10
-        for fileno, (node, _) in self._links.items():
-            if fileno not in heard:
-                node.check(moment)
-        for request, deadline in self._waiting.items():
-            if deadline > moment:
-                break
-            if not heard or moment - deadline > _SLICE:
-                self._expire(request)
-
-    def _expire(self, request: Request) -> None:
-        for index, address in enumerate(self.settings.nodes):
-            request.answer(index, LockUnavailable(f"{address}: no answer in time"))
-
-    def _tend(self) -> None:
+    def _tend(self, wiring: Wiring) -> None:
         """Read what nobody waits for, for as long as a lease taken here could be live."""
-        while True:
+        while wiring is self.wiring:  # a greenlet outlives a fork
             outlive(lambda: self.listen(0))
-            with self.mutex:
+            with wiring.mutex:
                 moment = now()
-                if moment - self.used_at > self.settings.ttl:
+                if moment - wiring.used_at > self.settings.ttl:
                     self._tending = False
                     return
-                for node in self.nodes:
+                for node in wiring.nodes:
                     node.tend(moment)
             time.sleep(self.settings.tick)
 
 
-def _poller(filenos: Collection[int]) -> Callable[[float], list[tuple[int, int]]]:
-    """Make a function that waits so many milliseconds for any of these to be readable."""
-    if not hasattr(select, "poll"):  # eventlet removes it
-        return lambda ms: [(n, 0) for n in select.select(list(filenos), [], [], ms / 1000)[0]]
-    poll = select.poll()
-    for fileno in filenos:
-        poll.register(fileno, select.POLLIN)
-    return poll.poll
+def _is_reentered() -> bool:
+    """Say whether a signal handler or a finalizer has called in the middle of a request.
+
+    It would wait for the mutex or the reading of the very thread that it runs in.
+    """
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    while frame and frame.f_globals is not globals():
+        frame = frame.f_back
+    return bool(frame)
 
 
 _everyone: "weakref.WeakSet[Fanout]" = weakref.WeakSet()
@@ -278,7 +223,9 @@ _everyone: "weakref.WeakSet[Fanout]" = weakref.WeakSet()
 
 def _after_fork() -> None:
     for fanout in list(_everyone):
-        fanout._reset()
+        inherited = fanout.wiring
+        inherited.close()
+        fanout._begin(Wiring(fanout.settings, inherited.subscription, inherited.on_push))
 
 
 @atexit.register

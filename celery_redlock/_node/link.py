@@ -22,9 +22,11 @@ class Link:
         self._connection = connection
         self.fileno = self._attach()
         self.opened_at = now()
+        #: When it was last given requests that had waited for it.
+        self.resumed_at = self.opened_at
         self.unsent = b""
-        #: When each request was written, oldest first.
-        self.unanswered: deque[tuple[float, Request]] = deque()
+        #: Oldest first.
+        self.unanswered: deque[Request] = deque()
         #: Set during a write or read. If an exception from a signal handler leaves it set,
         #: bytes may be lost and replies could be paired with the wrong requests.
         self.torn = False
@@ -33,34 +35,30 @@ class Link:
         # redis-py did the DNS, TLS and AUTH. Its reads block, so from here we use its socket.
         self._socket: socket.socket = self._connection._sock  # type: ignore[assignment]
         self._socket.setblocking(False)
-        self._parser = hiredis.Reader()
+        self._parser = hiredis.Reader(notEnoughData=...)
         return self._socket.fileno()
 
-    def write(self, command: bytes) -> bool:
-        """Send what the kernel will take now, and keep the rest. Say if that was all."""
+    def write(self, command: bytes) -> bytes:
+        """Send what the kernel will take now. Keep the rest, and return it."""
         data = self.unsent + command
         try:
             self.unsent = data[self._socket.send(data) :]
         except _NOT_NOW:
             self.unsent = data
-        return not self.unsent
+        return self.unsent
 
     def read(self) -> list[Any]:
         """Return the replies that have arrived. Raises OSError."""
         try:
             data = self._socket.recv(65536)
+            if not data:
+                raise ConnectionResetError("the server closed the connection")
+            self._parser.feed(data)
+            return [*iter(self._parser.gets, ...)]
         except _NOT_NOW:
             return []
-        if not data:
-            raise ConnectionResetError("the server closed the connection")
-        parser, replies = self._parser, []
-        parser.feed(data)
-        try:
-            while (reply := parser.gets()) is not False:
-                replies.append(reply)
         except hiredis.ProtocolError as error:
             raise ConnectionAbortedError(str(error)) from None
-        return replies
 
     def close(self) -> None:
         """Close the connection; in a forked child, only this process's copy of it."""

@@ -52,14 +52,14 @@ class MemoryLink(Link):
             _links.add(self)
         return fileno
 
-    def write(self, command: bytes) -> bool:
+    def write(self, command: bytes) -> bytes:
         """Run the command, and wake every link that has a reply or a message from it."""
         with _mutex:
             data, self.unsent = self.unsent + command, b""
             self._connection.send_packed_command([data])
             for link in list(_links):
                 link._collect()
-        return True
+        return b""
 
     def read(self) -> list[Any]:
         """Return the replies that have arrived."""

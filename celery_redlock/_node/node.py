@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -31,7 +31,7 @@ failure_listeners: list[Callable[[Address], object]] = []
 
 
 class Host(Protocol):
-    """What a node needs from the fan-out that owns it."""
+    """What a node needs from the wiring that owns it."""
 
     settings: Settings
     mutex: Any
@@ -49,7 +49,8 @@ class Node:
     def __init__(self, host: Host, index: int, address: Address) -> None:
         self._host = host
         self._index = index
-        self._ttl = host.settings.ttl
+        self._ttl, self._timeout = host.settings.ttl, host.settings.timeout
+        self._proof_lasts, self._subscribed = self._ttl / 6, bool(host.subscription)
         self.dialer = Dialer(address, host.settings)
         self.link: Link | None = None
         #: Why the node is down. While this is set, nobody waits for it.
@@ -65,11 +66,14 @@ class Node:
         self._redialled = False
         self._complained = False
 
-    def send(self, request: Request, moment: float) -> None:
-        """Write the request now, or as soon as that is possible, or answer it with an error."""
+    def send(self, request: Request, more: bool = False) -> None:
+        """Write the request now, or as soon as that is possible, or answer it with an error.
+
+        With `more`, it goes out with the next `flush`.
+        """
         link = self.link
-        if link is not None and not self.backlog and moment - self._proved_at < self._ttl / 6:
-            self._write(link, request, moment)
+        if link and not self.backlog and request.sent_at - self._proved_at < self._proof_lasts:
+            self._write(link, request, more)
             return
         if self.error is None:
             self.backlog.append(request)
@@ -78,6 +82,15 @@ class Node:
             self._refuse(request, self.error)
         self._start()
 
+    def flush(self) -> None:
+        """Write what is left of earlier requests."""
+        if self.link and self.link.unsent:
+            self._write(self.link, None, False)
+
+    def has(self, request: Request) -> bool:
+        """Say whether the request has been given to this node and not answered."""
+        return request in self.backlog or bool(self.link and request in self.link.unanswered)
+
     def receive(self, link: Link) -> None:
         """Hand the replies that have arrived to their requests."""
         if link is not self.link:
@@ -85,37 +98,29 @@ class Node:
         try:
             if link.torn:
                 raise InterruptedError(_TORN)
-            link.torn = True
-            for reply in link.read():
-                if self._host.subscription:
-                    if type(reply) is list and reply[0] != b"pong":
-                        self._host.on_push(self._index, reply)
-                        continue
-                    if not link.unanswered:  # SUBSCRIBE was refused; timers cover for it
-                        continue
-                request = link.unanswered[0][1]
+            link.torn, unanswered = True, link.unanswered
+            for reply in self._without_pushes(link) if self._subscribed else link.read():
+                request = unanswered[0]
                 if type(reply) is ReplyError:
-                    if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
-                        raise ConnectionAbortedError(str(reply))
-                    reply = LockUnavailable(f"{self.dialer.address}: {reply}")  # noqa: PLW2901
-                if not request.done:
+                    request.answer(self._index, self._refusal(request, reply))
+                elif not request.done:
                     request.answer(self._index, reply)
-                link.unanswered.popleft()
+                unanswered.popleft()
             link.torn = False
-            self._heard_at = self._host.used_at
         except OSError as error:
             self._drop(link, error)
+        else:
+            self._heard_at = self._host.used_at
 
     def check(self, moment: float) -> None:
         """Notice a hung link. Whatever had arrived by `moment` must have been offered a read."""
+        self.flush()
         link = self.link
         if link is None or not link.unanswered:
             return
-        if link.unsent:
-            self._write(link, None, moment)
-        elif link.torn:
+        if link.torn:
             self._drop(link, InterruptedError(_TORN))
-        if link is self.link and moment - link.unanswered[0][0] > self._host.settings.timeout:
+        elif moment - max(link.unanswered[0].sent_at, link.resumed_at) > self._timeout:
             self._drop(link, TimeoutError("no answer in time"))
 
     def tend(self, moment: float) -> None:
@@ -124,21 +129,35 @@ class Node:
         if self.link is None or moment - self._checked_at > interval:
             self._start()
 
-    def _write(self, link: Link, request: Request | None, moment: float) -> None:
-        """Write a request, or with None what is left of earlier ones."""
-        was_torn, link.torn = link.torn, True
+    def _write(self, link: Link, request: Request | None, more: bool) -> None:
+        was_torn, link.torn, command = link.torn, True, b""
         if request is not None:
-            link.unanswered.append((moment, request))
+            link.unanswered.append(request)
+            command = request.command
             if self._proved_at < request.since:
                 request.since = self._proved_at
         try:
             if was_torn:
                 raise InterruptedError(_TORN)
-            if not link.write(request.command if request else b""):
+            if more:
+                link.unsent += command
+            elif link.write(command):
                 self._host.changed = True
             link.torn = False
         except OSError as error:
             self._drop(link, error)
+
+    def _without_pushes(self, link: Link) -> Iterator[Any]:
+        for reply in link.read():
+            if type(reply) is list and reply[0] != b"pong":
+                self._host.on_push(self._index, reply)
+            elif link.unanswered:  # otherwise SUBSCRIBE was refused; timers cover for it
+                yield reply
+
+    def _refusal(self, request: Request, reply: ReplyError) -> LockUnavailable:
+        if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
+            raise ConnectionAbortedError(str(reply))
+        return LockUnavailable(f"{self.dialer.address}: {reply}")
 
     def _drop(self, link: Link, cause: Exception) -> None:
         """Give up a link. What it left unanswered goes first on the next one."""
@@ -147,7 +166,7 @@ class Node:
         self._up_until = now()
         if self._up_until - link.opened_at > self._ttl:
             self._complained = False  # a new outage, not more of the last
-        self.backlog.extendleft(request for _, request in reversed(link.unanswered))
+        self.backlog.extendleft(reversed(link.unanswered))
         if isinstance(cause, TimeoutError):
             # It may yet deliver an acquire, so the release must be able to follow on it.
             self._hung = link
@@ -229,8 +248,7 @@ class Node:
             self._host.greetings += 1
             self._host.changed = True
             link.unsent = self._host.subscription
-            if link.unsent:
-                self._write(link, None, began)
+            self.flush()
             self._resume(began)
 
     def _prove(self, link: Link) -> None:
@@ -256,7 +274,8 @@ class Node:
         self._checked_at = proved_at
         self._proved_at = proved_at if self.dialer.needs_proof else math.inf
         while self.link is not None and self.backlog:
-            self._write(self.link, self.backlog.popleft(), now())
+            self.link.resumed_at = now()
+            self._write(self.link, self.backlog.popleft(), False)
 
     def _twin(self) -> Address | None:
         server = self.dialer.server
@@ -269,6 +288,6 @@ class Node:
     def _complain(self) -> None:
         for listener in failure_listeners:
             outlive(partial(listener, self.dialer.address))
-        if not self._complained and not self._host.subscription:
+        if not self._complained and not self._subscribed:
             self._complained = True
             log.warning("A lock node is not voting: %s", self.error)

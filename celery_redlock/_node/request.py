@@ -1,6 +1,5 @@
 """One command on its way to every node."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,40 +10,40 @@ Settled = Callable[[list[Any]], bool]
 class Request:
     """Gathers one reply from each node. A node that cannot give one gives an error instead."""
 
-    __slots__ = ("command", "done", "gate", "left", "owed_since", "replies", "settled", "since")
+    __slots__ = (
+        *("command", "done", "left", "owed_since"),
+        *("replies", "sent_at", "settled", "since", "wake"),
+    )
 
     def __init__(
-        self,
-        command: bytes,
-        nodes: int,
-        since: float,
-        settled: Settled | None = None,
-        owed_since: float = math.inf,
+        self, command: bytes, nodes: int, moment: float, settled: Settled | None, owed_since: float
     ) -> None:
+        """With no `nodes`, nobody listens for the replies."""
         self.command = command
-        self.replies: list[Any] = [None] * nodes
-        self.left = nodes
-        self.settled = settled
-        #: No vote in `replies` is older than this, so a lease is timed from it.
-        self.since = since
         #: A release is owed to every node that has been up since the lease's first request.
         self.owed_since = owed_since
-        self.done = False
-        #: A held lock on which the asker sleeps while another thread reads for it.
-        self.gate: Any = None
+        self.done = not nodes
+        #: No vote in `replies` is older than this, so a lease is timed from it.
+        self.since = self.sent_at = moment
+        if nodes:
+            self.replies: list[Any] = [None] * nodes
+            self.left, self.settled = nodes, settled
+            #: Set by an asker that sleeps while another thread reads for it.
+            self.wake: Callable[[Request], object] | None = None
 
     def answer(self, index: int, reply: Any) -> None:
         """Record a node's reply, unless the asker has stopped listening."""
-        if self.done or self.replies[index] is not None:
+        if self.done or (replies := self.replies)[index] is not None:
             return
-        self.replies[index] = reply
+        replies[index] = reply
         self.left -= 1
-        if not self.left or (self.settled is not None and self.settled(self.replies)):
+        if not self.left or (self.settled is not None and self.settled(replies)):
             self.done = True
-            self.rouse()
+            if self.wake is not None:
+                self.rouse()
 
     def rouse(self) -> None:
         """Wake the asker, if it sleeps."""
-        gate, self.gate = self.gate, None
-        if gate is not None:
-            gate.release()
+        if (wake := self.wake) is not None:
+            self.wake = None
+            wake(self)

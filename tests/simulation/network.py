@@ -77,7 +77,7 @@ class Fanout:
 
     def wait(self, request, timeout=math.inf):
         if not request.done:
-            request.gate = _Gate(getcurrent())
+            request.wake = getcurrent().switch
             self._timeline.after(min(timeout, self.settings.timeout), self._expire, request)
             self._timeline.suspend()
         self._maybe_pause()
@@ -122,10 +122,3 @@ class Fanout:
         if not request.done:
             for index in range(len(self.connections)):
                 request.answer(index, _LATE)
-
-
-class _Gate:
-    """What a `Request` releases to wake its asker."""
-
-    def __init__(self, asker):
-        self.release = asker.switch
