@@ -63,7 +63,7 @@ class Worker:
         with suppress(psutil.Error):
             for child in self.process.children():
                 with suppress(psutil.Error):
-                    found += [child] * ("watchdog_process" in " ".join(child.cmdline()))
+                    found += [child] * ("watchdog.process" in " ".join(child.cmdline()))
         return found
 
     def _outlast_watchdogs(self):

@@ -9,8 +9,9 @@ from ._base.values import Duration, count, seconds
 from ._celery.config import locker_for
 from ._lease.block import Block
 from ._lease.lease import Lease
-from ._lease.locker import MOST_HOLDERS, Locker, Target
+from ._lease.locker import Locker
 from ._lease.sentry import OnLost, call_on_loss
+from ._lease.target import MOST_HOLDERS, Target
 from ._node.settings import Settings
 
 if TYPE_CHECKING:
@@ -109,4 +110,4 @@ class Redlock:
     def _target(self, key: Keys, more: tuple[str, ...], limit: int) -> Target:
         if type(limit) is not int or limit != 1:
             limit = count("limit", limit, most=MOST_HOLDERS)
-        return self._locker.target((key, *more) if more else key, limit)  # type: ignore[arg-type]
+        return self._locker.target((key, *more) if more else key, limit)

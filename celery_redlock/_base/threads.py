@@ -5,7 +5,9 @@ import functools
 import importlib
 import logging
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 log = logging.getLogger("celery_redlock")
@@ -18,6 +20,18 @@ def green_library() -> str | None:
     if (eventlet := sys.modules.get("eventlet.patcher")) and eventlet.is_monkey_patched("thread"):
         return "eventlet"
     return None
+
+
+def caller() -> Hashable:
+    """Name the running thread, greenlet or asyncio task."""
+    if (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
+        with suppress(RuntimeError):
+            if task := asyncio.current_task():
+                return task  # type: ignore[no-any-return]
+    greenlet = sys.modules.get("greenlet")
+    if greenlet and (current := greenlet.getcurrent()).parent is not None:
+        return current  # type: ignore[no-any-return]
+    return threading.get_ident()
 
 
 def native(module: str, name: str) -> Any:

@@ -11,10 +11,11 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
-from .._base.threads import log
+from .._base.threads import caller, log
 from .._lease.block import reenter
 from .._lease.lease import Lease
-from .._lease.locker import Target, caller, timeout_error
+from .._lease.target import Target
+from .._lease.waiting import acquire, timeout_error
 from .._quorum.locking import Holder, Refusal
 from . import events, ticket
 from .body import Run
@@ -50,7 +51,7 @@ def admit_in_place(
             events.waiting(task, task_id, target.names, outcome.holder, now() - began)
         return outcome
 
-    lease = locker.acquire(target, options.max_wait, attempt, _RECHECK if droppable else _DAY)
+    lease = acquire(locker, target, options.max_wait, attempt, _RECHECK if droppable else _DAY)
     return Run(task, request, lease, fresh=True, waited=now() - began)
 
 

@@ -10,10 +10,10 @@ from celery.exceptions import Ignore, Retry, TaskPredicate
 
 from .._base.clock import now
 from .._base.errors import LockLost, RedlockError
+from .._base.threads import caller
 from .._lease import block, sentry
 from .._lease.alarm import Alarm
 from .._lease.lease import Lease, opened
-from .._lease.locker import caller
 from . import events
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import ConfigurationError
-from .._lease.locker import LONGEST_KEY, MOST_HOLDERS, Target
+from .._lease.target import LONGEST_KEY, MOST_HOLDERS, Target
 from .._quorum.locking import drift
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from celery.exceptions import Ignore
 
-from .._lease.locker import Target
+from .._lease.target import Target
 from .header import Header
 
 #: Where the ticket rides in `request.properties`, which Celery does not pass on to retries.

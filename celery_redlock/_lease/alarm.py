@@ -14,8 +14,9 @@ from typing import Any
 
 from .._base.errors import LockLost
 from .._base.threads import green_library, native
-from . import sentry, supervisor
+from . import sentry
 from .lease import Lease
+from .watchdog import supervisor
 
 _main_thread: int | None = None
 _on_main_thread: dict["Alarm", None] = {}

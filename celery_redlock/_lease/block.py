@@ -4,9 +4,12 @@ from collections.abc import Hashable
 from types import TracebackType
 
 from .._base.errors import ConfigurationError
+from .._base.threads import caller
 from .lease import Lease
-from .locker import Locker, Target, caller
+from .locker import Locker
 from .sentry import OnLost, call_on_loss
+from .target import Target
+from .waiting import acquire
 
 
 class Block:
@@ -29,7 +32,7 @@ class Block:
             if outer is not None and not target.names:
                 self._open.append((who, outer, False))
                 return outer
-        lease = locker.acquire(target, self._wait)
+        lease = acquire(locker, target, self._wait)
         remember(locker, who, lease)
         self._open.append((who, lease, True))
         if self._on_lost is not None:

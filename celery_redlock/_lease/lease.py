@@ -4,14 +4,12 @@ import os
 import time
 from contextvars import ContextVar
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
-from .ledger import ARMED, KILLABLE, LIVE, Entry
-
-if TYPE_CHECKING:
-    from .locker import Locker, Target
+from .._quorum.locking import Locking
+from .target import Target
+from .watchdog.ledger import Entry
 
 #: The leases that the running task body has opened and not released. They end with it.
 opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
@@ -35,10 +33,10 @@ class Lease:
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
     """
 
-    __slots__ = ("_body", "_entry", "_locker", "_lost", "_pid", "_state", "_token", "target")
+    __slots__ = ("_body", "_entry", "_locking", "_lost", "_pid", "_state", "_token", "target")
 
-    def __init__(self, locker: "Locker", target: "Target", entry: Entry) -> None:
-        self._locker, self.target, self._entry = locker, target, entry
+    def __init__(self, locking: Locking, target: Target, entry: Entry) -> None:
+        self._locking, self.target, self._entry = locking, target, entry
         self._pid, self._lost, self._token = _pid, False, 0
         self._state = _OPEN
         self._body = body = opened.get()
@@ -91,9 +89,9 @@ class Lease:
             raise ConfigurationError("A lock with a limit above 1 has no fencing token")
         while not self._token:
             self.check()
-            token = self._locker.locking.fence(self._entry.bid)
+            token = self._locking.fence(self._entry.bid)
             if token is None:
-                time.sleep(self._locker.settings.tick)
+                time.sleep(self._locking.settings.tick)
             else:
                 self.check()
                 self._token = self._token or token
@@ -130,19 +128,22 @@ class Lease:
 
     def _arm(self, *, armed: bool, killable: bool = False) -> None:
         if self._ours:
-            self._entry.flags = LIVE | ARMED * armed | KILLABLE * killable
+            self._entry.arm(armed, killable)
 
     def _finish(self) -> None:
         if self._ours:
-            self._locker.locking.finish(self._entry.bid)
+            self._locking.finish(self._entry.bid)
 
-    def _end(self, *, wait: bool) -> None:
+    def _end(self, wait: bool) -> None:
         if self._pid != _pid or self._state is _ENDED:
             return
-        _ = self.lost
+        entry, moment = self._entry, now()
+        if moment >= entry.valid_until or moment >= entry.limit:
+            _ = self.lost
         # Ended comes last, so that if an interrupt lands in here, the next call does it again.
         self._state = _ENDING
-        self._locker.release(self._entry, wait=wait)
+        entry.strike()
+        self._locking.release(entry.bid, wait)
         self._state = _ENDED
         if self._body is not None:
             self._body.pop(self, None)

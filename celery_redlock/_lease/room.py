@@ -10,15 +10,12 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from .._base.clock import now
 from .._base.threads import outlive, spawn
 from .._quorum.line import Item, Line
 from .._quorum.votes import Quorum
-
-if TYPE_CHECKING:
-    from .locker import Target
+from .target import Target
 
 _IN_LINE = 2
 _REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
@@ -34,7 +31,7 @@ class Waiter:
     cannot run just now: its turn goes to another room, and its keys pause here until `resume`.
     """
 
-    def __init__(self, target: "Target", since: float, wake: Callable[[], bool | None]) -> None:
+    def __init__(self, target: Target, since: float, wake: Callable[[], bool | None]) -> None:
         self.target, self.wake = target, wake
         self.since, self.ticket = int(since * 1e6), next(_tickets)
         self.wakes = 0

@@ -115,7 +115,7 @@ class Locking:
     """The lock's protocol. It holds no state between calls."""
 
     def __init__(self, quorum: Quorum, now: Callable[[], float] = clock.now) -> None:
-        self._quorum = quorum
+        self._quorum, self.settings = quorum, quorum.settings
         self._fanout = quorum.fanout
         self._majority = quorum.majority
         self._state = quorum.state_key
@@ -156,17 +156,17 @@ class Locking:
             return Refusal(outage=LockUnavailable("The lock nodes took longer than the TTL"))
         return self._refusal(replies, len(bid.keys))
 
-    def release(self, bid: Bid, *, wait: bool = False) -> None:
+    def release(self, bid: Bid, wait: bool = False) -> None:
         """Give the keys up on every node. A node that misses this is told again."""
-        owner, keys = bid[:2]
+        owner, keys, _, _, began = bid
         if len(keys) == 1:
             command = self._release_one % (len(keys[0]), keys[0], len(owner), owner)
         else:
             command = RELEASE((self._state, *keys), owner)
         if wait:
-            self._fanout.ask(command, self._quorum.answered, bid.began)
+            self._fanout.ask(command, self._quorum.answered, began)
         else:
-            self._fanout.tell(command, bid.began)
+            self._fanout.tell(command, began)
 
     def finish(self, bid: Bid) -> None:
         """Make sure that no majority shows this holder as running."""

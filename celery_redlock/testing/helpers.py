@@ -17,6 +17,7 @@ from .._celery.context import Context
 from .._celery.task import LockedTask
 from .._lease.lease import Lease
 from .._lease.locker import Locker
+from .._lease.waiting import acquire
 from .._node.settings import Settings
 from .._quorum.locking import Holder
 from ..inspect import Inspector
@@ -52,7 +53,7 @@ def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:
     locker = task._context.locker
     target = locker.target(target_of(task, args, kwargs).names)
     label = Holder.label(task.name, "held-by-test")
-    return locker.acquire(target, _PATIENCE, lambda place: locker.attempt(target, label, place))
+    return acquire(locker, target, _PATIENCE, lambda place: locker.attempt(target, label, place))
 
 
 def lose(task: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -71,7 +72,7 @@ def lose(task: Any, /, *args: Any, **kwargs: Any) -> None:
     for key in call.keys:
         inspector.release(key)
     ids = tuple(holder.lease_id.encode() for holder in call.holders)
-    for entry in task._context.locker.ledger().live():
+    for entry in task._context.locker.keeper.ledger().live():
         if entry.bid.owner.startswith(ids):
             entry.valid_until = now()
 

@@ -78,7 +78,7 @@ class Host:
             self._seen.add(process)
             with suppress(psutil.Error):
                 words = process.cmdline()
-                if "watchdog_process" in " ".join(words):
+                if "watchdog.process" in " ".join(words):
                     watchdogs.append(process)
                     self._ledger_folders |= {w for w in words if "/celery-redlock-" in w}
                 elif words:

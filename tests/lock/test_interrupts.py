@@ -11,6 +11,7 @@ import pytest
 from celery import Celery
 
 from celery_redlock import LockedTask, LockLost, LockUnavailable, Redlock
+from celery_redlock._lease.watchdog import supervisor
 
 from ..support.looking import FORK, granted
 from ..support.waiting import until
@@ -28,7 +29,9 @@ def in_a_child(function):
     assert process.exitcode == 0
 
 
-def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger(steady, prefix):
+def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger(
+    steady, prefix, tmp_path
+):
     app = Celery(set_as_current=False, broker=steady[0].url)
     app.conf.redlock_prefix = prefix
     locks, dice = Redlock.for_app(app), random.Random(0)
@@ -46,7 +49,8 @@ def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger
 
     def child():
         signal.signal(signal.SIGALRM, stop)
-        ledger = locks._locker.ledger()
+        supervisor.folder = tmp_path  # for the ledger that a worker has
+        ledger = locks._locker.keeper.ledger()
         for n in range(1500):
             with suppress(Stop, LockUnavailable):
                 job(n)

@@ -77,7 +77,7 @@ class Process:
         found = []
         for process in self._descendants():
             with suppress(psutil.Error):
-                if "watchdog_process" in " ".join(process.cmdline()):
+                if "watchdog.process" in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

@@ -13,7 +13,7 @@ from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 
 from celery_redlock import LockLost, Redlock
 from celery_redlock._base.clock import now
-from celery_redlock._lease import ledger
+from celery_redlock._lease.watchdog import shared_ledger
 
 from ..support.looking import FORK
 from ..support.proxy import Proxy
@@ -22,7 +22,7 @@ from ..support.waiting import throughout, until
 
 ONE_KEY = {"lock_key": "k"}
 SHORT = {"redlock_ttl": 2}
-THREAD_ONLY = "from celery_redlock._lease import supervisor; supervisor.supervise = id"
+THREAD_ONLY = "from celery_redlock._lease.watchdog import supervisor; supervisor.supervise = id"
 #: Far below the default TTL, with room for a loaded machine.
 PROMPTLY = 5
 
@@ -300,7 +300,8 @@ def test_a_new_worker_removes_the_folder_of_a_dead_host_and_no_other(site):
     dead = Path(tempfile.mkdtemp(prefix="celery-redlock-", dir=live.parent))
 
     def die_long_ago():
-        ledger.Ledger.create(dead, site.locks._locker.settings)._words[ledger._HEARTBEAT] = 1
+        ledger = shared_ledger.SharedLedger.create(dead, site.locks._locker.settings)
+        ledger._words[shared_ledger._HEARTBEAT] = 1
 
     process = FORK.Process(target=die_long_ago)
     process.start()

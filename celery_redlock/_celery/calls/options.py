@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._base.errors import ConfigurationError
 from ..._base.values import choice, count, refuse_unknown, seconds
-from ..._lease.locker import MOST_HOLDERS
+from ..._lease.target import MOST_HOLDERS
 from .canonical import Spelling
 from .keys import Builder, Keys
 from .parameters import Parameters

@@ -17,7 +17,7 @@ from celery.worker import state
 
 from ..._base.clock import now
 from ..._base.threads import outlive, spawn
-from ..._lease import supervisor
+from ..._lease.watchdog import supervisor
 from ..context import Context
 from ..ticket import Waiting
 from . import redis_broker

@@ -89,10 +89,9 @@ class Parking:
                 self._context.locker.report(waiting.outage, waiting.guarded_for)
                 self._room.leave(waiter)
             self._room.resume(waiter)
-            if waiter.target != waiting.target:
-                if waiter.target.names != waiting.target.names:  # a key callable that wavers
-                    self._room.leave(waiter)
-                waiter.target = waiting.target
+            if waiter.target.names != waiting.target.names:  # a key callable that wavers
+                self._room.leave(waiter)
+            waiter.target = waiting.target
             if not waiting.outage:
                 self._room.enter(waiter, waiting.key_index)
             self._attend(self._spots[delivery.name], now())

@@ -16,7 +16,7 @@ from celery.worker.request import Request
 from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
 from ..._base.threads import outlive
-from ..._lease import supervisor
+from ..._lease.watchdog import supervisor
 from ..._quorum.locking import Holder
 from .. import events
 from ..call import target_of
@@ -170,7 +170,7 @@ class LockedRequest(Request):  # type: ignore[misc]
         if not self.task._options.rivalled and not self.delivery.header.call:
             return
         locker = self.desk.context.locker
-        for bid in locker.bids_of(self.worker_pid or 0):
+        for bid in locker.keeper.bids_of(self.worker_pid or 0):
             if Holder.of(bid.owner).task_id == self.id:
                 locker.locking.finish(bid)
         self._end_claim()

@@ -14,7 +14,7 @@ from celery.concurrency import get_implementation
 from celery.utils.functional import maybe_list
 
 from ..._base.errors import ConfigurationError
-from ..._lease import supervisor
+from ..._lease.watchdog import supervisor
 from .. import ticket
 from ..calls.options import NAMES
 from ..config import setting
@@ -42,7 +42,7 @@ class Watchdog(bootsteps.Step):  # type: ignore[misc]
         if locker.settings.in_memory:
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
         else:
-            locker.join_watchdog()  # the watchdog stays while this process has a ledger
+            locker.keeper.join_worker()  # the watchdog stays while this process has a ledger
             supervisor.supervise(folder)
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from .._base.clock import now
-from .._quorum.locking import Locking
-from .._quorum.votes import Quorum
+from ..._base.clock import now
+from ..._quorum.locking import Locking
+from ..._quorum.votes import Quorum
 from .ledger import Entry
 
 _BATCH = 500  # one batch keeps Redis busy for a few milliseconds
 
 
-class Watchdog:
+class Renewal:
     """Renews every live entry each sixth of the TTL, and at once when a node comes back."""
 
     def __init__(self, quorum: Quorum, entries: Callable[[], Iterable[Entry]]) -> None:

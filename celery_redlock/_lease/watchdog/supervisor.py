@@ -9,8 +9,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from .._base.threads import native, spawn_native
-from .ledger import Ledger
+from ..._base.threads import native, spawn_native
+from .shared_ledger import SharedLedger
 
 _STALE = 60.0
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
@@ -18,7 +18,7 @@ _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in i
 # redis-py loads OpenTelemetry if it can, which costs megabytes and is of no use here.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; sys.modules['opentelemetry'] = None; "
-    "from celery_redlock._lease.watchdog_process import main; main()"
+    "from celery_redlock._lease.watchdog.process import main; main()"
 )
 # Bodies go on through a warm shutdown, and so must their leases.
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
@@ -47,7 +47,7 @@ def _remove_if_dead(other: Path) -> None:
     """Remove what a worker left when it was killed together with its watchdog."""
     ledgers = list(other.glob("*.ledger")) if other.stat().st_uid == os.getuid() else []
     # A watchdog that lives buries the dead at once, and its heartbeat shows until then.
-    attached = (Ledger.attach(path) for path in ledgers)
+    attached = (SharedLedger.attach(path) for path in ledgers)
     if ledgers and all(each.abandoned() and each.unattended_for() > _STALE for each in attached):
         shutil.rmtree(other)
 

@@ -12,33 +12,33 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from .._base.clock import now
-from .._base.threads import log, outlive, spawn
-from .._node.fanout import Fanout
-from .._node.settings import Settings
-from .._quorum.locking import Locking
-from .._quorum.votes import Quorum
-from .ledger import KILLABLE, Entry, Ledger
+from ..._base.clock import now
+from ..._base.threads import log, outlive, spawn
+from ..._node.fanout import Fanout
+from ..._node.settings import Settings
+from ..._quorum.locking import Locking
+from ..._quorum.votes import Quorum
+from .renewal import Renewal
+from .shared_ledger import KILLABLE, SharedEntry, SharedLedger
 from .supervisor import kill_note
-from .watchdog import Watchdog
 
 
-class _Renewal:
+class _Renewer:
     """Renews the ledgers that share one set of nodes, in a thread of its own."""
 
     def __init__(self, settings: Settings) -> None:
         self.quorum = Quorum(Fanout(settings))
-        self.ledgers: list[Ledger] = []
-        self._watchdog = Watchdog(self.quorum, self._entries)
+        self.ledgers: list[SharedLedger] = []
+        self._renewal = Renewal(self.quorum, self._entries)
         self.stopped = False
         spawn(self._run)
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[SharedEntry]:
         return (entry for ledger in list(self.ledgers) for entry in ledger.live())
 
     def _run(self) -> None:
         while not self.stopped:
-            outlive(self._watchdog.step)
+            outlive(self._renewal.step)
             for ledger in list(self.ledgers):
                 ledger.beat()
             time.sleep(self.quorum.settings.tick)
@@ -47,15 +47,15 @@ class _Renewal:
 class _Ward:
     """One holder's ledger."""
 
-    def __init__(self, path: Path, ledger: Ledger, renewal: _Renewal) -> None:
-        self.path, self.ledger, self.renewal = path, ledger, renewal
+    def __init__(self, path: Path, ledger: SharedLedger, renewer: _Renewer) -> None:
+        self.path, self.ledger, self.renewer = path, ledger, renewer
         self._due = 0.0
         self._signalled: set[bytes] = set()
-        renewal.ledgers.append(ledger)
+        renewer.ledgers.append(ledger)
 
     def enforce(self) -> None:
         """Interrupt a body that is past its deadline, and kill one that goes on."""
-        moment, grace = now(), self.renewal.quorum.settings.grace
+        moment, grace = now(), self.renewer.quorum.settings.grace
         if moment < self._due:
             return
         late = set()
@@ -77,8 +77,8 @@ class _Ward:
 
     def bury(self) -> None:
         """Release everything that the dead holder may have had."""
-        self.renewal.ledgers.remove(self.ledger)
-        locking = Locking(self.renewal.quorum)
+        self.renewer.ledgers.remove(self.ledger)
+        locking = Locking(self.renewer.quorum)
         for entry in self.ledger.live():
             entry.flags = 0  # a renewal under way must not put it back
         for bid in self.ledger.bids():
@@ -97,8 +97,8 @@ class _Folder:
         self._path = path
         self._names: list[str] = []
         self._wards: dict[Path, _Ward] = {}
-        self._unreadable: dict[Path, Ledger] = {}
-        self._renewals: dict[Settings, _Renewal] = {}
+        self._unreadable: dict[Path, SharedLedger] = {}
+        self._renewers: dict[Settings, _Renewer] = {}
 
     def watch(self) -> None:
         """Run until the last holder has gone."""
@@ -109,13 +109,13 @@ class _Folder:
                     outlive(self._wards.pop(ward.path).bury)
                 else:
                     outlive(ward.enforce)
-            for settings, renewal in list(self._renewals.items()):
-                if not renewal.ledgers:
-                    self._renewals.pop(settings).stopped = True
-                    renewal.quorum.fanout.drain()
+            for settings, renewer in list(self._renewers.items()):
+                if not renewer.ledgers:
+                    self._renewers.pop(settings).stopped = True
+                    renewer.quorum.fanout.drain()
             if not self._wards and self._remove():
                 return
-            time.sleep(min((settings.tick for settings in self._renewals), default=0.1))
+            time.sleep(min((settings.tick for settings in self._renewers), default=0.1))
 
     def _discover(self) -> None:
         for path, ledger in list(self._unreadable.items()):
@@ -131,11 +131,11 @@ class _Folder:
         paths = {self._path / name for name in names if name.endswith(".ledger")}
         for path in paths - self._wards.keys() - self._unreadable.keys():
             # Until its settings are read it has no heartbeat, so its holder renews for itself.
-            self._unreadable[path] = ledger = Ledger.attach(path)
+            self._unreadable[path] = ledger = SharedLedger.attach(path)
             settings = ledger.settings()
-            if settings not in self._renewals:
-                self._renewals[settings] = _Renewal(settings)
-            self._wards[path] = _Ward(path, self._unreadable.pop(path), self._renewals[settings])
+            if settings not in self._renewers:
+                self._renewers[settings] = _Renewer(settings)
+            self._wards[path] = _Ward(path, self._unreadable.pop(path), self._renewers[settings])
         self._names = names
 
     def _remove(self) -> bool:

@@ -1,7 +1,7 @@
-"""The leases of one process, in memory that its watchdog can read.
+"""A ledger in a mapped file, for a worker's watchdog process.
 
-In a worker the memory is a mapped file. Taking a lease then costs no system call, a holder
-that is stuck in C needs to do nothing, and a new watchdog finds all that the old one knew.
+Taking a lease costs no system call, a holder that is stuck in C needs to do nothing, and a new
+watchdog finds all that the old one knew.
 
 Everything is counted in 8-byte words, and each word has one writer. After the header come
 blocks, which are reused but never moved or resized:
@@ -28,10 +28,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._base.clock import now
-from .._base.errors import ConfigurationError
-from .._node.settings import Settings
-from .._quorum.locking import Bid
+from ..._base.clock import now
+from ..._base.errors import ConfigurationError
+from ..._node.settings import Settings
+from ..._quorum.locking import Bid
 
 #: The watchdog renews it; a body wants a signal when it ends; the process may then be killed.
 LIVE, ARMED, KILLABLE = 1, 2, 4
@@ -42,14 +42,17 @@ _SHAPE, _STAMP, _FIRST, _LIMIT, _VERDICT, _BID = range(6)
 _TAG = 2**24 - 1
 
 
-class Entry:
+class SharedEntry:
     """One block, as the holder or the watchdog sees it."""
 
-    __slots__ = ("_first", "_words", "allotted", "at", "bid", "checksum", "limit")
+    __slots__ = ("_first", "_free", "_words", "at", "bid", "checksum", "limit")
 
-    def __init__(self, words: memoryview, at: int, checksum: int, bid: Bid) -> None:
+    def __init__(
+        self, words: memoryview, at: int, checksum: int, bid: Bid, free: list[int] | None = None
+    ) -> None:
+        """The holder gives the list of `free` blocks that this one is to go back to."""
         self._words, self.at, self.checksum, self.bid = words, at, checksum, bid
-        self._first, self.limit, self.allotted = 0.0, math.inf, True
+        self._first, self.limit, self._free = 0.0, math.inf, free
 
     @property
     def flags(self) -> int:
@@ -77,15 +80,26 @@ class Entry:
     def valid_until(self, moment: float) -> None:
         self._words[self.at + _VERDICT] = int(moment * 1000) << 24 | self.checksum & _TAG | 1
 
-    def grant(self, valid_until: float, max_hold: float | None) -> None:
+    def grant(self, valid_until: float, limit: float) -> None:
         """Hand the lease to the watchdog."""
         words, at = self._words, self.at
-        self._first = valid_until
-        if max_hold:
-            self.limit = now() + max_hold
+        self._first, self.limit = valid_until, limit
         words[at + _FIRST] = int(valid_until * 1000)
-        words[at + _LIMIT] = int(self.limit * 1000) if max_hold else 0
+        words[at + _LIMIT] = int(limit * 1000) if limit < math.inf else 0
         words[at + _STAMP] = self.checksum << 8 | LIVE
+
+    def arm(self, armed: bool, killable: bool) -> None:
+        """Say whether a body wants a signal when the lease ends, and may then be killed."""
+        self._words[self.at + _STAMP] = (
+            self.checksum << 8 | LIVE | ARMED * armed | KILLABLE * killable
+        )
+
+    def strike(self, forget: bool = False) -> None:
+        """Stop renewal. The bid stays readable, in case the process dies before its release."""
+        if (free := self._free) is not None:  # a block must never be freed twice
+            self._words[self.at + _STAMP] = 0 if forget else self.checksum << 8
+            self._free = None
+            free.append(self.at)
 
     def load(self) -> None:
         """Read what `grant` wrote."""
@@ -93,27 +107,19 @@ class Entry:
         self.limit = self._words[self.at + _LIMIT] / 1000 or math.inf
 
 
-class Ledger:
-    """A process's blocks. Make one with `private`, `create` or `attach`."""
+class SharedLedger:
+    """A process's blocks. Make one with `create` or `attach`."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._memory = mmap.mmap(fd, _BYTES, mmap.MAP_PRIVATE if fd < 0 else mmap.MAP_SHARED)
+        self._memory = mmap.mmap(fd, _BYTES)
         self._words = memoryview(self._memory).cast("Q")
         self._free: defaultdict[int, list[int]] = defaultdict(list)
         self._mutex = threading.Lock()
-        if fd >= 0:
-            weakref.finalize(self, os.close, fd).atexit = False
+        weakref.finalize(self, os.close, fd).atexit = False
 
     @classmethod
-    def private(cls) -> "Ledger":
-        """Make a ledger for a watchdog in this process."""
-        ledger = cls(-1)
-        ledger._words[_START] = ledger._words[_END] = _HEADER
-        return ledger
-
-    @classmethod
-    def create(cls, folder: Path, settings: Settings) -> "Ledger":
+    def create(cls, folder: Path, settings: Settings) -> "SharedLedger":
         """Make a ledger for the watchdog process that watches `folder`."""
         described = pickle.dumps(settings)
         fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
@@ -129,49 +135,38 @@ class Ledger:
         return ledger
 
     @classmethod
-    def attach(cls, path: Path) -> "Ledger":
+    def attach(cls, path: Path) -> "SharedLedger":
         """Open another process's ledger."""
         return cls(os.open(path, os.O_RDWR))
 
     # The holder's side.
 
-    def enter(self, bid: Bid) -> Entry:
+    def enter(self, bid: Bid) -> SharedEntry:
         """Write a bid down, so that it is released if this process dies."""
         data = marshal.dumps(tuple(bid))
         size = 1 << (_BID + len(data) // 8).bit_length()
+        free = self._free[size]
         try:
-            at = self._free[size].pop()
+            at = free.pop()
         except IndexError:
             at = self._grow(size)
         words, checksum, start = self._words, zlib.crc32(data), (at + _BID) * 8
         words[at] = len(data) << 32 | size
         self._memory[start : start + len(data)] = data
         words[at + _STAMP] = checksum << 8
-        return Entry(words, at, checksum, bid)
-
-    def strike(self, entry: Entry, *, forget: bool = False) -> None:
-        """Stop renewal. The bid stays readable, in case the process dies before its release.
-
-        An interrupt can make this run twice, and a block must never be freed twice.
-        """
-        words, at = self._words, entry.at
-        if entry.allotted:
-            words[at + _STAMP] = 0 if forget else entry.checksum << 8
-            entry.allotted = False
-            self._free[words[at] & 0xFFFFFFFF].append(at)
+        return SharedEntry(words, at, checksum, bid, free)
 
     def unattended_for(self) -> float:
         """Say how long ago a watchdog process last looked."""
-        beat = self._words[_HEARTBEAT]
-        return now() - beat / 1000 if beat else math.inf
+        return now() - self._words[_HEARTBEAT] / 1000
 
     def _grow(self, size: int) -> int:
         with self._mutex:
             at = self._words[_END]
             if (at + size) * 8 > _BYTES:
                 raise ConfigurationError("This process holds too many leases: 256 MiB of them")
-            if self._fd >= 0:  # a full disk is an error here, but a crash through the map
-                os.pwrite(self._fd, bytes(size * 8), at * 8)
+            # A full disk is an error here, but a crash through the map.
+            os.pwrite(self._fd, bytes(size * 8), at * 8)
             self._words[at] = size
             self._words[_END] = at + size
         return at
@@ -201,14 +196,14 @@ class Ledger:
             return False
         return True
 
-    def live(self) -> Iterator[Entry]:
+    def live(self) -> Iterator[SharedEntry]:
         """Go through the leases that are granted and not released. Nothing is kept of them."""
         words = self._words
         for at in self._blocks():
             if (stamp := words[at + _STAMP]) & LIVE and (entry := self._read(at, stamp)):
                 yield entry
 
-    def armed(self, before: float) -> Iterator[Entry]:
+    def armed(self, before: float) -> Iterator[SharedEntry]:
         """Go through the leases of bodies that may have to stop by then."""
         words, limit = self._words, before * 1000
         for at in self._blocks():
@@ -236,11 +231,11 @@ class Ledger:
             yield at
             at += words[at] & 0xFFFFFFFF
 
-    def _read(self, at: int, stamp: int) -> Entry | None:
+    def _read(self, at: int, stamp: int) -> SharedEntry | None:
         start = (at + _BID) * 8
         data = self._memory[start : start + (self._words[at] >> 32)]
         if not data or zlib.crc32(data) != stamp >> 8:
             return None  # the holder is rewriting the block
-        entry = Entry(self._words, at, stamp >> 8, Bid._make(marshal.loads(data)))  # noqa: S302
+        entry = SharedEntry(self._words, at, stamp >> 8, Bid._make(marshal.loads(data)))  # noqa: S302
         entry.load()
         return entry if self._words[at + _STAMP] >> 8 == stamp >> 8 else None

@@ -1,0 +1,72 @@
+"""Waiting for a lock in the caller's own thread."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from .._base.clock import now, wall
+from .._base.errors import ConfigurationError, LockTimeout
+from .._base.threads import caller
+from .._quorum.locking import Holder, Refusal, dice
+from .lease import Lease
+from .locker import Locker
+from .room import Waiter
+from .target import Target
+
+#: Makes one attempt, from a place in the line or from none.
+Attempt = Callable[[bytes], Lease | Refusal]
+
+
+def acquire(
+    locker: Locker,
+    target: Target,
+    wait: float | None,
+    attempt: Attempt | None = None,
+    recheck: float = math.inf,
+) -> Lease:
+    """Wait in this thread for the target. Attempt again at least every `recheck` seconds."""
+    began = now()
+    outcome = attempt(b"") if attempt else locker.attempt(target)
+    if isinstance(outcome, Lease):
+        return outcome
+    attempt = attempt or partial(locker.attempt, target, b"")
+    end = began + (math.inf if wait is None else wait)
+    room, gate = locker.room, threading.Lock()
+    # One who holds a lease goes first. A waiter for several keys may be keeping this key's
+    # turn while it waits for that very lease.
+    me = caller()
+    nested = any(who == me for who, _ in locker.entered.copy())
+    waiter = Waiter(target, 0 if nested else wall() - (now() - began), gate.release)
+    try:
+        while isinstance(outcome, Refusal):
+            if isinstance(outcome.outage, ConfigurationError):
+                raise outcome.outage
+            if now() >= end and not locker.is_brief(outcome):
+                raise outcome.outage or timeout_error(target, wait or 0, outcome.holder)
+            if outcome.outage:
+                locker.report(str(outcome.outage), outcome.guarded_for)
+                room.leave(waiter)
+                time.sleep(outcome.guarded_for if now() >= end else _pause(outcome, end))
+            else:
+                gate.acquire(blocking=False)
+                room.enter(waiter, outcome.key_index)
+                if not gate.acquire(timeout=max(min(end - now(), recheck, 3600), 0)):
+                    room.step_out(waiter)
+            outcome = attempt(room.place(waiter))
+    except BaseException:
+        room.leave(waiter)
+        raise
+    return outcome
+
+
+def timeout_error(target: Target, waited: float, holder: Holder | None) -> LockTimeout:
+    """Describe a wait that ran out."""
+    held = f"; it is held by {holder}" if holder else ""
+    return LockTimeout(f"Gave up on the lock on {target} after {waited:g} s{held}")
+
+
+def _pause(refusal: Refusal, end: float) -> float:
+    pause = min(refusal.guarded_for or math.inf, dice.uniform(0.05, 0.25))
+    return max(min(pause, end - now()), 0)

@@ -1,0 +1,85 @@
+"""A holder's side of the watchdog: its ledger, and a thread for when no process renews it."""
+
+import math
+import os
+import pickle
+import threading
+import time
+from contextlib import suppress
+
+from ..._base.clock import now
+from ..._base.threads import log, outlive, spawn
+from ..._node.settings import LOCAL_GUARD
+from ..._quorum.locking import Bid
+from ..._quorum.votes import Quorum
+from . import supervisor
+from .ledger import Ledger, PrivateLedger
+from .renewal import Renewal
+from .shared_ledger import SharedLedger
+
+
+class Keeper:
+    """Sees to it that one process's leases on one set of nodes are renewed."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self._quorum, self._settings = quorum, quorum.settings
+        self._mutex, self._pid = threading.Lock(), os.getpid()
+        self._ledger: Ledger | None = None
+        #: The ledger, while a thread looks after it. Otherwise a bidder must call `watch`.
+        self.watched: Ledger | None = None
+        self.used_at = -math.inf
+
+    def ledger(self) -> Ledger:
+        """Return this process's ledger, made at first use."""
+        if self._ledger is None:
+            with self._mutex:
+                self._ledger = self._ledger or self._new_ledger()
+        return self._ledger
+
+    def watch(self) -> None:
+        """Start the thread, unless it runs."""
+        with self._mutex:
+            if self.watched is None:
+                spawn(self._run, self._ledger)
+                self.watched = self._ledger
+
+    def join_worker(self) -> None:
+        """Make sure of a ledger in the worker's folder, even if locks were used earlier."""
+        ledger = self.ledger()
+        if isinstance(ledger, PrivateLedger):
+            self._retainer = self._new_ledger()
+            if not any(ledger.live()):
+                self._ledger, self.watched = self._retainer, None
+
+    def bids_of(self, pid: int) -> list[Bid]:
+        """List the live leases of this process, or of another of the same worker."""
+        if pid == os.getpid():  # closing a second handle on our own file would drop its lock
+            return [entry.bid for entry in self.ledger().live()]
+        bids = []
+        for path in supervisor.folder.glob(f"{pid}-*.ledger") if supervisor.folder else ():
+            with suppress(FileNotFoundError):
+                bids += [entry.bid for entry in SharedLedger.attach(path).live()]
+        return bids
+
+    def _new_ledger(self) -> Ledger:
+        if supervisor.folder is not None and not self._settings.in_memory:
+            try:
+                return SharedLedger.create(supervisor.folder, self._settings)
+            except (OSError, pickle.PicklingError, AttributeError, TypeError) as error:
+                log.warning("The worker's watchdog is out of reach; using a thread: %s", error)
+        return PrivateLedger()
+
+    def _run(self, ledger: Ledger) -> None:
+        """Renew in this process: outside a worker, or while its watchdog process is missing."""
+        settings, renewal = self._settings, Renewal(self._quorum, ledger.live)
+        while ledger is self._ledger and self._pid == os.getpid():  # a greenlet outlives a fork
+            if ledger.unattended_for() > min(settings.ttl / 6, LOCAL_GUARD / 2):
+                outlive(renewal.step)
+            time.sleep(settings.tick)
+            if now() - self.used_at > settings.ttl:
+                with self._mutex:
+                    # Cleared before the look, so a lease granted meanwhile starts a new thread.
+                    self.watched = None
+                    if not any(ledger.live()):
+                        return
+                    self.watched, self.used_at = ledger, now()

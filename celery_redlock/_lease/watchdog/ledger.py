@@ -1,0 +1,83 @@
+"""The leases of one process, as its watchdog reads them."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+from ..._quorum.locking import Bid
+
+
+class Entry(Protocol):
+    """One bid in a ledger. Moments are by `clock.now`."""
+
+    bid: Bid
+    #: When the holder must stop. The watchdog moves it.
+    valid_until: float
+    #: When the holder's own limit ends the lease.
+    limit: float
+
+    @property
+    def live(self) -> bool:
+        """Whether the lease is granted and not yet released."""
+
+    def grant(self, valid_until: float, limit: float) -> None:
+        """Hand the lease to the watchdog."""
+
+    def arm(self, armed: bool, killable: bool) -> None:
+        """Say whether a body wants a signal when the lease ends, and may then be killed."""
+
+    def strike(self, forget: bool = False) -> None:
+        """Stop renewal. An interrupt can make this run twice.
+
+        Unless told to `forget` it, a watchdog process releases the bid if this process dies.
+        """
+
+
+class Ledger(Protocol):
+    """A process's entries."""
+
+    def enter(self, bid: Bid) -> Entry:
+        """Write a bid down before it is sent."""
+
+    def live(self) -> Iterator[Entry]:
+        """Go through the leases that are granted and not released."""
+
+    def unattended_for(self) -> float:
+        """Say how long ago a watchdog process last looked."""
+
+
+class PrivateLedger:
+    """A ledger for a watchdog in this process. It dies with us, so it keeps only grants."""
+
+    def __init__(self) -> None:
+        self._live: dict[Entry, None] = {}
+
+    def enter(self, bid: Bid) -> Entry:
+        """Make an entry, which is listed once it is granted."""
+        return _PrivateEntry(self._live, bid)
+
+    def live(self) -> Iterator[Entry]:
+        """Go through the leases that are granted and not released."""
+        return iter(self._live.copy())
+
+    def unattended_for(self) -> float:
+        """Say that no watchdog process ever looks."""
+        return math.inf
+
+
+class _PrivateEntry:
+    __slots__ = ("_ledger", "bid", "limit", "live", "valid_until")
+
+    def __init__(self, ledger: dict[Entry, None], bid: Bid) -> None:
+        self._ledger, self.bid, self.live = ledger, bid, False
+
+    def grant(self, valid_until: float, limit: float) -> None:
+        self.valid_until, self.limit, self.live = valid_until, limit, True
+        self._ledger[self] = None
+
+    def arm(self, armed: bool, killable: bool) -> None:
+        """Do nothing: in this process, the alarm's sentry watches the lease."""
+
+    def strike(self, forget: bool = False) -> None:  # noqa: ARG002
+        self.live = False
+        self._ledger.pop(self, None)
