@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ._base.values import Duration, count, seconds
+from ._base.values import Duration, seconds
 from ._celery.config import locker_for
 from ._lease.block import Block
 from ._lease.lease import Lease
 from ._lease.locker import Locker
 from ._lease.sentry import OnLost, call_on_loss
-from ._lease.target import MOST_HOLDERS, Target
 from ._node.settings import Settings
 
 if TYPE_CHECKING:
@@ -86,7 +85,8 @@ class Redlock:
             LockLost: On leaving the block, if the lease was lost inside it.
         """
         patience = None if wait is None else seconds("wait", wait)
-        return Block(self._locker, self._target(key, more, limit), patience, on_lost)
+        target = self._locker.target((key, *more) if more else key, limit)
+        return Block(self._locker, target, patience, on_lost)
 
     def try_lock(
         self, key: Keys, *more: str, limit: int = 1, on_lost: OnLost | None = None
@@ -96,7 +96,7 @@ class Redlock:
         Raises:
             LockUnavailable: No majority of nodes voted.
         """
-        locker, target = self._locker, self._target(key, more, limit)
+        locker, target = self._locker, self._locker.target((key, *more) if more else key, limit)
         while not isinstance(outcome := locker.attempt(target), Lease):
             if outcome.outage is None:
                 return None
@@ -106,8 +106,3 @@ class Redlock:
         if on_lost is not None:
             call_on_loss(outcome, on_lost)
         return outcome
-
-    def _target(self, key: Keys, more: tuple[str, ...], limit: int) -> Target:
-        if type(limit) is not int or limit != 1:
-            limit = count("limit", limit, most=MOST_HOLDERS)
-        return self._locker.target((key, *more) if more else key, limit)

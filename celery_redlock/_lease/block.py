@@ -45,11 +45,12 @@ class Block:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        visit, *others = self._open
-        if others:
+        visits = self._open
+        visit = visits[0]
+        if len(visits) > 1:
             me = caller()
-            visit = [visit, *(other for other in others if other[0] == me)][-1]
-        self._open.remove(visit)
+            visit = [visit, *(other for other in visits.copy() if other[0] == me)][-1]
+        visits.remove(visit)
         who, lease, fresh = visit
         if fresh:
             forget(self._locker, who, lease)
@@ -88,7 +89,8 @@ def reenter(locker: Locker, who: Hashable, target: Target) -> tuple[Lease | None
 
 def remember(locker: Locker, who: Hashable, lease: Lease) -> None:
     """Let blocks that `who` opens enter this lease."""
-    for key in lease.target.keys[: len(lease.target.names)]:
+    target = lease.target
+    for key in target.keys[: len(target.names)]:
         locker.entered[who, key] = lease
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from .._base.errors import ConfigurationError
+from .._base.values import count
 
 LONGEST_KEY = 1024
 MOST_KEYS = 100
@@ -37,7 +38,9 @@ class Target:
 
 
 def named(stem: bytes, names: str | Iterable[str], limit: int = 1) -> Target:
-    """Check the user's keys. Each one's Redis key starts with `stem`."""
+    """Check the user's keys and limit. Each Redis key starts with `stem`."""
+    if limit != 1 or type(limit) is not int:
+        limit = count("limit", limit, most=MOST_HOLDERS)
     if isinstance(names, str):
         return Target((names,), (stem + _encoded(names),), (limit,))
     if not isinstance(names, list | tuple | set | frozenset):

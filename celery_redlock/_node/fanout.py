@@ -89,7 +89,7 @@ class Fanout:
                 if self._reader is None:
                     self._reader = request
                 if self._reader is request:
-                    self._read(_SLICE)
+                    self._read(_SLICE, len(waiting) == 1)
                 else:
                     self._follow(request)
         finally:
@@ -111,7 +111,7 @@ class Fanout:
         try:
             if self._reader is None or now() - self._read_at > _ABANDONED:
                 self._reader = me
-                self._read(timeout)
+                self._read(timeout, False)
             elif timeout:
                 time.sleep(0.001)
         finally:
@@ -171,14 +171,14 @@ class Fanout:
         with suppress(RuntimeError):  # its last reply and a hand-over came together
             gate.release()
 
-    def _read(self, timeout: float) -> None:
+    def _read(self, timeout: float, eager: bool) -> None:
         # Timeouts are judged by the time before the poll. If this process stalls afterwards,
         # replies that came meanwhile are read before anyone is called late.
         moment = self._read_at = now()
         wiring = self.wiring
         if wiring.outbox:
             self._post()
-        events = wiring.read(timeout)
+        events = wiring.read(timeout, eager)
         if moment >= self._check_due or wiring.changed:
             self._check_due = moment + _SLICE / 5
             with wiring.mutex:

@@ -6,15 +6,15 @@ overtake its acquire, and the next acquire sees the release.
 
 import math
 import re
-import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from .._base.clock import now
 from .node import Node
+from .poller import Events, Poller
 from .request import Request
 from .settings import Settings
 
@@ -66,13 +66,14 @@ class Wiring:
             finally:
                 self._emptying = False
 
-    def read(self, timeout: float) -> list[tuple[int, int]]:
+    def read(self, timeout: float, eager: bool) -> Events:
         """Hand over the replies that arrive within `timeout`, and return the links' events."""
         if self.changed:
             self._survey()
-        links, poll = self._links, self._poll
+            timeout = min(timeout, 0.001) if self.changed else timeout
+        links, poller = self._links, self._poller
         try:
-            events = poll(min(timeout * 1000, 1) if self.changed else timeout * 1000)
+            events = poller.wait(timeout, eager)
         except (OSError, RuntimeError) as error:
             # A reader that stalled and was replaced may still be polling, and eventlet also
             # raises for a link that is closed meanwhile.
@@ -87,7 +88,7 @@ class Wiring:
                 node.receive(link)
         return events
 
-    def check(self, moment: float, events: list[tuple[int, int]]) -> None:
+    def check(self, moment: float, events: Events) -> None:
         """Look for hung links after a `read` that began at `moment`. Needs the mutex."""
         if self.outbox:  # an interrupt may have stopped the thread that was to write it
             self._write_outbox()
@@ -132,18 +133,8 @@ class Wiring:
         """Find the links to poll. `changed` stays set while another thread may add to them."""
         with self.mutex:
             self._links = {n.link.fileno: (n, n.link) for n in self.nodes if n.link}
-            self._poll = _poller(self._links)
+            self._poller = Poller(self._links)
             self.changed = any(
                 (node.backlog and not node.error) or (node.link and node.link.unsent)
                 for node in self.nodes
             )
-
-
-def _poller(filenos: Collection[int]) -> Callable[[float], list[tuple[int, int]]]:
-    """Make a function that waits so many milliseconds for any of these to be readable."""
-    if not hasattr(select, "poll"):  # eventlet removes it
-        return lambda ms: [(n, 0) for n in select.select(list(filenos), [], [], ms / 1000)[0]]
-    poll = select.poll()
-    for fileno in filenos:
-        poll.register(fileno, select.POLLIN)
-    return poll.poll

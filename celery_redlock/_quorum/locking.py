@@ -146,7 +146,7 @@ class Locking:
             command = _ACQUIRE((self._state, *keys), owner, place, *wishes)
         request = self._fanout.ask(command, self._decided)
         replies, valid_until = request.replies, request.since + self.validity
-        won = self._granted_slots(replies, len(keys))
+        won = (0,) * len(keys) if replies.count(_GRANTED) >= self._majority else self._won(replies)
         if won is not None and self._now() < valid_until:
             return Grant(won, valid_until)
         # A node that was silent may have granted, and one that refused may hold an earlier key.
@@ -263,9 +263,8 @@ class Locking:
         # No agreement is possible any more. Go on only to tell a split vote from an outage.
         return most + out < self._majority and not 0 < self._majority - len(answers) <= out
 
-    def _granted_slots(self, replies: list[Any], keys: int) -> tuple[int, ...] | None:
-        if replies.count(_GRANTED) >= self._majority:
-            return (0,) * keys
+    def _won(self, replies: list[Any]) -> tuple[int, ...] | None:
+        """Return the slots that a majority has named in its grants, if any."""
         for reply in replies:
             if type(reply) is list and reply[0] == _GRANTED:
                 if replies.count(reply) >= self._majority:
