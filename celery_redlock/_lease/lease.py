@@ -55,7 +55,7 @@ class Lease:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(wait=False)
+        self._end(False)
         if self._lost and kind is None:
             self.check()
 

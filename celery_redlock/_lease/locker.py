@@ -12,7 +12,7 @@ from .._base.clock import now
 from .._base.threads import log
 from .._node.fanout import Fanout
 from .._node.settings import LOCAL_GUARD, Settings
-from .._quorum.locking import Bid, Holder, Locking, Refusal, dice, new_owner
+from .._quorum.locking import Bid, Grant, Holder, Locking, Refusal, dice, new_owner
 from .._quorum.votes import Quorum
 from .lease import Lease
 from .room import Room
@@ -65,12 +65,11 @@ class Locker:
             entry = ledger.enter(bid)
             try:
                 outcome = locking.acquire(bid, place, target.linger)
-                if not isinstance(outcome, Refusal):
-                    won, valid_until = outcome
-                    if won != slots or target.linger:
-                        draft, entry = entry, ledger.enter(_as_held(bid, won, target))
+                if isinstance(outcome, Grant):
+                    if outcome.slots != slots or target.linger:
+                        draft, entry = entry, ledger.enter(_as_held(bid, outcome.slots, target))
                         draft.strike(forget=True)
-                    entry.grant(valid_until, now() + max_hold if max_hold else math.inf)
+                    entry.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
                     return Lease(locking, target, entry)
             except BaseException:  # a time limit or Ctrl-C: the nodes may have granted
                 entry.strike()

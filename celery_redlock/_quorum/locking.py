@@ -6,6 +6,7 @@ import os
 import random
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
@@ -28,7 +29,8 @@ dice = random.Random()  # noqa: S311  # owners must be unique, not secret
 os.register_at_fork(after_in_child=dice.seed)
 
 
-class Bid(NamedTuple):
+@dataclass(slots=True)
+class Bid:
     """One attempt to take some keys; once granted, what the nodes know of the lease."""
 
     #: New for every attempt, so that the late clean-up of one cannot undo the next.
@@ -39,7 +41,8 @@ class Bid(NamedTuple):
     began: float
 
 
-class Grant(NamedTuple):
+@dataclass(slots=True)
+class Grant:
     """A won attempt."""
 
     slots: tuple[int, ...]
@@ -133,13 +136,13 @@ class Locking:
         `place` is the caller's place in the line. With `linger`, the last key is taken for that
         many seconds instead of the TTL.
         """
-        owner, keys, limits, slots, _ = bid
+        owner, keys, limits = bid.owner, bid.keys, bid.limits
         if limits == (1,) and not linger:
             key = keys[0]
             command = self._acquire_one % (len(key), key, len(owner), owner, len(place), place)
         else:
             wishes: list[Argument] = []
-            for limit, slot in zip(limits, slots, strict=True):
+            for limit, slot in zip(limits, bid.slots, strict=True):
                 wishes += (limit, slot, self._ttl_ms)
             if linger:
                 wishes[-1] = math.ceil(linger * 1000)
@@ -158,15 +161,16 @@ class Locking:
 
     def release(self, bid: Bid, wait: bool = False) -> None:
         """Give the keys up on every node. A node that misses this is told again."""
-        owner, keys, _, _, began = bid
+        owner, keys = bid.owner, bid.keys
         if len(keys) == 1:
-            command = self._release_one % (len(keys[0]), keys[0], len(owner), owner)
+            (key,) = keys
+            command = self._release_one % (len(key), key, len(owner), owner)
         else:
             command = RELEASE((self._state, *keys), owner)
         if wait:
-            self._fanout.ask(command, self._quorum.answered, began)
+            self._fanout.ask(command, self._quorum.answered, bid.began)
         else:
-            self._fanout.tell(command, began)
+            self._fanout.tell(command, bid.began)
 
     def finish(self, bid: Bid) -> None:
         """Make sure that no majority shows this holder as running."""

@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from celery_redlock._node.settings import Settings
 from celery_redlock._quorum.locking import Bid, Grant, Holder, Locking, new_owner
@@ -118,7 +118,7 @@ class History:
             bid = Bid(new_owner(_LABEL), keys, limits, slots, client.clock.read())
             outcome = client.locking.acquire(bid)
             if isinstance(outcome, Grant):
-                self._hold(client, bid._replace(slots=outcome.slots), outcome.valid_until)
+                self._hold(client, replace(bid, slots=outcome.slots), outcome.valid_until)
                 wins, slots = wins + 1, None
                 if wins == 2:
                     return

@@ -143,7 +143,7 @@ class SharedLedger:
 
     def enter(self, bid: Bid) -> SharedEntry:
         """Write a bid down, so that it is released if this process dies."""
-        data = marshal.dumps(tuple(bid))
+        data = marshal.dumps((bid.owner, bid.keys, bid.limits, bid.slots, bid.began))
         size = 1 << (_BID + len(data) // 8).bit_length()
         free = self._free[size]
         try:
@@ -236,6 +236,6 @@ class SharedLedger:
         data = self._memory[start : start + (self._words[at] >> 32)]
         if not data or zlib.crc32(data) != stamp >> 8:
             return None  # the holder is rewriting the block
-        entry = SharedEntry(self._words, at, stamp >> 8, Bid._make(marshal.loads(data)))  # noqa: S302
+        entry = SharedEntry(self._words, at, stamp >> 8, Bid(*marshal.loads(data)))  # noqa: S302
         entry.load()
         return entry if self._words[at + _STAMP] >> 8 == stamp >> 8 else None
