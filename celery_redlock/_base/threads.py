@@ -36,11 +36,12 @@ def caller() -> Hashable:
 
 def native(module: str, name: str) -> Any:
     """Return a standard-library function as it was before any patching."""
-    return _original(green_library(), module, name)
+    return original(green_library(), module, name)
 
 
 @functools.cache
-def _original(library: str | None, module: str, name: str) -> Any:
+def original(library: str | None, module: str, name: str) -> Any:
+    """Like `native`, for a caller that knows the `green_library`."""
     if library == "gevent":
         return sys.modules["gevent.monkey"].get_original(module, name)
     if library == "eventlet":

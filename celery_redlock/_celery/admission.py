@@ -1,5 +1,6 @@
 """Deciding, before a body starts, whether it runs, waits or is dropped."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -202,10 +203,10 @@ class Admission:
             self._context.claims.end(self._header.claim, wait=wait)
 
 
-def record_start(task: "LockedTask", request: Any, pid: int) -> None:
+def record_start(task: "LockedTask", request: Any) -> None:
     """Store STARTED as `track_started` does, but only for an attempt that has the lock."""
-    if task._tracks_started and not (task.ignore_result or request.ignore_result):
-        meta = {"pid": pid, "hostname": request.hostname}
+    if not (task.ignore_result or request.ignore_result):
+        meta = {"pid": os.getpid(), "hostname": request.hostname}
         task.backend.store_result(request.id, meta, states.STARTED, request=request)
 
 

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from itertools import compress
+from operator import ne
 from typing import Any, NamedTuple
 
 from .._quorum.claims import Claim
@@ -36,21 +38,26 @@ class Header(NamedTuple):
         """Return the header, if there is a sound one for this task id."""
         try:
             fields = json.loads((headers or {})[NAME])
-            header = cls(**{name: fields[name] for name in cls._fields if name in fields})
-        except (KeyError, TypeError, ValueError):
+            for unknown in fields.keys() - _FIELDS:
+                del fields[unknown]
+            header = cls(**fields)
+        except (AttributeError, KeyError, TypeError, ValueError):
             return None
         return header if header.task_id == task_id else None
 
     def added_to(self, headers: Mapping[str, Any] | None) -> dict[str, Any]:
         """Return a copy of `headers` with this one in it."""
-        defaults = self._field_defaults
-        fields = {k: v for k, v in zip(self._fields, self, strict=True) if v != defaults.get(k)}
+        fields = dict(compress(zip(self._fields, self, strict=True), map(ne, self, _DEFAULTS)))
         return {**(headers or {}), NAME: json.dumps({"v": _VERSION, **fields})}
 
     @property
     def claim(self) -> Claim:
         """The claim that the message has, if it has one."""
         return Claim(self.call, self.nonce, self.task_id)
+
+
+_FIELDS = frozenset(Header._fields)
+_DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))
 
 
 def message_name(task_id: str, retries: int, nonce: str) -> str:

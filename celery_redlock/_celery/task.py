@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -99,7 +98,7 @@ class LockedTask(Task):  # type: ignore[misc]
         if more:
             options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
         options["task_id"] = task_id
-        if self.app.conf.task_always_eager:
+        if self.app.conf["task_always_eager"]:
             result = super().apply_async(args, kwargs, **options)
             result.deduplicated = False
             return result
@@ -141,8 +140,12 @@ class SingletonTask(LockedTask):
 
 def _of_class(task: LockedTask, name: str) -> Any:
     """Return the method that the instance's wrapper hides."""
-    method = next(vars(base)[name] for base in type(task).__mro__ if name in vars(base))
-    return method.__get__(task, type(task)) if hasattr(method, "__get__") else method
+    kind = type(task)
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            method = base.__dict__[name]
+            return method.__get__(task, kind) if hasattr(method, "__get__") else method
+    raise AttributeError(name)
 
 
 def _own_run(task: LockedTask) -> Run | None:
@@ -158,8 +161,8 @@ def _before_start(task: LockedTask, task_id: str, args: Any, kwargs: Any) -> Non
         # Celery copies, formats and pickles the traceback, which costs more than the attempt.
         raise outcome.with_traceback(None) from None
     try:
-        if not request.is_eager:
-            record_start(task, request, os.getpid())
+        if task._tracks_started and not request.is_eager:
+            record_start(task, request)
         _of_class(task, "before_start")(task_id, args, kwargs)
     except BaseException:
         run.finish()

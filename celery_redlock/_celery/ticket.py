@@ -1,6 +1,6 @@
 """What a worker's main process and the process that runs a task tell each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from celery.exceptions import Ignore
@@ -9,7 +9,7 @@ from .._lease.target import Target
 from .header import Header
 
 #: Where the ticket rides in `request.properties`, which Celery does not pass on to retries.
-PROPERTY = "redlock_ticket"
+_PROPERTY = "redlock_ticket"
 
 
 class Ticket(NamedTuple):
@@ -28,8 +28,15 @@ class Ticket(NamedTuple):
     @staticmethod
     def of(request: Any) -> "Ticket | None":
         """Return the request's ticket. Eager calls have none."""
-        ticket: Ticket | None = (request.properties or {}).get(PROPERTY)
-        return ticket
+        if (fields := (request.properties or {}).get(_PROPERTY)) is None:
+            return None
+        serial, message, header, exposed_at, place = fields
+        return Ticket(serial, message, Header._make(header), exposed_at, place)
+
+    def added_to(self, properties: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a copy of a request's properties with the ticket in it."""
+        # Plain tuples, since the main process pickles a class by looking it up each time.
+        return {**properties, _PROPERTY: (*self[:2], tuple(self.header), *self[3:])}
 
 
 class Waiting(Ignore):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._base.errors import LockLost
-from .._base.threads import green_library, native
+from .._base.threads import green_library, original
 from . import sentry
 from .lease import Lease
 from .watchdog import supervisor
@@ -37,10 +37,10 @@ class Alarm:
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         self._armed = self._posted = False
-        self._library = green_library()
-        self._greenlet = sys.modules["greenlet"].getcurrent() if self._library else None
-        self._thread: int = native("_thread", "get_ident")()
-        self._mutex = native("_thread", "allocate_lock")()
+        self._library = library = green_library()
+        self._greenlet = sys.modules["greenlet"].getcurrent() if library else None
+        self._thread: int = original(library, "_thread", "get_ident")()
+        self._mutex = original(library, "_thread", "allocate_lock")()
 
     def arm(self) -> None:
         """Start."""
@@ -67,7 +67,8 @@ class Alarm:
         self._lease._arm(armed=False)
         _on_main_thread.pop(self, None)
         sentry.unpatched.forget(self._post)
-        sentry.ordinary.forget(self._throw)
+        if self._greenlet is not None:
+            sentry.ordinary.forget(self._throw)
 
     def _post(self) -> None:
         with self._mutex:

@@ -63,15 +63,12 @@ class Claims:
             overrule: The nonce of a claim that is known to be over.
             wait: Whether to wait for the outcome of a rival's publish.
         """
-        keys = (
-            self._quorum.state_key,
-            self._key("claim", claim.call),
-            self._key("run", claim.call),
-        )
+        call, own_nonce, own_id = claim
+        keys = (self._quorum.state_key, self._key("claim", call), self._key("run", call))
         majority, pause, paused = self._quorum.majority, 0.001, 0.0
         while True:
-            terms = (b"%d" % (due * 1000), _UNCONFIRMED_MS, sender, overrule)
-            command = _CLAIM(keys, claim.nonce, claim.task_id, *terms)
+            due_ms = b"%d" % (due * 1000)
+            command = _CLAIM(keys, own_nonce, own_id, due_ms, _UNCONFIRMED_MS, sender, overrule)
             replies = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
             others = [reply for reply in replies if type(reply) is bytes]
             if len(others) < len(replies):

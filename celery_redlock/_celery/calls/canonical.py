@@ -16,6 +16,7 @@ from typing import Any
 from kombu.utils.json import JSONEncoder
 
 _KOMBU = JSONEncoder()
+_PAIRS = 500
 # The encoder sorts keys before it turns them into strings: 2 before 10, but "10" before "2".
 # If one key of a sortable dict is no string then none is, so the first key tells.
 _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":')
@@ -42,7 +43,8 @@ class Spelling:
                 value = dict(zip(map(str, value), value.values(), strict=True))
         sorted_from = type(value) is dict and type(next(iter(value), None)) is str
         try:
-            text = self._encode(value)
+            large = sorted_from and len(value) > _PAIRS
+            text = self._encode_large(value) if large else self._encode(value)
         except TypeError:
             text = self._encode(self.plain(value))
         if text[0] == '"':
@@ -60,6 +62,13 @@ class Spelling:
         if isinstance(value, enum.Enum) and isinstance(value, str | int | float):
             return value.value
         return value
+
+    def _encode_large(self, value: dict[str, Any]) -> str:
+        # The encoder makes a tuple for each pair. So many at once would set the collector off.
+        keys = sorted(value)
+        runs = (keys[start : start + _PAIRS] for start in range(0, len(keys), _PAIRS))
+        texts = (self._encode({key: value[key] for key in run})[1:-1] for run in runs)
+        return f"{{{','.join(texts)}}}"
 
     def _key(self, key: Any) -> str:
         return str(self.plain(key)) if isinstance(key, str) else self(key)

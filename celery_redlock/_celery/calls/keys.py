@@ -12,7 +12,7 @@ from typing import Any
 from ..._base.errors import ConfigurationError
 from ..._base.values import refuse_unknown
 from .canonical import Spelling
-from .parameters import Parameters
+from .parameters import Parameters, Unfit
 
 Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 _PIECE = 32_768
@@ -65,7 +65,7 @@ class Keys:
                 return clean(build(args, kwargs))
             except Exception as error:  # noqa: BLE001
                 # The text of users' errors can quote arguments, which Celery may be hiding.
-                told = f": {error}" if isinstance(error, _Unfit) else ""
+                told = f": {error}" if isinstance(error, Unfit) else ""
                 raise ConfigurationError(
                     f"Cannot build {option} for this call of {self._task_name}"
                     f"{told or f': it raised {type(error).__name__}'}"
@@ -73,41 +73,38 @@ class Keys:
 
         return built
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, stable: bool) -> Any:
-        try:
-            return self._parameters.bind(args, kwargs, stable=stable)
-        except TypeError as error:
-            raise _Unfit(error) from None
-
     def _hashed(self, names: set[str] | None) -> Builder:
-        parameters, spell = self._parameters, self._spell
+        parameters, spell, stem = self._parameters, self._spell, f"{self._task_name}:"
         # An argument at its default is left out. So a deploy that adds a parameter with a
         # default keeps its keys, and old and new workers still exclude each other.
         usual = {parameters.rest: "[]", parameters.extra: "{}"}
-        for name, default in parameters.defaults.items():
+        defaults = parameters.defaults
+        for name, default in defaults.items():
             with suppress(TypeError, RecursionError):
                 usual[name] = spell(default)
 
         def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-            given, digest = self._bind(args, kwargs, stable=True), hashlib.sha256()
+            given, digest = parameters.bind(args, kwargs, stable=True), hashlib.sha256()
             if names is not None:
-                given = {**given.get(parameters.extra, {}), **given}
+                given = {**given.get(parameters.extra or "", {}), **given}
                 for name in names.difference(given, parameters.names):
-                    raise _Unfit(f"it has no argument {name!r}")
+                    raise Unfit(f"it has no argument {name!r}")
             for name in sorted(given if names is None else names & given.keys()):
-                if given[name] is parameters.defaults.get(name, usual):
+                value = given[name]
+                if name in defaults and value is defaults[name]:
                     continue
                 try:
-                    text = spell(given[name])
+                    text = spell(value)
                 except (TypeError, RecursionError) as error:
                     advice = "choose the parameters that make the key"
-                    raise _Unfit(f"in argument {name!r}, {error}; {advice}") from None
-                if text != usual.get(name):
+                    raise Unfit(f"in argument {name!r}, {error}; {advice}") from None
+                if name not in usual or text != usual[name]:
                     # In pieces that stay in the processor's cache.
-                    digest.update(f"{name} {len(text)} ".encode())
-                    for start in range(0, len(text), _PIECE):
-                        digest.update(text[start : start + _PIECE].encode(errors="surrogatepass"))
-            return f"{self._task_name}:{digest.hexdigest()[:32]}"
+                    piece, end = f"{name} {len(text)} {text[:_PIECE]}", _PIECE
+                    while piece:
+                        digest.update(piece.encode("utf-8", "surrogatepass"))
+                        piece, end = text[end : end + _PIECE], end + _PIECE
+            return stem + digest.hexdigest()[:32]
 
         return build
 
@@ -122,7 +119,7 @@ class Keys:
         formatter = _Formatter(self._spell)
 
         def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-            values = self._parameters.complete(self._bind(args, kwargs, stable=False))
+            values = self._parameters.complete(self._parameters.bind(args, kwargs, stable=False))
             if all(type(values.get(field)) in (str, int) for field in fields):
                 return template.format_map(values)
             return formatter.vformat(template, (), values)
@@ -153,7 +150,9 @@ class Keys:
             return (), {name: values[name] for name in chosen}
 
         def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            args, kwargs = arguments(parameters.complete(self._bind(args, kwargs, stable=False)))
+            args, kwargs = arguments(
+                parameters.complete(self._parameters.bind(args, kwargs, stable=False))
+            )
             return function(*args, **kwargs)
 
         if not (parameters.rest or parameters.extra):
@@ -171,10 +170,6 @@ class Keys:
             refuse_unknown(f"parameter in {option}", sorted(names), self._parameters.names)
 
 
-class _Unfit(Exception):
-    """A reason why a key cannot be built that quotes no argument."""
-
-
 class _Formatter(string.Formatter):
     """`str.format`, with each field as it would be after a trip through the broker."""
 
@@ -185,10 +180,10 @@ class _Formatter(string.Formatter):
         try:
             value, used = super().get_field(field_name, args, kwargs)
         except (LookupError, AttributeError, TypeError):
-            raise _Unfit(f"the arguments have no {{{field_name}}}") from None
+            raise Unfit(f"the arguments have no {{{field_name}}}") from None
         kind: Any = type(value)
         if kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__:
-            raise _Unfit(f"{{{field_name}}} is a {kind.__name__}, which prints as its address")
+            raise Unfit(f"{{{field_name}}} is a {kind.__name__}, which prints as its address")
         if isinstance(value, set | frozenset):
             value = sorted(value, key=str)
         return self._plain(value), used
@@ -205,11 +200,11 @@ def _text(key: Any) -> str:
     if type(key) is str:
         return key
     if not isinstance(key, str | int | uuid.UUID) or isinstance(key, bool):
-        raise _Unfit(f"a key must be a string, not {type(key).__name__}")
+        raise Unfit(f"a key must be a string, not {type(key).__name__}")
     return format(key)
 
 
 def _texts(keys: Any) -> list[str]:
     if not isinstance(keys, list | tuple | set | frozenset | Iterator):
-        raise _Unfit(f"it must give a list of keys, not {type(keys).__name__}")
+        raise Unfit(f"it must give a list of keys, not {type(keys).__name__}")
     return [_text(key) for key in keys]

@@ -8,6 +8,10 @@ from inspect import Parameter
 from typing import Any
 
 
+class Unfit(Exception):
+    """A reason why a key cannot be built that quotes no argument."""
+
+
 class Parameters:
     """Binds calls to a task's signature."""
 
@@ -23,19 +27,27 @@ class Parameters:
         self.rest = next((p.name for p in listed if p.kind is Parameter.VAR_POSITIONAL), None)
         self.extra = next((p.name for p in listed if p.kind is Parameter.VAR_KEYWORD), None)
         self._simple = all(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in listed)
+        self._known = set(self.names)
+        self._required = self._known - self.defaults.keys()
         self._models = _models(function)
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, stable: bool
     ) -> dict[str, Any]:
-        """Return the arguments that were given, as the body will see them. Raises TypeError.
+        """Return the arguments that were given, as the body will see them. Raises `Unfit`.
 
         With `stable`, a dict stays one if its model would fill in a random or current value.
         """
-        if self._simple and not kwargs and len(args) == len(self.names):
-            given = dict(zip(self.names, args, strict=True))
-        else:
-            given = self.signature.bind(*args, **kwargs).arguments
+        given = dict(zip(self.names, args, strict=False), **kwargs)
+        if not (
+            self._simple
+            and len(given) == len(args) + len(kwargs)
+            and self._required <= given.keys() <= self._known
+        ):
+            try:
+                given = self.signature.bind(*args, **kwargs).arguments
+            except TypeError as error:
+                raise Unfit(error) from None
         for name, model in self._models.items():
             if isinstance(value := given.get(name), dict):
                 with suppress(ValueError):  # the body's own validation will report it

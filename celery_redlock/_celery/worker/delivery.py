@@ -11,7 +11,7 @@ from ..._base.clock import now, wall
 from ..._lease.room import Waiter
 from ..._quorum.claims import EXPIRING, QUEUED
 from ..header import Header, message_name
-from ..ticket import PROPERTY, Ticket
+from ..ticket import Ticket
 
 if TYPE_CHECKING:
     from .desk import Desk
@@ -98,7 +98,7 @@ class Delivery:
     def _issue_ticket(self) -> None:
         ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place)
         fields = self.request.request_dict
-        fields["properties"] = {**fields["properties"], PROPERTY: ticket}
+        fields["properties"] = ticket.added_to(fields["properties"])
 
     def _missing_header(self) -> Header:
         request = self.request
