@@ -33,9 +33,10 @@ def survived(outcome):
     return {fault["fault"]: fault["survived"] for fault in outcome.json["faults"]}
 
 
-def limited_user(server, prefix, *changes):
+def limited_user(server, prefix, without=None):
     keys = (f"~{prefix}:*", "resetchannels", f"&{prefix}:*")
-    rules = ("reset", "on", ">hunter2", *keys, *ACL.split(), *changes)
+    commands = (rule for rule in ACL.split() if rule != f"+{without}")
+    rules = ("reset", "on", ">hunter2", *keys, *commands)
     server.client.execute_command("ACL", "SETUSER", prefix, *rules)
     return f"redis://{prefix}:hunter2@127.0.0.1:{server.port}"
 
@@ -81,7 +82,6 @@ def test_it_fails_only_once_the_quorum_is_gone(make_app, servers):
         (["maxmemory 100mb", "maxmemory-policy allkeys-lru"], 69, "noeviction"),
         (["maxmemory-policy allkeys-lru"], 0, "noeviction"),
         (["maxmemory 1"], 69, "raise its maxmemory"),
-        (["min-replicas-to-write 1"], 69, "replicas back"),
         (["cluster-enabled yes"], 69, "redis+cluster://"),
     ],
 )
@@ -92,6 +92,18 @@ def test_an_unfit_node_is_described_with_its_fix(make_app, servers, config, code
     assert outcome.code == code
     assert fix in finding["fix"]
     assert outcome.json["nodes"][0]["version"]
+
+
+def test_a_node_that_lacks_its_replicas_votes_only_if_it_takes_locks(make_app, servers):
+    (server,) = servers(1, "min-replicas-to-write 1")
+    app = make_app([server])
+    outcome = doctor(app)
+    if outcome.json["nodes"][0]["version"].startswith("6."):  # its scripts ignore the setting
+        assert (outcome.code, findings(outcome, server)) == (0, [])
+        Redlock.for_app(app).try_lock("k").release()
+    else:
+        assert outcome.code == 69
+        assert "replicas back" in findings(outcome, server)[0]["fix"]
 
 
 def test_a_replica_has_no_vote(make_app, servers):
@@ -123,14 +135,16 @@ def test_the_documented_acl_is_enough_for_every_command(make_app, servers, prefi
         assert outcome.code == 0
         assert "hunter2" not in outcome.out + outcome.err
     lease.release()
-    assert server.client.acl_log() == []
+    # redis-py sends CLIENT SETINFO on connecting, and ignores a refusal.
+    refused = {entry["object"] for entry in server.client.acl_log()}
+    assert refused <= {"client", "client|setinfo"}
 
 
 def test_each_missing_permission_is_named(make_app, servers, prefix):
     (server,) = servers(1)
     dispensable = {"info", "ping", "publish", "subscribe", "scan", "pttl"}
     for command in [rule[1:] for rule in ACL.split()]:
-        outcome = doctor(make_app([limited_user(server, prefix, f"-{command}")]))
+        outcome = doctor(make_app([limited_user(server, prefix, without=command)]))
         (finding,) = findings(outcome, server)
         assert f"+{command} " in finding["fix"]
         assert outcome.code == (0 if command in dispensable else 69)
