@@ -108,7 +108,8 @@ class Lookup:
         for now, *entries in answers:
             for index, kind, deadline, since, limit, owner in entries:
                 began = int(since) // 1000 if kind in b"wt" else int(since)  # a waiter's is in µs
-                age, left = max(now - began, 0) / 1000, (int(deadline) - now) / 1000
+                # A waiter that holds another lease goes first by giving 0, so its age is unknown.
+                age, left = max(now - (began or now), 0) / 1000, (int(deadline) - now) / 1000
                 records[index].append(Sighting(kind, owner, age, left, limit))
         return records, tally
 

@@ -36,7 +36,7 @@ class KeyState:
     """One lock key. Durations are seconds."""
 
     key: str
-    #: The longest holder first.
+    #: The longest holder first, and those on a minority last.
     holders: tuple[HolderState, ...]
     #: A lower bound on the waiters: each process puts only its two oldest in the line.
     in_line: int
@@ -112,7 +112,7 @@ def holders(record: Iterable[Sighting], tally: Tally) -> tuple[HolderState, ...]
         if seen.kind not in b"wt":
             by_owner[seen.owner].append(seen)
     merged = (_holder(owner, views, tally) for owner, views in by_owner.items())
-    return tuple(sorted(merged, key=lambda holder: -holder.held_for))
+    return tuple(sorted(merged, key=lambda h: (h.state == "minority", -h.held_for)))
 
 
 def _holder(owner: bytes, views: list[Sighting], tally: Tally) -> HolderState:

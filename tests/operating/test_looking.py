@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -155,6 +156,44 @@ def test_leftovers_on_a_minority_and_dead_records_hold_nothing(app, steady, pref
     (state,) = Inspector(app).keys()
     assert (state.key, state.held) == ("leftover", False)
     assert (state.holders[0].state, state.holders[0].nodes) == ("minority", 1)
+
+
+def test_an_older_leftover_is_not_taken_for_the_holder(app, steady, prefix):
+    plant(steady[2], prefix, ["k"])
+    until(lambda: Inspector(app).key("k").holders[0].held_for > 0.05)
+    with Redlock.for_app(app).lock("k"):
+        assert [h.state for h in Inspector(app).key("k").holders] == ["running", "minority"]
+        assert "planted" not in redlock(app, "top").out
+
+
+def test_a_waiter_that_goes_first_has_not_waited_since_1970(app):
+    locks, inspector = Redlock.for_app(app), Inspector(app)
+
+    def nest():
+        with locks.lock("outer"), locks.lock("inner", wait=30):
+            pass
+
+    thread = threading.Thread(target=nest)
+    with locks.lock("inner"):
+        thread.start()
+        until(lambda: inspector.key("inner").in_line)
+        waited = inspector.key("inner").longest_wait
+    thread.join()
+    assert waited < 60
+
+
+def test_show_lists_the_claims_that_its_key_names(app):
+    declare(app, "plain", lock_unique="until_done").delay(1)
+    declare(app, "own", lock_key="a:{key}", lock_unique="until_done").delay(1)
+    declare(app, "named", lock_unique="until_done", lock_unique_key="b:{key}").delay(1)
+
+    def shown(key):
+        return [claim["task"] for claim in redlock(app, "show", key, "--json").json["claims"]]
+
+    (default_key,) = names(Inspector(app).call(app.tasks["plain"], 1).keys)
+    assert shown(default_key) == ["plain"]
+    assert shown("named") == shown("b:1") == shown("named:b:1") == ["named"]
+    assert shown("a:1") == shown("b:*") == []
 
 
 def test_a_minority_may_be_down_but_without_a_quorum_nothing_is_called_free(make_app, servers):
