@@ -9,7 +9,7 @@ from celery import Celery
 
 from .._base.errors import ConfigurationError
 from .._node.settings import Settings
-from .._quorum.health import Fault, Finding, Health, NodeHealth
+from .._quorum.health import Fault, Finding, Health, NodeHealth, sentence
 from .calls.options import NAMES
 from .task import LockedTask
 from .worker.startup import check_task
@@ -32,22 +32,34 @@ def examine(settings: Settings, app: Celery | None) -> Report:
     """Examine the nodes and, if there is an app, the tasks that a worker would load."""
     health = Health(settings)
     findings, tasks = list(health.findings()), {}
-    if app is not None:
-        app.loader.import_default_modules()
-        for name, task in sorted(app.tasks.items()):
-            findings += _findings(task)
-            if isinstance(task, LockedTask):
-                tasks[name] = _options(task)
+    try:
+        declared = {} if app is None else _load_tasks(app)
+    except ConfigurationError as error:  # a declaration raises, which ends the import
+        declared = {}
+        findings.append(_bad_task("tasks", error))
+    for name, task in sorted(declared.items()):
+        findings += _findings(task)
+        if isinstance(task, LockedTask):
+            tasks[name] = _options(task)
     quorum = health.voting >= health.majority
     return Report(quorum, health.nodes, tuple(health.faults()), tasks, tuple(findings))
+
+
+def _load_tasks(app: Celery) -> dict[str, Any]:
+    app.loader.import_default_modules()
+    return dict(app.tasks)
+
+
+def _bad_task(subject: str, error: ConfigurationError) -> Finding:
+    fix = "Declare it with base=LockedTask and valid options; no worker starts until then."
+    return Finding("error", subject, sentence(str(error)), fix)
 
 
 def _findings(task: Any) -> Iterator[Finding]:
     try:
         check_task(task)
     except ConfigurationError as error:
-        fix = "Declare it with base=LockedTask and valid options; no worker starts until then."
-        yield Finding("error", task.name, f"{error}.", fix)
+        yield _bad_task(task.name, error)
         return
     if not isinstance(task, LockedTask):
         return

@@ -16,8 +16,8 @@ _DISPENSABLE = {
     "PING": "a waiter's silent connection goes unnoticed",
     "PUBLISH": "waiters learn of their turn late",
     "SUBSCRIBE": "waiters learn of their turn late",
-    "SCAN": "claims cannot be listed",
-    "PTTL": "claims cannot be shown",
+    "SCAN": "`list`, `show` and `release --claims` fail",
+    "PTTL": "`list`, `show` and `release --claims` fail when they meet a claim",
 }
 #: Words in a refusal that is no matter of permissions, and the remedy.
 _REMEDIES = {
@@ -33,7 +33,7 @@ class Finding:
     """Something that is wrong. An "error" keeps workers from starting or a node from voting."""
 
     level: Literal["error", "warning"]
-    #: A node's address, a task's name or a setting.
+    #: A node's address, a task's name, a setting, "quorum" or "tasks".
     subject: str
     problem: str
     fix: str
@@ -210,13 +210,13 @@ def _of_error(node: NodeHealth, probed: Probed) -> Finding:
     # The dialer's message starts with the address, and ends with the remedy where it has one.
     text = str(probed.error).partition(node.address)[2].partition(": ")[2]
     if node.role == "replica":
-        return Finding("error", node.address, _sentence(text), "List its primary instead.")
+        return Finding("error", node.address, sentence(text), "List its primary instead.")
     if not isinstance(probed.error, ConfigurationError):
         fix = "Start the server, or correct its URL or the network on the way to it."
-        return Finding("warning", node.address, _sentence(text), fix)
+        return Finding("warning", node.address, sentence(text), fix)
     problem, _, fix = text.partition("; ") if node.reachable else (text, "", "")
     fix = fix or "Correct the credentials, database, service name or TLS options in its URL."
-    return Finding("error", node.address, _sentence(problem), _sentence(fix))
+    return Finding("error", node.address, sentence(problem), sentence(fix))
 
 
 def _evicts_anything(probed: Probed, *, limited: bool) -> bool:
@@ -225,5 +225,6 @@ def _evicts_anything(probed: Probed, *, limited: bool) -> bool:
     return anything and limited == (info.get("maxmemory") != "0")
 
 
-def _sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+def sentence(text: str) -> str:
+    """Give an error's text a capital and a full stop."""
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".")

@@ -6,13 +6,13 @@ from datetime import timedelta
 import pytest
 from celery import Task
 
-from celery_redlock import Redlock, SingletonTask
+from celery_redlock import LockedTask, Redlock, SingletonTask
 from celery_redlock.inspect import Inspector
 
 from ..support.processes import ROOT
 from ..support.waiting import until
 from .command import celery, redlock
-from .tasks import declare
+from .tasks import declare, echo
 
 #: What docs/command-line.md says that the command needs.
 ACL = re.search(r"ACL SETUSER [^`]*?(\+[^`]*)", (ROOT / "docs/command-line.md").read_text())[1]
@@ -188,6 +188,21 @@ def test_it_leaves_nothing_behind_and_sets_off_no_restart_guard(make_app, server
     locks.try_lock("k").release()
     Inspector(cautious).doctor()
     locks.try_lock("k").release()
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_a_task_that_cannot_be_declared_is_one_finding_among_the_rest(app, monkeypatch, lazy):
+    def load():
+        app.task(echo, name="bad", base=LockedTask, shared=False, lazy=lazy, lock_conflict="?")
+
+    monkeypatch.setattr(app.loader, "import_default_modules", load)
+    outcome = doctor(app)
+    assert (outcome.code, outcome.json["quorum"]) == (78, True)
+    assert "Task bad: lock_conflict must be" in findings(outcome, "tasks")[0]["problem"]
+
+
+def test_it_works_on_a_node_in_memory(make_app):
+    assert doctor(make_app(["memory://"])).code == 0
 
 
 def test_risky_settings_and_tasks_are_found(make_app, steady):
