@@ -77,7 +77,9 @@ class RedisServer:
         self._cleanup.close()
 
     def start(self) -> None:
-        """Start the server, empty, and wait until it listens."""
+        """Start the server, empty, and wait until it listens. A running one is left alone."""
+        if self._process is not None and self._process.poll() is None:
+            return
         self._process = process = subprocess.Popen(self._command, cwd=self.folder)  # noqa: S603
         for _ in range(int(_STARTUP / 0.005)):
             with socket.socket() as probe:

@@ -52,6 +52,17 @@ def test_servers_are_real_and_may_be_broken(app, redlock_servers, redlock_isolat
         task(1)
 
 
+def test_starting_a_running_server_does_not_put_it_out_of_reach(redlock_servers):
+    (server,) = redlock_servers(1)
+    process = server._process
+    try:
+        server.start()
+        server.kill()
+        assert process.poll() is not None
+    finally:
+        process.kill()
+
+
 def test_an_app_that_is_in_use_is_moved_and_put_back(app, redlock_nodes, redlock_hold):
     task = locked(app)
     redlock_hold(task, 1)
