@@ -27,6 +27,8 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
 _FLUSH_MILLISECONDS = 2000
 
 _recorder: "_Recorder | None" = None
+#: By provider. The SDK keeps only the first callback that it is given for a counter's name.
+_meters_of: dict[metrics.MeterProvider | None, "_Meters"] = {}
 
 
 def instrument(
@@ -63,7 +65,6 @@ class _Meters:
     """The instruments of one provider."""
 
     def __init__(self, provider: metrics.MeterProvider) -> None:
-        self.provider = provider
         meter = provider.get_meter("celery_redlock", __version__)
         self.wait = meter.create_histogram(
             "redlock.wait.duration",
@@ -77,18 +78,18 @@ class _Meters:
             "How long a run held its lock",
             explicit_bucket_boundaries_advisory=_BUCKETS,
         )
-        self.conflicts = _Count(
+        self.conflicts = _Counter(
             meter, "conflicts", "{conflict}", "Attempts that had to wait, and calls that gave way"
         )
-        self.losses = _Count(
+        self.losses = _Counter(
             meter, "losses", "{lease}", "Leases that ended before their bodies did"
         )
-        self.node_errors = _Count(
+        self.node_errors = _Counter(
             meter, "node.errors", "{error}", "Failed tries to reach a lock node"
         )
 
 
-class _Count:
+class _Counter:
     """A counter that each process keeps for itself.
 
     A worker's main process counts too. Were the provider to keep the sum, each child that
@@ -99,8 +100,8 @@ class _Count:
         self._counts: Counter[tuple[int, tuple[tuple[str, str], ...]]] = Counter()
         meter.create_observable_counter(f"redlock.{name}", [self._observe], unit, description)
 
-    def add(self, amount: int, labels: dict[str, str]) -> None:
-        self._counts[os.getpid(), tuple(labels.items())] += amount
+    def count(self, labels: dict[str, str]) -> None:
+        self._counts[os.getpid(), tuple(labels.items())] += 1
 
     def _observe(self, _options: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
         for (pid, labels), count in self._counts.copy().items():
@@ -113,8 +114,8 @@ class _Recorder:
 
     def __init__(self, get_provider: Callable[[], metrics.MeterProvider]) -> None:
         self._get_provider = get_provider
-        self._pid = 0
-        self._latest: _Meters | None = None
+        #: By pid, since a forked child asks for a provider anew.
+        self._providers: dict[int, metrics.MeterProvider] = {}
         #: By pid, because a fork may copy a mutex that another thread holds.
         self._mutexes: dict[int, threading.Lock] = {}
         #: The span of each run. A loss may be reported from another thread, which has none.
@@ -129,17 +130,19 @@ class _Recorder:
         }
 
     def node_failed(self, address: object) -> None:
-        self._meters().node_errors.add(1, {"redlock.node": str(address)})
+        self._meters().node_errors.count({"redlock.node": str(address)})
 
     def _meters(self) -> _Meters:
         pid = os.getpid()
         with self._mutexes.setdefault(pid, threading.Lock()):
-            if self._latest is None or self._pid != pid:
-                provider = self._get_provider()
-                if self._latest is None or self._latest.provider is not provider:
-                    self._latest = _Meters(provider)
-                self._pid = pid
-            return self._latest
+            if pid not in self._providers:
+                self._providers[pid] = self._get_provider()
+            provider = self._providers[pid]
+            # Until the global provider is set, a proxy stands in, whose instruments pass on to it.
+            key = None if self._get_provider is metrics.get_meter_provider else provider
+            if key not in _meters_of:
+                _meters_of[key] = _Meters(provider)
+            return _meters_of[key]
 
     def _acquired(
         self, sender: Any, task_id: str | None, keys: tuple[str, ...], waited: float, **_: Any
@@ -150,13 +153,13 @@ class _Recorder:
             span.add_event("redlock.acquired", {"redlock.waited": waited})
 
     def _waiting(self, sender: Any, holder: object, waited: float, **_: Any) -> None:
-        self._meters().conflicts.add(1, {**_labels(sender), "redlock.outcome": "waiting"})
+        self._meters().conflicts.count({**_labels(sender), "redlock.outcome": "waiting"})
         named = {"redlock.holder": str(holder)} if holder else {}
         _add_event(trace.get_current_span(), "waiting", {"redlock.waited": waited, **named})
 
     def _dropped(self, sender: Any, keys: tuple[str, ...], **_: Any) -> None:
         outcome = "dropped" if keys else "deduplicated"
-        self._meters().conflicts.add(1, {**_labels(sender), "redlock.outcome": outcome})
+        self._meters().conflicts.count({**_labels(sender), "redlock.outcome": outcome})
         _add_event(trace.get_current_span(), outcome, {})
 
     def _released(
@@ -169,15 +172,14 @@ class _Recorder:
     def _lost(
         self, sender: Any, task_id: str | None, keys: tuple[str, ...], held: float, **_: Any
     ) -> None:
-        self._meters().losses.add(1, _labels(sender))
+        self._meters().losses.count(_labels(sender))
         span = self._spans.get((task_id, keys), trace.INVALID_SPAN)
         _add_event(span, "lost", {"redlock.held": held})
 
     def _flush(self, **_: Any) -> None:
         # A pool's child ends with `os._exit`, which skips the SDK's own `atexit` flush.
-        if self._latest is not None and self._pid == os.getpid():
-            if flush := getattr(self._latest.provider, "force_flush", None):
-                flush(_FLUSH_MILLISECONDS)
+        if flush := getattr(self._providers.get(os.getpid()), "force_flush", None):
+            flush(_FLUSH_MILLISECONDS)
 
 
 def _labels(task: Any) -> dict[str, str]:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from celery_redlock import otel, signals
 
 from ..examples.pages import code_in
+from ..support.processes import ROOT
 from ..support.waiting import until
 from .exporting import points
 
@@ -112,6 +114,45 @@ def test_instrumenting_twice_counts_once_and_can_be_undone(shop, span, stack):
 
     assert events(span) == ["acquired", "released"]
     assert len(signals.lock_acquired.receivers) == receivers
+
+
+def test_counting_goes_on_when_a_provider_is_instrumented_again(shop, stack):
+    stack.callback(otel.uninstrument)
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    task = shop.task("job", lock_unique="until_done")
+    task.delay(7)
+    for _ in range(2):
+        otel.instrument(lambda: provider)
+        task.delay(7)
+    assert [point["value"] for point in points(reader.get_metrics_data())] == [2]
+
+
+def test_a_child_that_sets_the_global_provider_counts_though_its_parent_counted_first():
+    program = """
+import os
+from opentelemetry import metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from celery_redlock import otel, signals
+from tests.observing.exporting import points
+
+class Job:
+    name = "job"
+
+otel.instrument()
+signals.lock_lost.send(Job(), task_id="1", keys=("k",), held=1)
+if os.fork() == 0:
+    reader = InMemoryMetricReader()
+    metrics.set_meter_provider(MeterProvider([reader]))
+    signals.lock_lost.send(Job(), task_id="2", keys=("k",), held=1)
+    signals.lock_released.send(Job(), task_id="2", keys=("k",), held=1)
+    print([p.get("value") or p["explicit_bounds"][0] for p in points(reader.get_metrics_data())])
+else:
+    os.wait()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, timeout=90)
+    assert sorted(json.loads(printed)) == [0.005, 1]
 
 
 def test_a_provider_in_place_of_a_function_is_refused():
