@@ -8,8 +8,8 @@ import pytest
 from celery import beat
 from celery.schedules import BaseSchedule, crontab, schedule, solar
 
-from celery_redlock._quorum.ticks import Ticks
-from celery_redlock.beat import RedlockSchedulerMixin
+from celery_redlock._quorum.ticks import BATCH, Ticks
+from celery_redlock.beat import RedlockSchedulerMixin, Scheduler
 
 from .stage import every
 
@@ -235,6 +235,26 @@ def test_an_entry_added_while_beat_runs(stage):
     running.add(name="e", **every(10))
     stage.run(20, step=1)
     assert stage.times() == [10, 20]
+
+
+def test_an_entry_changed_in_place_while_beat_runs(stage):
+    running = stage.beat({"e": every(10)})
+    stage.run(10)
+    running.merge_inplace({"e": every(20)})
+    stage.run(40, step=5)
+    assert stage.times() == [10, 30, 50]
+
+
+def test_a_schedule_that_is_read_anew_each_time_starves_no_entry(stage):
+    class Rereading(Scheduler):
+        def setup_schedule(self):
+            self.merge_inplace(self.app.conf.beat_schedule)
+            type(self).schedule = property(lambda self: dict(self.data))
+
+    beat = stage.beat({f"e{n}": every(10) for n in range(BATCH + 1)}, kind=Rereading)
+    beat._ticks.hold = 60  # however slow the machine
+    stage.run(10)
+    assert len(stage.sent()) == BATCH + 1
 
 
 def test_an_entrys_options_are_kept_and_left_unchanged(stage):

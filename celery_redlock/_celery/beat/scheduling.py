@@ -68,10 +68,10 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[bytes, Plan] = {}
-        #: When to look at each plan next, by `time.time`.
+        #: When to look at each plan next, by `time.time`; 0 until its first look.
         self._agenda: list[tuple[float, bytes]] = []
         self._source: dict[str, Any] = {}
-        self._planned: dict[str, Any] = {}
+        self._planned: dict[str, tuple[Any, ...]] = {}
         self._loaded_at = -math.inf
         #: Since when this beat has had a quorum, by `time.time`.
         self._voting_since: float | None = None
@@ -84,7 +84,9 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     def tick(self, *_args: Any, **_kwargs: Any) -> float:
         """Send a batch of what is due, and return how many seconds to sleep."""
         ticks = self._ticks
-        if self._idle_for() <= 0 or now() - self._loaded_at >= self.max_interval:
+        # A load may start the agenda over, so each entry first gets its look after the last one.
+        due = self._idle_for() <= 0 and self._agenda[0][0] > 0
+        if due or now() - self._loaded_at >= self.max_interval:
             self._load()
         keys: list[bytes] = []
         while self._voting_since is not None and len(keys) < BATCH and self._idle_for() <= 0:
@@ -95,7 +97,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
             reservation = ticks.reserve(keys)
         except RedlockError as outage:
             for key in keys:
-                heapq.heappush(self._agenda, (0.0, key))
+                heapq.heappush(self._agenda, (time.time(), key))
             self._note_outage(outage)
             return ticks.pulse
         self._note_quorum()
@@ -134,9 +136,10 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     def _load(self) -> None:
         """Start over if the schedule has changed. What is known of last runs is kept."""
         schedule, self._loaded_at = self.schedule, now()
-        if schedule is self._source and schedule == self._planned:
+        terms = {name: _terms(entry) for name, entry in schedule.items()}
+        if schedule is self._source and terms == self._planned:
             return
-        self._source, self._planned, self._plans = schedule, dict(schedule), {}
+        self._source, self._planned, self._plans = schedule, terms, {}
         quorum = locker_for(self.app).quorum
         for name, entry in schedule.items():
             try:
@@ -230,10 +233,9 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     def _account(self, sent: list[tuple[Plan, int]], _others: list[tuple[Plan, int]]) -> None:
         """Do the scheduler's own bookkeeping for a batch. Each plan comes with its last run."""
         for plan, run in sent:
-            name = plan.entry.name
             plan.entry = self.reserve(plan.entry)
             plan.entry.last_run_at = plan.timetable.local(run)
-            self._planned[name] = self._source.get(name)
+            self._planned[plan.entry.name] = _terms(plan.entry)
 
     def _note_outage(self, outage: RedlockError) -> None:
         if not self._complained:
@@ -245,6 +247,11 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
             if self._complained:
                 log.info("Beat has a quorum, and sends each overdue entry once")
             self._voting_since, self._complained = time.time(), False
+
+
+def _terms(entry: Any) -> tuple[Any, ...]:
+    """Note what a plan is made from. Celery's `merge_inplace` changes an entry where it is."""
+    return entry, entry.task, entry.schedule
 
 
 def _identified(plan: Plan, due: int) -> Any:
