@@ -14,9 +14,9 @@ from ._celery.doctor import Report, examine
 from ._celery.task import LockedTask
 from ._lease.locker import Locker
 from ._quorum.claims import Claim, Claims
-from ._quorum.health import Fault, Finding, Health, NodeHealth
-from ._quorum.lookup import BATCH, Lookup, Pattern
-from ._quorum.states import ClaimState, HolderState, KeyState
+from ._quorum.inspection.health import Fault, Finding, Health, NodeHealth
+from ._quorum.inspection.lookup import BATCH, Lookup, Pattern
+from ._quorum.inspection.states import ClaimState, HolderState, KeyState
 from ._redlock import Redlock
 
 __all__ = [

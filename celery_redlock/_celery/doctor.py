@@ -9,7 +9,7 @@ from celery import Celery
 
 from .._base.errors import ConfigurationError
 from .._node.settings import Settings
-from .._quorum.health import Fault, Finding, Health, NodeHealth, sentence
+from .._quorum.inspection.health import Fault, Finding, Health, NodeHealth, sentence
 from .calls.options import NAMES
 from .task import LockedTask
 from .worker.startup import check_task

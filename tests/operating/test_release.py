@@ -3,8 +3,8 @@
 import pytest
 
 from celery_redlock import LockLost, LockUnavailable, Redlock
+from celery_redlock._quorum.inspection.lookup import Lookup
 from celery_redlock._quorum.locking import RELEASE
-from celery_redlock._quorum.lookup import Lookup
 from celery_redlock.inspect import Inspector
 
 from ..support.waiting import throughout, until

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from .._node.fanout import Fanout
-from .._node.script import pack
+from ..._node.fanout import Fanout
+from ..._node.script import pack
+from ..votes import Quorum, script, votes
 from .states import ClaimState, HolderState, KeyState, Sighting, Tally, holders, key_state
-from .votes import Quorum, script, votes
 
 _LOOK = script("records", "look")
 _PEEK = script("peek")

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
-from .._base.errors import ConfigurationError
-from .._node.probe import Probe, Probed
-from .._node.settings import Settings
+from ..._base.errors import ConfigurationError
+from ..._node.probe import Probe, Probed
+from ..._node.settings import Settings
 
 #: The commands that locks can do without, and what that costs.
 _DISPENSABLE = {

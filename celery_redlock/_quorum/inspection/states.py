@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .locking import Holder
+from ..locking import Holder
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What an operator asks of the nodes. No lock depends on any of it."""
