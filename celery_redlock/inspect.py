@@ -16,7 +16,7 @@ from ._lease.locker import Locker
 from ._quorum.claims import Claim, Claims
 from ._quorum.inspection.health import Fault, Finding, Health, NodeHealth
 from ._quorum.inspection.lookup import BATCH, Lookup, Pattern
-from ._quorum.inspection.states import ClaimState, HolderState, KeyState
+from ._quorum.inspection.states import ClaimState, HolderState, KeyState, standing
 from ._redlock import Redlock
 
 __all__ = [
@@ -63,7 +63,7 @@ class Inspector:
 
     def key(self, key: str) -> KeyState:
         """Describe one key, held or not."""
-        self._locker.target(key)
+        self._locker.target(key)  # refuses what no lock could have as its key
         return next(self._lookup.keys([key]))
 
     def keys(self, pattern: str = "*") -> Iterator[KeyState]:
@@ -92,7 +92,7 @@ class Inspector:
             name = call_name(task, args, kwargs)
             claim = next(lookup.claims([name]), None)
             pending = [run.task_id for run in lookup.runs(name) if run.state == "running"]
-        holders = {h.lease_id: h for key in keys for h in key.holders if h.state != "minority"}
+        holders = {h.lease_id: h for key in keys for h in standing(key.holders)}
         return CallState(
             locked=any(
                 _is_full(key, options.limit) or (options.cooldown and key.cooldown_left)
@@ -134,12 +134,12 @@ class Inspector:
 
     def nodes(self) -> tuple[NodeHealth, ...]:
         """Examine each node. This needs no quorum."""
-        return Health(self._locker.settings).nodes
+        return Health(self._locker.quorum).nodes
 
     def doctor(self) -> Report:
         """Examine the nodes and the app's tasks, which it imports. This needs no quorum."""
         app = None if isinstance(self._source, Redlock) else self._source
-        return examine(self._locker.settings, app)
+        return examine(self._locker.quorum, app)
 
     @property
     def _locker(self) -> Locker:
@@ -153,5 +153,5 @@ class Inspector:
 
 
 def _is_full(key: KeyState, limit: int) -> bool:
-    limits = [holder.limit for holder in key.holders if holder.state != "minority"]
+    limits = [holder.limit for holder in standing(key.holders)]
     return len(limits) >= min([limit, *limits])

@@ -8,8 +8,8 @@ from typing import Any
 from celery import Celery
 
 from .._base.errors import ConfigurationError
-from .._node.settings import Settings
 from .._quorum.inspection.health import Fault, Finding, Health, NodeHealth, sentence
+from .._quorum.votes import Quorum
 from .calls.options import NAMES
 from .task import LockedTask
 from .worker.startup import check_task
@@ -28,9 +28,9 @@ class Report:
     findings: tuple[Finding, ...]
 
 
-def examine(settings: Settings, app: Celery | None) -> Report:
+def examine(quorum: Quorum, app: Celery | None) -> Report:
     """Examine the nodes and, if there is an app, the tasks that a worker would load."""
-    health = Health(settings)
+    health = Health(quorum)
     findings, tasks = list(health.findings()), {}
     try:
         declared = {} if app is None else _load_tasks(app)
@@ -41,8 +41,7 @@ def examine(settings: Settings, app: Celery | None) -> Report:
         findings += _findings(task)
         if isinstance(task, LockedTask):
             tasks[name] = _options(task)
-    quorum = health.voting >= health.majority
-    return Report(quorum, health.nodes, tuple(health.faults()), tasks, tuple(findings))
+    return Report(health.has_quorum, health.nodes, tuple(health.faults()), tasks, tuple(findings))
 
 
 def _load_tasks(app: Celery) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Keys, names and errors are other people's text, so all of it goes through `_text
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any
 
 from rich import box
@@ -19,6 +19,7 @@ _CLAIMS_PROPOSED = 20
 _WIDE = 120  # columns that leave room for task ids
 #: The lines that `top` needs besides its rows.
 TOP_FRAME = 13
+_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _COLOURS = {"running": "green", "stopping": "red", "error": "red", "warning": "yellow"}
 
 
@@ -155,7 +156,7 @@ def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
         line = key.in_line or None
         rows += [
             (
-                *(key.key, _text(h.state, _COLOURS.get(h.state, "")), h.task, h.task_id),
+                *(key.key, _state(h), h.task, h.task_id),
                 *(h.worker, h.pid, _duration(h.held_for), _duration(h.lease_left)),
                 *(f"{h.nodes}/{size}", line),
             )
@@ -185,7 +186,7 @@ def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
 def _holder(holder: HolderState, size: int) -> Table:
     return _facts(
         {
-            "Holder": _text(holder.state, _COLOURS.get(holder.state, "")),
+            "Holder": _state(holder),
             "Task": holder.task,
             "Task id": holder.task_id,
             "Worker": holder.worker,
@@ -264,12 +265,16 @@ def _verdict(good: bool, yes: str, no: str) -> Text:
     return _text(yes, "green") if good else _text(no, "red")
 
 
+def _state(holder: HolderState) -> Text:
+    return _text(holder.state, _COLOURS.get(holder.state, ""))
+
+
 def _who(holder: HolderState) -> str:
     return f"{holder.task}[{holder.task_id or 'direct call'}]" if holder.task else "Redlock"
 
 
 def _duration(seconds: float) -> str:
-    for unit, length, smaller, part in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
+    for (unit, length), (smaller, part) in pairwise(_UNITS.items()):
         if seconds >= length:
             return f"{seconds // length:.0f}{unit}{seconds % length // part:02.0f}{smaller}"
-    return f"{seconds // 60:.0f}m{seconds % 60 // 1:02.0f}s" if seconds >= 60 else f"{seconds:.1f}s"
+    return f"{seconds:.1f}s"

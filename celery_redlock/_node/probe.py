@@ -11,7 +11,6 @@ from .._base.errors import RedlockError
 from .address import Address
 from .dial import Dialer, Server
 from .script import Script
-from .settings import Settings
 
 _PROBE = Script(__package__, "probe")
 
@@ -29,6 +28,11 @@ class Probed:
     guarded_for: float = 0.0
     #: Each command that the node refused, with its answer.
     refused: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def info(self) -> dict[str, str]:
+        """What INFO said. Empty if it is forbidden, or if no connection was made."""
+        return self.server.info if self.server else {}
 
 
 class Probe(Dialer):
@@ -70,7 +74,7 @@ class Probe(Dialer):
             keys = (settings.state_key, scratch)
             if reply := self._try(connection, "EVALSHA", _PROBE.sha, 2, *keys, channel):
                 guard_ms, *errors = reply
-                found.guarded_for = max(guard_ms / 1000, _unmarked_guard(settings, found), 0)
+                found.guarded_for = max(guard_ms / 1000, self._unmarked_guard(server), 0)
                 found.refused |= {name.decode(): text.decode() for name, text in errors}
         self._try(connection, "SCAN", 0, "MATCH", "", "COUNT", 1)
         self._try(connection, "SUBSCRIBE", channel)
@@ -83,9 +87,8 @@ class Probe(Dialer):
             self._found.refused[command] = str(error)
             return None
 
-
-def _unmarked_guard(settings: Settings, found: Probed) -> float:
-    """Say how long the guard holds if the node has restarted and nobody has greeted it since."""
-    uptime = found.server and found.server.info.get("uptime_in_seconds")
-    guard = settings.guard(found.address, promoted=found.address.kind != "server")
-    return guard - int(uptime) if uptime else 0.0
+    def _unmarked_guard(self, server: Server) -> float:
+        """Say how long the guard holds if nobody has greeted the node since it started."""
+        uptime = server.info.get("uptime_in_seconds")
+        guard = self._settings.guard(self.address, promoted=server.promoted or self.address.elected)
+        return guard - int(uptime) if uptime else 0.0

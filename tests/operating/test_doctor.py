@@ -50,7 +50,8 @@ def test_it_describes_nodes_faults_and_tasks(site, steady):
     assert (printed.code, outcome.code, outcome.json["quorum"]) == (0, 0, True)
     info = steady[0].client.info()
     node = outcome.json["nodes"][0]
-    facts = {"version": info["redis_version"], "role": "primary", "eviction_policy": "noeviction"}
+    version = info.get("valkey_version", info["redis_version"])
+    facts = {"version": version, "role": "primary", "eviction_policy": "noeviction"}
     assert node.items() >= {**facts, "reachable": True, "voting": True, "refused": []}.items()
     assert 0 < node["latency"] < 2
     assert 0 <= node["uptime"] <= info["uptime_in_seconds"]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ..._base.errors import ConfigurationError
 from ..._node.probe import Probe, Probed
-from ..._node.settings import Settings
+from ..votes import Quorum
 
 #: The commands that locks can do without, and what that costs.
 _DISPENSABLE = {
@@ -72,19 +72,20 @@ class Fault:
 class Health:
     """One examination of all nodes, made side by side."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.majority = len(settings.nodes) // 2 + 1
-        with ThreadPoolExecutor(len(settings.nodes)) as threads:
+    def __init__(self, quorum: Quorum) -> None:
+        self._settings = settings = quorum.settings
+        self._majority = quorum.majority
+        with ThreadPoolExecutor(quorum.size) as threads:
             self._probed = list(threads.map(lambda a: Probe(a, settings).run(), settings.nodes))
         self.nodes = tuple(_describe(each, self._probed[:i]) for i, each in enumerate(self._probed))
-        self.voting = sum(node.voting for node in self.nodes)
+        self._voting = sum(node.voting for node in self.nodes)
+        self.has_quorum = self._voting >= self._majority
 
     def findings(self) -> Iterator[Finding]:
         """List what is wrong."""
-        if self.voting < self.majority:
+        if not self.has_quorum:
             problem = (
-                f"{self.voting} of {len(self.nodes)} nodes vote; a lock needs {self.majority}."
+                f"{self._voting} of {len(self.nodes)} nodes vote; a lock needs {self._majority}."
             )
             yield Finding("error", "quorum", problem, "Repair the nodes that are named below.")
         for node, probed in zip(self.nodes, self._probed, strict=True):
@@ -93,8 +94,8 @@ class Health:
 
     def faults(self) -> Iterator[Fault]:
         """List what the set-up survives as it stands."""
-        spare, ttl = self.voting - self.majority, self._settings.ttl
-        watched = all(p.server.info for p in self._probed if p.server)
+        spare, ttl = self._voting - self._majority, self._settings.ttl
+        watched = all(p.info for p in self._probed if p.server)
         yield Fault(
             "A node goes down",
             spare > 0,
@@ -178,17 +179,17 @@ class Health:
             if node.kind == "server"
         )
         for host, count in hosts.items():
-            if count > 1 and size - count < self.majority:
+            if count > 1 and size - count < self._majority:
                 problem = f"{count} of {size} nodes are on {host}; the quorum would go with it."
                 yield Finding("warning", "redlock_nodes", problem, "Give each its own host.")
 
 
 def _describe(probed: Probed, earlier: Sequence[Probed]) -> NodeHealth:
-    info = probed.server.info if probed.server else {}
+    info = probed.info
     twins = [
         str(other.address)
         for other in earlier
-        if other.server and other.server.run_id and other.server.run_id == info.get("run_id")
+        if "run_id" in info and other.info.get("run_id") == info["run_id"]
     ]
     role, uptime = info.get("role", info.get("redis_mode")), info.get("uptime_in_seconds")
     return NodeHealth(
@@ -220,9 +221,8 @@ def _of_error(node: NodeHealth, probed: Probed) -> Finding:
 
 
 def _evicts_anything(probed: Probed, *, limited: bool) -> bool:
-    info = probed.server.info if probed.server else {}
-    anything = info.get("maxmemory_policy", "").startswith("allkeys")
-    return anything and limited == (info.get("maxmemory") != "0")
+    anything = probed.info.get("maxmemory_policy", "").startswith("allkeys")
+    return anything and limited == (probed.info.get("maxmemory") != "0")
 
 
 def sentence(text: str) -> str:

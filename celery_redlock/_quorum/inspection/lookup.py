@@ -9,20 +9,31 @@ from typing import Any, Literal
 
 from ..._node.fanout import Fanout
 from ..._node.script import pack
+from ..claims import DELEGATED, EXPIRING, QUEUED
 from ..votes import Quorum, script, votes
-from .states import ClaimState, HolderState, KeyState, Sighting, Tally, holders, key_state
+from .states import (
+    WAITING,
+    ClaimState,
+    HolderState,
+    KeyState,
+    Sighting,
+    Tally,
+    holders,
+    key_state,
+    standing,
+)
 
 _LOOK = script("records", "look")
 _PEEK = script("peek")
 _REVOKE = script("records", "revoke")
 
-#: Either keeps Redis busy for a millisecond or two.
+#: Entries in a step of a scan, and keys in a read. Either takes Redis a millisecond or two.
 _PAGE, BATCH = 1000, 200
-_CLAIM_STATES: dict[bytes, Literal["publishing", "queued", "replaced"]] = {
-    b"p": "publishing",
-    b"q": "queued",
-    b"e": "queued",
-    b"d": "replaced",
+_CLAIM_STATES: dict[str, Literal["publishing", "queued", "replaced"]] = {
+    "p": "publishing",
+    QUEUED: "queued",
+    EXPIRING: "queued",
+    DELEGATED: "replaced",
 }
 
 
@@ -80,22 +91,22 @@ class Lookup:
     def runs(self, call: str) -> tuple[HolderState, ...]:
         """List the runs that equal calls collapse into."""
         records, tally = self._look([self._quorum.key("run", call)])
-        return tuple(run for run in holders(records[0], tally) if run.state != "minority")
+        return standing(holders(records[0], tally))
 
     def claims(self, calls: Sequence[str]) -> Iterator[ClaimState]:
         """Read claims. One that is on a minority keeps nothing out, and is left out."""
         for start in range(0, len(calls), BATCH):
             batch = calls[start : start + BATCH]
             answers, tally = self._poll(_PEEK([self._quorum.key("claim", c) for c in batch]))
-            views = defaultdict(list)
+            copies = defaultdict(list)
             for index, value, ms in (claim for answer in answers for claim in answer):
                 kind, _due, nonce, task_id = value.split(b" ", 3)
-                views[index, nonce, task_id].append((ms, kind))
-            for (index, nonce, task_id), seen in sorted(views.items()):
+                copies[index, nonce, task_id].append((ms, kind))
+            for (index, nonce, task_id), seen in sorted(copies.items()):
                 if tally.may_be_majority(len(seen)):
                     task, _, unique_key = batch[index].partition(" ")
                     ms, kind = max(seen)
-                    facts = (_CLAIM_STATES[kind], ms / 1000, len(seen), nonce.decode())
+                    facts = (_CLAIM_STATES[kind.decode()], ms / 1000, len(seen), nonce.decode())
                     yield ClaimState(task, unique_key, _text(task_id), *facts)
 
     def revoke(self, name: str, lease_ids: Sequence[str]) -> None:
@@ -107,7 +118,7 @@ class Lookup:
         records: list[list[Sighting]] = [[] for _ in keys]
         for now, *entries in answers:
             for index, kind, deadline, since, limit, owner in entries:
-                began = int(since) // 1000 if kind in b"wt" else int(since)  # a waiter's is in µs
+                began = int(since) // 1000 if kind in WAITING else int(since)  # a waiter's is µs
                 # A waiter that holds another lease goes first by giving 0, so its age is unknown.
                 age, left = max(now - (began or now), 0) / 1000, (int(deadline) - now) / 1000
                 records[index].append(Sighting(kind, owner, age, left, limit))

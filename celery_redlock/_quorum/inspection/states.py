@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 
 from ..locking import Holder
 
+#: The kinds of entry in `records.lua` that are waiters.
+WAITING = (b"w", b"t")
+
 
 @dataclass(frozen=True)
 class HolderState:
@@ -47,7 +50,7 @@ class KeyState:
     @property
     def held(self) -> bool:
         """Whether anyone holds the key."""
-        return any(holder.state != "minority" for holder in self.holders)
+        return bool(standing(self.holders))
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ class Sighting(NamedTuple):
     left: float
     limit: int
 
+    @property
+    def waits(self) -> bool:
+        """Whether it is a place in the line, and not a lease."""
+        return self.kind in WAITING
+
 
 class Tally(NamedTuple):
     """Who answered a look-up."""
@@ -94,8 +102,8 @@ def key_state(
     key: str, record: Sequence[Sighting], cooldown: Sequence[Sighting], tally: Tally
 ) -> KeyState:
     """Merge all that the nodes show of a key and of its cooldown."""
-    waiters = [seen for seen in (*record, *cooldown) if seen.kind in b"wt"]
-    cooling = [h.lease_left for h in holders(cooldown, tally) if h.state != "minority"]
+    waiters = [seen for seen in (*record, *cooldown) if seen.waits]
+    cooling = [holder.lease_left for holder in standing(holders(cooldown, tally))]
     return KeyState(
         key,
         holders(record, tally),
@@ -109,16 +117,21 @@ def holders(record: Iterable[Sighting], tally: Tally) -> tuple[HolderState, ...]
     """Merge the nodes' entries for each lease."""
     by_owner = defaultdict(list)
     for seen in record:
-        if seen.kind not in b"wt":
+        if not seen.waits:
             by_owner[seen.owner].append(seen)
-    merged = (_holder(owner, views, tally) for owner, views in by_owner.items())
+    merged = (_holder(owner, sightings, tally) for owner, sightings in by_owner.items())
     return tuple(sorted(merged, key=lambda h: (h.state == "minority", -h.held_for)))
 
 
-def _holder(owner: bytes, views: list[Sighting], tally: Tally) -> HolderState:
-    who, kinds = Holder.of(owner), [seen.kind for seen in views]
+def standing(leases: Iterable[HolderState]) -> tuple[HolderState, ...]:
+    """Keep the leases that hold their key: those that may be on a majority."""
+    return tuple(lease for lease in leases if lease.state != "minority")
+
+
+def _holder(owner: bytes, sightings: list[Sighting], tally: Tally) -> HolderState:
+    who, kinds = Holder.of(owner), [seen.kind for seen in sightings]
     state: Literal["running", "finishing", "stopping", "minority"] = "running"
-    if not tally.may_be_majority(len(views)):
+    if not tally.may_be_majority(len(sightings)):
         state = "minority"
     elif tally.size - kinds.count(b"x") < tally.majority:  # the rest cannot renew it
         state = "stopping"
@@ -126,7 +139,7 @@ def _holder(owner: bytes, views: list[Sighting], tally: Tally) -> HolderState:
         state = "finishing"
     # The key opens once a majority of nodes is up and free of the lease.
     spare = tally.size - tally.silent - tally.majority
-    lasting = sorted((seen.left for seen in views), reverse=True)[: spare + 1]
+    lasting = sorted((seen.left for seen in sightings), reverse=True)[: spare + 1]
     return HolderState(
         owner.partition(b" ")[0].decode(),
         state,
@@ -134,8 +147,8 @@ def _holder(owner: bytes, views: list[Sighting], tally: Tally) -> HolderState:
         who.task_id,
         who.host,
         who.pid,
-        held_for=max(seen.age for seen in views),  # a node that was refilled dates it too late
+        held_for=max(seen.age for seen in sightings),  # a node that was refilled dates it too late
         lease_left=lasting[-1],
-        limit=views[0].limit,
-        nodes=len(views),
+        limit=sightings[0].limit,
+        nodes=len(sightings),
     )
