@@ -39,7 +39,7 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
     The beat that sends a tick updates the row's `last_run_at` and `total_run_count`.
     """
 
-    _memory = 86_400  # the rows remember for longer
+    _remembered_for = 86_400  # the rows remember for longer
 
     def _plan(self, entry: Any) -> Plan:
         plan, row = super()._plan(entry), entry.model

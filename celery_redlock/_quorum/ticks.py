@@ -43,7 +43,7 @@ class Ticks:
         self._quorum = quorum
         self._lasts = math.ceil(lasts * 1000)
         #: For how many seconds a beat that has died or frozen can keep an entry from the others.
-        self.hold = max(LOCAL_GUARD, quorum.settings.timeout)
+        self.reserves_for = max(LOCAL_GUARD, quorum.settings.timeout)
         #: Reserve this often, if only nothing, to refill a wiped node within its restart guard.
         self.pulse = min(LOCAL_GUARD, quorum.settings.ttl) / 4
         #: Each entry's last run in µs since 1970, as far as this beat knows; 0 if it has none.
@@ -62,7 +62,9 @@ class Ticks:
             RedlockError: No majority can vote.
         """
         quorum, owner, began = self._quorum, b"%024x" % dice.getrandbits(96), now()
-        command = _RESERVE((quorum.state_key, *keys), owner, int(self.hold * 1000), self._lasts)
+        command = _RESERVE(
+            (quorum.state_key, *keys), owner, int(self.reserves_for * 1000), self._lasts
+        )
         replies = quorum.fanout.ask(command, self._agreed).replies
         answers = votes(replies)
         for _, _, _, runs in answers:
@@ -77,7 +79,7 @@ class Ticks:
             raise LockUnavailable("Lock nodes have just started, failed over or lost their data")
         tallies = zip(keys, *verdicts, strict=True)
         won = frozenset(key for key, *said in tallies if said.count(ord("y")) >= quorum.majority)
-        return Reservation(owner, won, began + self.hold / 2)
+        return Reservation(owner, won, began + self.reserves_for / 2)
 
     def record(self, keys: Sequence[bytes], owner: bytes = b"") -> None:
         """Write `last` and give the entries up, ahead of this process's later commands.

@@ -132,7 +132,7 @@ def test_a_beat_that_thaws_sends_no_stale_tick(stage, monkeypatch, guarded):
     if not guarded:
         monkeypatch.setattr(Reservation, "allows", lambda self, key: key in self.won)
     frozen = stage.beat({"e": every(10)}, kind=Freezing)
-    frozen._ticks.hold = 0.2
+    frozen._ticks.reserves_for = 0.2
     stage.beats.remove(frozen)
     stage.beat({"e": every(10)})
     stage.time += timedelta(seconds=10)
@@ -242,7 +242,7 @@ def test_a_thousand_due_entries_take_a_few_round_trips(stage, monkeypatch):
     fanout, waits = beat._ticks._quorum.fanout, []
     ask = fanout.ask
     monkeypatch.setattr(fanout, "ask", lambda *args: waits.append(args) or ask(*args))
-    monkeypatch.setattr(beat._ticks, "hold", 60)  # however slow the machine
+    monkeypatch.setattr(beat._ticks, "reserves_for", 60)  # however slow the machine
     stage.run(10)
     assert len({message.id for message in stage.sent()}) == len(stage.sent()) == 1000
     assert len(waits) == 2

@@ -252,7 +252,7 @@ def test_a_schedule_that_is_read_anew_each_time_starves_no_entry(stage):
             type(self).schedule = property(lambda self: dict(self.data))
 
     beat = stage.beat({f"e{n}": every(10) for n in range(BATCH + 1)}, kind=Rereading)
-    beat._ticks.hold = 60  # however slow the machine
+    beat._ticks.reserves_for = 60  # however slow the machine
     stage.run(10)
     assert len(stage.sent()) == BATCH + 1
 

@@ -50,8 +50,8 @@ class _DeclaringOnce:
     channel: Any
 
     def maybe_declare(self, entity: Any, *args: Any, **kwargs: Any) -> Any:
-        link = self.channel.connection
-        if link and hash(entity) in link.client.declared_entities:
+        connection = self.channel.connection
+        if connection and hash(entity) in connection.client.declared_entities:
             return False
         return super().maybe_declare(entity, *args, **kwargs)  # type: ignore[misc]
 
@@ -64,7 +64,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     """
 
     #: For how many seconds the nodes remember an entry that no beat follows.
-    _memory = 7 * 86_400
+    _remembered_for = 7 * 86_400
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[bytes, Plan] = {}
@@ -116,7 +116,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     def _ticks(self) -> Ticks:
         quorum = locker_for(self.app).quorum
         quorum.verify()
-        return Ticks(quorum, self._memory)
+        return Ticks(quorum, self._remembered_for)
 
     @cached_property
     def _app_identity(self) -> list[str]:
@@ -218,7 +218,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
 
     def _merged(self, plan: Plan, due: int, moment: int) -> int:
         """Merge the ticks of an outage into their last, but not those that a dead beat held up."""
-        watched, patience = time.time() - (self._voting_since or 0), 3 * self._ticks.hold
+        watched, patience = time.time() - (self._voting_since or 0), 3 * self._ticks.reserves_for
         if plan.backoff or min(watched, (moment - due) / SECOND) > patience:
             return plan.timetable.latest(due, moment)
         watched_from = moment - round(max(watched, 0) * SECOND)

@@ -5,10 +5,10 @@
 -- Returns  1
 local owner, lasts = ARGV[1], ARGV[2]
 for i, key in ipairs(KEYS) do
-  local last, deadline, holder =
+  local last, deadline, reserver =
       string.match(redis.call('GET', key) or '0 0 ', '^(%d+) (%d+) (.*)$')
   if tonumber(ARGV[i + 2]) > tonumber(last) then last = ARGV[i + 2] end
-  if holder == owner then deadline, holder = '0', '' end
-  redis.call('SET', key, last .. ' ' .. deadline .. ' ' .. holder, 'PX', lasts)
+  if reserver == owner then deadline, reserver = '0', '' end
+  redis.call('SET', key, last .. ' ' .. deadline .. ' ' .. reserver, 'PX', lasts)
 end
 return 1
