@@ -6,7 +6,12 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": os.environ["TEST_DATABASE"],
-        "OPTIONS": {"timeout": 20, "init_command": "PRAGMA synchronous=OFF"},
+        "OPTIONS": {
+            "timeout": 20,
+            # A transaction that reads and then writes would fail at once beside another writer.
+            "transaction_mode": "IMMEDIATE",
+            "init_command": "PRAGMA synchronous=OFF",
+        },
     }
 }
 USE_TZ = True
