@@ -41,6 +41,11 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
 
     _remembered_for = 86_400  # the rows remember for longer
 
+    def schedule_changed(self) -> bool:
+        """Also count the first time of change that is seen: it may be later than the first read."""
+        first = self._last_timestamp is None
+        return bool(super().schedule_changed() or (first and self._last_timestamp))
+
     def _plan(self, entry: Any) -> Plan:
         plan, row = super()._plan(entry), entry.model
         timetable = plan.timetable

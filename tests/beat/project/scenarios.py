@@ -56,8 +56,6 @@ def add(models):
 def start(models, stage):
     from celery_redlock.django import DatabaseScheduler
 
-    models.PeriodicTasks.update_changed()
-
     def start(count=2, entries=None):
         for _ in range(count):
             beat = stage.beat(entries or {}, kind=DatabaseScheduler)
@@ -100,6 +98,13 @@ def test_rows_added_changed_and_deleted_while_beats_run(stage, start, add):
     row.delete()
     stage.run(40, step=5)
     assert stage.times() == [15, 25, 45, 65]
+
+
+def test_the_first_change_that_a_beat_ever_sees_is_not_missed(stage, start, add):
+    start()
+    add(seconds=10)
+    stage.run(20, step=5)
+    assert stage.times() == [10, 20]
 
 
 def test_a_disabled_row_rests_and_does_not_catch_up(stage, start, add):
