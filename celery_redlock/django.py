@@ -39,7 +39,12 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
     The beat that sends a tick updates the row's `last_run_at` and `total_run_count`.
     """
 
-    _memory = 86_400  # the rows remember for longer
+    _remembered_for = 86_400  # the rows remember for longer
+
+    def schedule_changed(self) -> bool:
+        """Also count the first time of change that is seen: it may be later than the first read."""
+        first = self._last_timestamp is None
+        return bool(super().schedule_changed() or (first and self._last_timestamp))
 
     def _plan(self, entry: Any) -> Plan:
         plan, row = super()._plan(entry), entry.model

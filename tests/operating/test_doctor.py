@@ -6,13 +6,13 @@ from datetime import timedelta
 import pytest
 from celery import Task
 
-from celery_redlock import Redlock, SingletonTask
+from celery_redlock import LockedTask, Redlock, SingletonTask
 from celery_redlock.inspect import Inspector
 
 from ..support.processes import ROOT
 from ..support.waiting import until
 from .command import celery, redlock
-from .tasks import declare
+from .tasks import declare, echo
 
 #: What docs/command-line.md says that the command needs.
 ACL = re.search(r"ACL SETUSER [^`]*?(\+[^`]*)", (ROOT / "docs/command-line.md").read_text())[1]
@@ -33,9 +33,10 @@ def survived(outcome):
     return {fault["fault"]: fault["survived"] for fault in outcome.json["faults"]}
 
 
-def limited_user(server, prefix, *changes):
+def limited_user(server, prefix, without=None):
     keys = (f"~{prefix}:*", "resetchannels", f"&{prefix}:*")
-    rules = ("reset", "on", ">hunter2", *keys, *ACL.split(), *changes)
+    commands = (rule for rule in ACL.split() if rule != f"+{without}")
+    rules = ("reset", "on", ">hunter2", *keys, *commands)
     server.client.execute_command("ACL", "SETUSER", prefix, *rules)
     return f"redis://{prefix}:hunter2@127.0.0.1:{server.port}"
 
@@ -49,7 +50,8 @@ def test_it_describes_nodes_faults_and_tasks(site, steady):
     assert (printed.code, outcome.code, outcome.json["quorum"]) == (0, 0, True)
     info = steady[0].client.info()
     node = outcome.json["nodes"][0]
-    facts = {"version": info["redis_version"], "role": "primary", "eviction_policy": "noeviction"}
+    version = info.get("valkey_version", info["redis_version"])
+    facts = {"version": version, "role": "primary", "eviction_policy": "noeviction"}
     assert node.items() >= {**facts, "reachable": True, "voting": True, "refused": []}.items()
     assert 0 < node["latency"] < 2
     assert 0 <= node["uptime"] <= info["uptime_in_seconds"]
@@ -81,7 +83,6 @@ def test_it_fails_only_once_the_quorum_is_gone(make_app, servers):
         (["maxmemory 100mb", "maxmemory-policy allkeys-lru"], 69, "noeviction"),
         (["maxmemory-policy allkeys-lru"], 0, "noeviction"),
         (["maxmemory 1"], 69, "raise its maxmemory"),
-        (["min-replicas-to-write 1"], 69, "replicas back"),
         (["cluster-enabled yes"], 69, "redis+cluster://"),
     ],
 )
@@ -92,6 +93,18 @@ def test_an_unfit_node_is_described_with_its_fix(make_app, servers, config, code
     assert outcome.code == code
     assert fix in finding["fix"]
     assert outcome.json["nodes"][0]["version"]
+
+
+def test_a_node_that_lacks_its_replicas_votes_only_if_it_takes_locks(make_app, servers):
+    (server,) = servers(1, "min-replicas-to-write 1")
+    app = make_app([server])
+    outcome = doctor(app)
+    if outcome.json["nodes"][0]["version"].startswith("6."):  # its scripts ignore the setting
+        assert (outcome.code, findings(outcome, server)) == (0, [])
+        Redlock.for_app(app).try_lock("k").release()
+    else:
+        assert outcome.code == 69
+        assert "replicas back" in findings(outcome, server)[0]["fix"]
 
 
 def test_a_replica_has_no_vote(make_app, servers):
@@ -123,14 +136,16 @@ def test_the_documented_acl_is_enough_for_every_command(make_app, servers, prefi
         assert outcome.code == 0
         assert "hunter2" not in outcome.out + outcome.err
     lease.release()
-    assert server.client.acl_log() == []
+    # redis-py sends CLIENT SETINFO on connecting, and ignores a refusal.
+    refused = {entry["object"] for entry in server.client.acl_log()}
+    assert refused <= {"client", "client|setinfo"}
 
 
 def test_each_missing_permission_is_named(make_app, servers, prefix):
     (server,) = servers(1)
     dispensable = {"info", "ping", "publish", "subscribe", "scan", "pttl"}
     for command in [rule[1:] for rule in ACL.split()]:
-        outcome = doctor(make_app([limited_user(server, prefix, f"-{command}")]))
+        outcome = doctor(make_app([limited_user(server, prefix, without=command)]))
         (finding,) = findings(outcome, server)
         assert f"+{command} " in finding["fix"]
         assert outcome.code == (0 if command in dispensable else 69)
@@ -174,6 +189,21 @@ def test_it_leaves_nothing_behind_and_sets_off_no_restart_guard(make_app, server
     locks.try_lock("k").release()
     Inspector(cautious).doctor()
     locks.try_lock("k").release()
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+def test_a_task_that_cannot_be_declared_is_one_finding_among_the_rest(app, monkeypatch, lazy):
+    def load():
+        app.task(echo, name="bad", base=LockedTask, shared=False, lazy=lazy, lock_conflict="?")
+
+    monkeypatch.setattr(app.loader, "import_default_modules", load)
+    outcome = doctor(app)
+    assert (outcome.code, outcome.json["quorum"]) == (78, True)
+    assert "Task bad: lock_conflict must be" in findings(outcome, "tasks")[0]["problem"]
+
+
+def test_it_works_on_a_node_in_memory(make_app):
+    assert doctor(make_app(["memory://"])).code == 0
 
 
 def test_risky_settings_and_tasks_are_found(make_app, steady):
