@@ -105,6 +105,10 @@ class Run:
             yield run
             run = run._outer
 
+    def sender_id(self) -> str:
+        """Return the id of the task that a call from here is sent by; "-" for a direct call."""
+        return next((run.task_id for run in (self, *self.enclosing()) if run.task_id), "-")
+
     def finish(self) -> None:
         """Stop counting as a running holder. Celery stores the result before `after_return`."""
         if self._fresh and not self._finished and self.request and self.task._options.rivalled:

@@ -11,10 +11,10 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
+from .._base.chance import dice, new_name
 from .._base.clock import wall
 from .._base.errors import ConfigurationError, RedlockError
 from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, Claim, Rival
-from .._quorum.locking import dice
 from . import events
 from .body import current_run
 from .call import call_name
@@ -30,6 +30,12 @@ _WORKFLOW_OPTIONS = ("link", "link_error", "chord", "parent_id")
 class Sending:
     """One `apply_async`. `publish` is Celery's, and takes the options."""
 
+    # What holds for a call without options.
+    _inherited_call = ""
+    _retry = _member = _tick = False
+    #: Whether nobody can be waiting for this call by its own id.
+    _collapsible = True
+
     def __init__(
         self,
         task: "LockedTask",
@@ -38,23 +44,24 @@ class Sending:
         options: dict[str, Any],
         publish: Callable[..., Any],
     ) -> None:
+        self._task, self._args, self._kwargs = task, args, kwargs
+        self._options, self._publish = options, publish
+        self._task_id, self._nonce = _new_task_id(), new_name()
+        if options:
+            self._read(options)
+
+    def _read(self, options: Mapping[str, Any]) -> None:
         for name in options:
             if name.startswith("lock_"):
                 raise ConfigurationError(f"{name} is an option of the task, not of one call")
-        self._task, self._args, self._kwargs = task, args, kwargs
-        self._options, self._publish = options, publish
-        given_id = options.get("task_id")
-        inherited = Header.read(options.get("headers"), given_id) if given_id else None
-        self._inherited_call = inherited.call if inherited else ""
-        self._expires = options.get("expires", task.expires)
-        self._retry = bool(options.get("retries"))
-        tick = inherited if inherited and inherited.tick and "retries" not in options else None
-        member = _is_member(options)
-        #: Whether nobody can be waiting for this call by its own id.
-        self._collapsible = not member and not self._retry and (not given_id or tick is not None)
-        self._task_id = str(given_id or _new_task_id())
-        self._nonce = tick.nonce if tick else f"{dice.getrandbits(96):024x}"
-        self._member, self._tick = member, tick is not None
+        self._retry, self._member = bool(options.get("retries")), _is_member(options)
+        if given_id := options.get("task_id"):
+            self._task_id = str(given_id)
+            if inherited := Header.read(options.get("headers"), given_id):
+                self._inherited_call = inherited.call
+                if inherited.tick and "retries" not in options:
+                    self._tick, self._nonce = True, inherited.nonce
+        self._collapsible = not (self._member or self._retry or (given_id and not self._tick))
 
     def send(self) -> Any:
         """Publish unless an equal call is pending. Return an `AsyncResult` either way."""
@@ -69,6 +76,8 @@ class Sending:
         header = Header(self._task_id, self._nonce, self._member, call, stamp, tick=self._tick)
         headers = header.added_to(self._options.get("headers"))
         options = {**self._options, "task_id": header.task_id, "headers": headers, **more}
+        if self._task._options.unique and not self._task.ignore_result:
+            options["ignore_result"] = False  # those who collapse into it expect a result
         result = self._publish(self._args, self._kwargs, **options)
         result.deduplicated = False
         return result
@@ -79,13 +88,11 @@ class Sending:
         same = self._retry and task._options.unique == "until_done"
         call = (same and self._inherited_call) or call_name(task, self._args, self._kwargs)
         claim = Claim(call, self._nonce, self._task_id)
-        if not task.ignore_result:
-            self._options["ignore_result"] = False  # those who collapse into it expect a result
-        elif self._options.get("ignore_result") is False:
+        if task.ignore_result and self._options.get("ignore_result") is False:
             self._collapsible = False
         if self._tick and self._has_run():
             return self._send(call)
-        due = self._due()
+        due = self._due() if self._options else 0.0
         outcome = self._claim(claim, 0 if self._retry else due)
         if isinstance(outcome, Rival) and self._collapsible:
             return self._collapse(outcome)
@@ -105,8 +112,7 @@ class Sending:
 
     def _claim(self, claim: Claim, due: float) -> int | Rival | None:
         claims, run = self._task._context.claims, current_run.get()
-        runs = (run, *run.enclosing()) if run else ()
-        sender = next((each.task_id for each in runs if each.task_id), "-")
+        sender = run.sender_id() if run else "-"
         outcome = claims.take(claim, due, sender, wait=self._collapsible)
         if isinstance(outcome, Rival) and outcome.kind in (EXPIRING, DELEGATED):
             if outcome.kind == EXPIRING:  # it might take a call that must run with it
@@ -148,6 +154,10 @@ class Sending:
             context.marks.write(key, result.id, quiet + context.unique_ttl, stamp)
         return result
 
+    @property
+    def _expires(self) -> Any:
+        return self._options.get("expires", self._task.expires)
+
     def _due(self) -> float:
         """Say when the call is to run, in seconds since 1970, or 0 for at once."""
         when = self._options.get("countdown") or self._options.get("eta")
@@ -160,9 +170,9 @@ class Sending:
 
 
 def _new_task_id() -> str:
-    """Make a random UUID. The `uuid` module would be a twentieth of the cost of a duplicate."""
-    x = f"{dice.getrandbits(128):032x}"
-    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[ord(x[16]) & 3]}{x[17:20]}-{x[20:]}"
+    """Make a version 4 UUID. The `uuid` module would be a twentieth of the cost of a duplicate."""
+    x = dice.getrandbits(128).to_bytes(16, "big").hex()
+    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-a{x[17:20]}-{x[20:]}"
 
 
 def _is_member(options: Mapping[str, Any]) -> bool:

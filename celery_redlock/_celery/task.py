@@ -97,7 +97,8 @@ class LockedTask(Task):  # type: ignore[misc]
         """Send the call. The result's `deduplicated` says if it is an equal, earlier call's."""
         if more:
             options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
-        options["task_id"] = task_id
+        if task_id is not None:
+            options["task_id"] = task_id
         if self.app.conf["task_always_eager"]:
             result = super().apply_async(args, kwargs, **options)
             result.deduplicated = False

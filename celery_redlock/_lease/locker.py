@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import ClassVar
 
+from .._base.chance import dice
 from .._base.clock import now
 from .._base.threads import log
 from .._node.fanout import Fanout
 from .._node.settings import LOCAL_GUARD, Settings
-from .._quorum.locking import Bid, Grant, Holder, Locking, Refusal, dice, new_owner
+from .._quorum.locking import Bid, Grant, Holder, Locking, Refusal, new_owner
 from .._quorum.votes import Quorum
 from .lease import Lease
 from .room import Room

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from .._base.chance import dice
 from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, LockTimeout
 from .._base.threads import caller
-from .._quorum.locking import Holder, Refusal, dice
+from .._quorum.locking import Holder, Refusal
 from .lease import Lease
 from .locker import Locker
 from .room import Waiter

@@ -6,11 +6,13 @@ A claim fails open. When the nodes cannot agree the call is sent, and its lock d
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+from .._base.chance import dice
 from .._node.script import pack
-from .locking import Holder, dice
-from .votes import Quorum, script, votes
+from .locking import Holder
+from .votes import Quorum, commonest, script, votes
 
 _CLAIM = script("claim_taken", "records", "claim")
 _SETTLE = script("settle")
@@ -21,11 +23,12 @@ _UNCONFIRMED_MS = b"%d" % (_UNCONFIRMED * 1000)
 #: How long a producer waits for nodes that do not answer.
 PATIENCE = 1.0
 
-#: In the broker; there, but may expire unrun; replaced by another task.
-QUEUED, EXPIRING, DELEGATED = "q", "e", "d"
+#: Not yet confirmed; in the broker; there, but may expire unrun; replaced by another task.
+PUBLISHING, QUEUED, EXPIRING, DELEGATED = "p", "q", "e", "d"
 
 
-class Claim(NamedTuple):
+@dataclass(slots=True)
+class Claim:
     """One message's hold on a call."""
 
     #: The task's name and what makes its calls equal.
@@ -34,7 +37,8 @@ class Claim(NamedTuple):
     task_id: str
 
 
-class Rival(NamedTuple):
+@dataclass(slots=True)
+class Rival:
     """The equal call that came first."""
 
     task_id: str
@@ -63,30 +67,29 @@ class Claims:
             overrule: The nonce of a claim that is known to be over.
             wait: Whether to wait for the outcome of a rival's publish.
         """
-        call, own_nonce, own_id = claim
-        keys = (self._quorum.state_key, self._key("claim", call), self._key("run", call))
-        majority, pause, paused = self._quorum.majority, 0.001, 0.0
+        quorum, due_ms, pause, paused = self._quorum, int(due * 1000), 0.001, 0.0
+        keys = (quorum.state_key, self._key("claim", claim.call), self._key("run", claim.call))
         while True:
-            due_ms = b"%d" % (due * 1000)
-            command = _CLAIM(keys, own_nonce, own_id, due_ms, _UNCONFIRMED_MS, sender, overrule)
-            replies = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
-            others = [reply for reply in replies if type(reply) is bytes]
-            if len(others) < len(replies):
+            terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender, overrule)
+            replies = self._fanout.ask(_CLAIM(keys, *terms), self._agreed, timeout=PATIENCE).replies
+            if type(agreed := replies[0]) is not bytes or replies.count(agreed) < quorum.size:
                 stamps = [reply for reply in replies if type(reply) is int]
-                if len(stamps) >= majority:
+                if len(stamps) >= quorum.majority:
                     return max(stamps)
-                self.end(claim, wait=False)
-                if len(stamps) + len(others) < majority:
+                others = [reply for reply in replies if type(reply) is bytes]
+                if len(others) < quorum.size:
+                    self.end(claim, wait=False)
+                if len(stamps) + len(others) < quorum.majority:
                     return None
-            commonest = max(others, key=others.count)
-            kind, nonce, task_id = commonest.decode().split(" ", 2)
-            if kind != "p" and others.count(commonest) >= majority:
+                agreed = max(others, key=others.count)
+            kind, nonce, task_id = agreed.decode().split(" ", 2)
+            if kind != PUBLISHING and replies.count(agreed) >= quorum.majority:
                 if kind == "h":
-                    return Rival(Holder.of(commonest[2:]).task_id or "")
+                    return Rival(Holder.of(agreed[2:]).task_id or "")
                 return Rival(task_id, kind, nonce)
             if not wait or paused > 2 * _UNCONFIRMED:
                 return None
-            if pause > 0.01 and not any(other.startswith(b"p") for other in others):
+            if pause > 0.01 and not any(map(_is_publishing, replies)):
                 # Nobody is publishing and still no majority agrees: these are leftovers.
                 if overrule == nonce or kind == "h":
                     return None
@@ -102,8 +105,8 @@ class Claims:
         """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
         command = self._settle(claim, "", 0)
         request = self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
-        if wait and not self._quorum.answered(self._fanout.wait(request).replies):
-            raise self._quorum.outage(request.replies)
+        if wait:
+            self._quorum.answers(self._fanout.wait(request).replies)
 
     def clear(self, call: str) -> None:
         """End the claim on a call, whoever has it."""
@@ -123,4 +126,8 @@ class Claims:
 
     def _agreed(self, replies: list[Any]) -> bool:
         answers = [1 if type(answer) is int else answer for answer in votes(replies)]
-        return max(map(answers.count, answers), default=0) >= self._quorum.majority
+        return commonest(answers) >= self._quorum.majority
+
+
+def _is_publishing(reply: Any) -> bool:
+    return type(reply) is bytes and reply.decode().startswith(PUBLISHING)

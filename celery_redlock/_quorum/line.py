@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from .._base.chance import dice
 from .._node.fanout import Fanout
 from .._node.request import Request
 from .._node.script import pack
-from .locking import RELEASE, dice
+from .locking import RELEASE
 from .votes import Quorum, script
 
 _LINE = script("records", "line")

@@ -3,16 +3,16 @@
 import json
 import math
 import os
-import random
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
+from .._base.chance import new_name
 from .._base.errors import LockUnavailable, RedlockError
 from .._node.script import Argument
-from .votes import Quorum, script, votes
+from .votes import Quorum, commonest, script, votes
 
 _ACQUIRE = script("acquire_unused", "records", "acquire")
 RELEASE = script("release_alone", "records", "release")
@@ -23,10 +23,6 @@ _SWEEP = script("records", "sweep")
 
 _REFUSED, _GRANTED, _GUARDED = 0, 1, 2
 _KEPT, _REFILLED = b"kr"
-
-# Not the module's generator: users seed that one, and two seeded processes would share owners.
-dice = random.Random()  # noqa: S311  # owners must be unique, not secret
-os.register_at_fork(after_in_child=dice.seed)
 
 
 @dataclass(slots=True)
@@ -104,6 +100,10 @@ def _quoted(text: str | None) -> str:
     return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
 
 
+def _tokens(replies: list[Any]) -> list[int]:
+    return [vote for vote in votes(replies) if vote]
+
+
 def drift(duration: float) -> float:
     """Say how much a node's clock may gain on a client's in this many seconds."""
     return duration * 0.01 + 0.002
@@ -111,7 +111,7 @@ def drift(duration: float) -> float:
 
 def new_owner(label: bytes) -> bytes:
     """Make an owner that no other attempt has."""
-    return b"%024x %b" % (dice.getrandbits(96), label)
+    return new_name().encode() + b" " + label
 
 
 class Locking:
@@ -203,8 +203,8 @@ class Locking:
 
     def _fence(self, bid: Bid, token: int) -> list[int]:
         command = _FENCE((self._state, *bid.keys), bid.owner, token, self._quorum.size)
-        request = self._fanout.ask(command, self._quorum.agreeing(bool))
-        return [vote for vote in votes(request.replies) if vote]
+        request = self._fanout.ask(command, lambda replies: len(_tokens(replies)) >= self._majority)
+        return _tokens(request.replies)
 
     def _renew(self, leases: Sequence[Renewable], *, refill: bool) -> tuple[list[Renewable], int]:
         """Return the leases that some node lacks, and how many of the rest are undecided."""
@@ -261,7 +261,7 @@ class Locking:
         if out >= self._majority:
             return False
         answers = votes(replies)
-        most = max(map(answers.count, answers), default=0)
+        most = commonest(answers)
         if most >= self._majority:
             return True
         # No agreement is possible any more. Go on only to tell a split vote from an outage.
@@ -295,7 +295,7 @@ class Locking:
             return Refusal(outage=LockUnavailable(message), guarded_for=left)
         if not refused:
             return Refusal(retry_slots=max(granted))
-        _, index, firm, owner = commonest = max(refused, key=refused.count)
-        if refused.count(commonest) >= self._majority:
+        _, index, firm, owner = usual = max(refused, key=refused.count)
+        if refused.count(usual) >= self._majority:
             return Refusal(index, Holder.of(owner) if firm else None)
         return Refusal(index, retry_slots=max(granted, default=None))

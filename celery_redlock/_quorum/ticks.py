@@ -8,11 +8,11 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from .._base.chance import new_name
 from .._base.clock import now
 from .._base.errors import LockUnavailable
 from .._node.settings import LOCAL_GUARD
-from .locking import dice
-from .votes import Quorum, script, votes
+from .votes import Quorum, commonest, script, votes
 
 _RESERVE = script("reserve_entries")
 _RECORD = script("record_runs")
@@ -61,7 +61,7 @@ class Ticks:
         Raises:
             RedlockError: No majority can vote.
         """
-        quorum, owner, began = self._quorum, b"%024x" % dice.getrandbits(96), now()
+        quorum, owner, began = self._quorum, new_name().encode(), now()
         command = _RESERVE(
             (quorum.state_key, *keys), owner, int(self.reserves_for * 1000), self._lasts
         )
@@ -92,8 +92,7 @@ class Ticks:
             self._quorum.fanout.tell(command, owed_since=-math.inf)
 
     def _agreed(self, replies: list[Any]) -> bool:
-        verdicts = _verdicts(replies)
-        return max(map(verdicts.count, verdicts), default=0) >= self._quorum.majority
+        return commonest(_verdicts(replies)) >= self._quorum.majority
 
     def _refill(self, replies: list[Any]) -> None:
         """Tell a node that has forgotten all we know, before a beat that knows less asks it."""

@@ -1,7 +1,6 @@
 """Counting: a majority is always of the configured nodes, never of those that answer."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
@@ -19,6 +18,11 @@ def votes(replies: list[Any]) -> list[Any]:
     return [r for r in replies if r is not None and not isinstance(r, Exception)]
 
 
+def commonest(answers: list[Any]) -> int:
+    """Count how often the commonest answer was given."""
+    return max(map(answers.count, answers), default=0)
+
+
 class Quorum:
     """The nodes, and how many of them make a majority."""
 
@@ -32,19 +36,18 @@ class Quorum:
 
     def key(self, kind: str, name: str) -> bytes:
         """Name a Redis key."""
-        return self.root + f"{kind}:{name}".encode(errors="surrogatepass")
+        return self.root + f"{kind}:{name}".encode("utf-8", "surrogatepass")
 
     def answered(self, replies: list[Any]) -> bool:
         """Whether a majority has answered."""
         return len(votes(replies)) >= self.majority
 
-    def agreeing(self, test: Callable[[Any], object]) -> Callable[[list[Any]], bool]:
-        """Make a test of whether a majority has answered in a way that passes `test`."""
-        return lambda replies: sum(1 for vote in votes(replies) if test(vote)) >= self.majority
-
     def poll(self, command: bytes, timeout: float = math.inf) -> list[Any]:
-        """Return the answers of a majority, or raise `LockUnavailable`."""
-        replies = self.fanout.ask(command, self.answered, timeout=timeout).replies
+        """Ask, and return the answers of a majority, or raise `LockUnavailable`."""
+        return self.answers(self.fanout.ask(command, self.answered, timeout=timeout).replies)
+
+    def answers(self, replies: list[Any]) -> list[Any]:
+        """Return the answers among `replies`, or raise unless they are a majority."""
         if not self.answered(replies):
             raise self.outage(replies)
         return votes(replies)

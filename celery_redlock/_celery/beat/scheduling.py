@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from celery import beat
 
+from ..._base.chance import dice
 from ..._base.clock import now
 from ..._base.errors import RedlockError
 from ..._base.threads import log
-from ..._quorum.locking import dice
 from ..._quorum.ticks import BATCH, Reservation, Ticks
 from ..config import locker_for
 from ..header import Header

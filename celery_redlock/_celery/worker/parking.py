@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from celery.worker import state
 
+from ..._base.chance import dice
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
 from ..._base.threads import spawn
 from ..._lease.room import Room, Waiter
-from ..._quorum.locking import dice
 from .. import events
 from ..call import target_of
 from ..ticket import Waiting

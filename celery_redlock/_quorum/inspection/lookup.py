@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..._node.fanout import Fanout
 from ..._node.script import pack
-from ..claims import DELEGATED, EXPIRING, QUEUED
+from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED
 from ..votes import Quorum, script, votes
 from .states import (
     WAITING,
@@ -30,7 +30,7 @@ _REVOKE = script("records", "revoke")
 #: Entries in a step of a scan, and keys in a read. Either takes Redis a millisecond or two.
 _PAGE, BATCH = 1000, 200
 _CLAIM_STATES: dict[str, Literal["publishing", "queued", "replaced"]] = {
-    "p": "publishing",
+    PUBLISHING: "publishing",
     QUEUED: "queued",
     EXPIRING: "queued",
     DELEGATED: "replaced",
