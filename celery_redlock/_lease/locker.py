@@ -70,6 +70,7 @@ class Locker:
                     if outcome.slots != slots or target.linger:
                         draft, entry = entry, ledger.enter(_as_held(bid, outcome.slots, target))
                         draft.strike(forget=True)
+                    entry.bid.place = place
                     entry.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
                     return Lease(locking, target, entry)
             except BaseException:  # a time limit or Ctrl-C: the nodes may have granted

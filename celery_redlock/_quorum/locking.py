@@ -35,6 +35,8 @@ class Bid:
     limits: tuple[int, ...]
     slots: tuple[int, ...]
     began: float
+    #: The place in line that it was won from, if any. Its release gives that up too.
+    place: bytes = b""
 
 
 @dataclass(slots=True)
@@ -162,7 +164,9 @@ class Locking:
     def release(self, bid: Bid, wait: bool = False) -> None:
         """Give the keys up on every node. A node that misses this is told again."""
         owner, keys = bid.owner, bid.keys
-        if len(keys) == 1:
+        if bid.place:
+            command = RELEASE((self._state, *keys), owner, bid.place)
+        elif len(keys) == 1:
             (key,) = keys
             command = self._release_one % (len(key), key, len(owner), owner)
         else:

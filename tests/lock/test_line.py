@@ -168,3 +168,22 @@ def test_a_holder_gets_a_free_key_that_a_waiter_for_both_is_keeping(locks):
         with locks.lock("a", wait=20) as lease:
             assert lease.held
     room_.leave(waiter)
+
+
+def test_a_winner_leaves_the_line_of_a_node_that_refused_it(steady, connect, prefix):
+    # Such places piled up on a node that had once lagged, until it was too slow to vote.
+    locks, odd_one = connect(steady[:3]), connect(steady[2:3]).try_lock("k")
+    lease = locks.try_lock("k")
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(granted_after_waiting, locks)
+        until(lambda: in_line(steady[2], prefix))
+        lease.release()
+        waiter.result(10)
+    odd_one.release()
+    assert granted(connect(steady[2:3]))
+
+
+def granted_after_waiting(locks):
+    with locks.lock("k") as lease:
+        pass
+    lease._locking._fanout.drain()

@@ -17,14 +17,14 @@ local function clock()
   return time
 end
 
--- The live entries of a record.
+-- The live entries of a record. `tail` is the text from `since` on; whoever changes that drops it.
 local function parse(text)
   local entries = {}
-  for kind, deadline, since, slot, limit, owner in
-      string.gmatch(text or '', '(.) (%d+) (%d+) (%d+) (%d+) ([^\n]*)\n') do
-    if tonumber(deadline) >= now then
-      entries[#entries + 1] = {kind = kind, deadline = deadline, since = since,
-                               slot = tonumber(slot), limit = tonumber(limit), owner = owner}
+  for kind, deadline, tail, since, slot, limit, owner in
+      string.gmatch(text or '', '(.) (%d+)( (%d+) (%d+) (%d+) ([^\n]*)\n)') do
+    if deadline + 0 >= now then
+      entries[#entries + 1] = {kind = kind, deadline = deadline, tail = tail, since = since,
+                               slot = slot + 0, limit = limit + 0, owner = owner}
     end
   end
   return entries
@@ -37,7 +37,8 @@ end
 local function save(key, entries)
   local lines = {}
   for i, e in ipairs(entries) do
-    lines[i] = table.concat({e.kind, e.deadline, e.since, e.slot, e.limit, e.owner .. '\n'}, ' ')
+    local tail = e.tail or table.concat({'', e.since, e.slot, e.limit, e.owner .. '\n'}, ' ')
+    lines[i] = e.kind .. ' ' .. e.deadline .. tail
   end
   if lines[1] then
     redis.call('HSET', state, key, table.concat(lines))
@@ -84,10 +85,10 @@ end
 -- one that nobody hears for is dead, unless it belongs to `caller`.
 local function offer(key, entries, caller)
   while true do
-    local oldest, index
+    local oldest, index, since = nil, nil, math.huge
     for i, entry in ipairs(entries) do
-      if entry.kind == 'w' and (not oldest or tonumber(entry.since) < tonumber(oldest.since)) then
-        oldest, index = entry, i
+      if entry.kind == 'w' and entry.since + 0 < since then
+        oldest, index, since = entry, i, entry.since + 0
       end
     end
     local slot = oldest and free_slot(entries, oldest.limit, 0)
@@ -96,7 +97,8 @@ local function offer(key, entries, caller)
     if redis.pcall('PUBLISH', channel, ticket .. ' ' .. key) == 0 and channel ~= caller then
       table.remove(entries, index)
     else
-      oldest.kind, oldest.slot, oldest.deadline = 't', slot, now + 750
+      oldest.kind, oldest.deadline = 't', now + 750
+      if slot ~= oldest.slot then oldest.slot, oldest.tail = slot, nil end
     end
   end
 end
