@@ -46,13 +46,15 @@ class Locker:
         self.keeper = Keeper(self.quorum)
         self._label = Holder.label()
         self._quiet_until = -math.inf
+        #: The keys last waited for, until when they are thought busy, and how often in a row.
+        self.busy: tuple[tuple[bytes, ...], float, int] = (), 0.0, 0
         #: The leases that `lock()` may enter again, by `caller()` and Redis key.
         self.entered: dict[tuple[Hashable, bytes], Lease] = {}
 
     @cached_property
     def room(self) -> Room:
         """Where this process's waiters wait."""
-        return Room(self.quorum)
+        return Room(self.quorum, listens=False)
 
     def attempt(
         self, target: Target, label: bytes = b"", place: bytes = b"", max_hold: float | None = None

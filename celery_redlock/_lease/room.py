@@ -9,11 +9,12 @@ import itertools
 import math
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from .._base.clock import now
 from .._base.threads import outlive, spawn
-from .._quorum.line import Item, Line
+from .._quorum.line import Call, Item, Line
 from .._quorum.votes import Quorum
 from .target import Target
 
@@ -31,10 +32,14 @@ class Waiter:
     cannot run just now: its turn goes to another room, and its keys pause here until `resume`.
     """
 
-    def __init__(self, target: Target, since: float, wake: Callable[[], bool | None]) -> None:
+    def __init__(
+        self, target: Target, since: float, wake: Callable[[], bool | None] = lambda: None
+    ) -> None:
         self.target, self.wake = target, wake
         self.since, self.ticket = int(since * 1e6), next(_tickets)
         self.wakes = 0
+        #: Whether its last turn was announced, as against found by asking.
+        self.announced = False
         #: For each key that it is in line for, the nodes that have given it the turn.
         self.turns: dict[bytes, set[int]] = {}
 
@@ -49,8 +54,9 @@ class Waiter:
 class Room:
     """Wakes each waiter when a majority of nodes has given it the turn."""
 
-    def __init__(self, quorum: Quorum) -> None:
-        self._quorum = quorum
+    def __init__(self, quorum: Quorum, *, listens: bool) -> None:
+        """Unless the room's own thread `listens` for turns, its waiters' threads must `wait`."""
+        self._quorum, self._listens = quorum, listens
         self._line = Line(quorum, self._on_turn, self._hurry)
         self._mutex = threading.Lock()
         self._queues: dict[bytes, list[Waiter]] = {}
@@ -105,6 +111,16 @@ class Room:
             if not self._running:
                 spawn(self._run, os.getpid())
                 self._running = True
+
+    def wait(self, waiter: Waiter, key_index: int, until: float) -> None:
+        """Enter, and stay until woken or until that moment.
+
+        The caller hears of its turn itself, which spares each hand-off a change of thread.
+        """
+        waiter.wake = call = Call()
+        self.enter(waiter, key_index)
+        self._line.listen_for(call, until)
+        self.step_out(waiter)
 
     def leave(self, waiter: Waiter) -> None:
         """Stop waiting, and pass on any turn that the waiter has not used."""
@@ -167,7 +183,7 @@ class Room:
                 return
             waiter.turns[key].add(node)
             if min(map(len, waiter.turns.values())) >= self._quorum.majority:
-                waiter.wakes += 1
+                waiter.wakes, waiter.announced = waiter.wakes + 1, announced
                 if waiter.wake() is False:
                     self._pause(waiter)
                 self._remove(waiter)
@@ -198,11 +214,12 @@ class Room:
         moment = now()
         if moment >= self._due:
             self._due = moment + self._pace
-            self._line.probe()
+            self._line.ping()
             self._refresh(list(self._queues))
         elif self._partial and moment >= self._partial_due:
             self._refresh(list(self._partial))
-        self._line.listen(_SOON if self._present else _REFRESH / 5)
+        pause = _SOON if moment - self._used_at < _REFRESH else _REFRESH / 5
+        (self._line.listen if self._listens else time.sleep)(pause)
 
     def _refresh(self, keys: list[bytes]) -> None:
         self._partial.clear()

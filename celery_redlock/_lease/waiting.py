@@ -1,7 +1,6 @@
 """Waiting for a lock in the caller's own thread."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +15,10 @@ from .locker import Locker
 from .room import Waiter
 from .target import Target
 
+#: A caller that is back this soon for keys that it waited for lines up without an attempt. Now
+#: and then it makes one all the same, to find out if the rush is over.
+_BUSY, _LONGEST_STREAK = 0.005, 15
+
 #: Makes one attempt, from a place in the line or from none.
 Attempt = Callable[[bytes], Lease | Refusal]
 
@@ -28,18 +31,22 @@ def acquire(
     recheck: float = math.inf,
 ) -> Lease:
     """Wait in this thread for the target. Attempt again at least every `recheck` seconds."""
-    began = now()
-    outcome = attempt(b"") if attempt else locker.attempt(target)
-    if isinstance(outcome, Lease):
-        return outcome
+    began, (keys, busy_until, streak) = now(), locker.busy
+    outcome: Lease | Refusal
+    if began < busy_until and keys == target.keys and not attempt and (wait is None or wait > 1):
+        outcome = Refusal()  # an attempt would only keep the nodes from the next in line
+    else:
+        outcome, streak = attempt(b"") if attempt else locker.attempt(target), 0
+        if isinstance(outcome, Lease):
+            return outcome
     attempt = attempt or partial(locker.attempt, target, b"")
     end = began + (math.inf if wait is None else wait)
-    room, gate = locker.room, threading.Lock()
+    room = locker.room
     # One who holds a lease goes first. A waiter for several keys may be keeping this key's
     # turn while it waits for that very lease.
     me = caller()
     nested = any(who == me for who, _ in locker.entered.copy())
-    waiter = Waiter(target, 0 if nested else wall() - (now() - began), gate.release)
+    waiter = Waiter(target, 0 if nested else wall() - (now() - began))
     try:
         while isinstance(outcome, Refusal):
             if isinstance(outcome.outage, ConfigurationError):
@@ -51,14 +58,13 @@ def acquire(
                 room.leave(waiter)
                 time.sleep(outcome.guarded_for if now() >= end else _pause(outcome, end))
             else:
-                gate.acquire(blocking=False)
-                room.enter(waiter, outcome.key_index)
-                if not gate.acquire(timeout=max(min(end - now(), recheck, 3600), 0)):
-                    room.step_out(waiter)
+                room.wait(waiter, outcome.key_index, min(end, now() + min(recheck, 3600)))
             outcome = attempt(room.place(waiter))
     except BaseException:
         room.leave(waiter)
         raise
+    lasts = _BUSY if waiter.announced and streak < _LONGEST_STREAK else 0
+    locker.busy = target.keys, now() + lasts, streak + 1
     return outcome
 
 

@@ -80,18 +80,20 @@ class Fanout:
         """Send `command` and return at once. If it is owed, it is repeated until it is answered."""
         self._send(Request(command, 0, now(), None, owed_since))
 
-    def wait(self, request: Request, timeout: float = _NEVER) -> Request:
-        """Wait for the replies to a request that has been started."""
-        waiting = self._waiting
+    def wait(self, request: Request, timeout: float = _NEVER, until: float = _NEVER) -> Request:
+        """Wait for a request that has been started. At `until`, leave with whatever it has."""
+        waiting, left = self._waiting, _ABANDONED
         try:
             waiting[request] = timeout if timeout < self._timeout else self._timeout
             while not request.done:
+                if until < _NEVER and (left := min(until - now(), _ABANDONED)) <= 0:
+                    break
                 if self._reader is None:
                     self._reader = request
                 if self._reader is request:
-                    self._read(_SLICE, len(waiting) == 1)
+                    self._read(_SLICE if left > _SLICE else left, len(waiting) == 1)
                 else:
-                    self._follow(request)
+                    self._follow(request, left)
         finally:
             request.done = True
             if self._reader is request:
@@ -154,12 +156,12 @@ class Fanout:
                 request.rouse()
                 break
 
-    def _follow(self, request: Request) -> None:
+    def _follow(self, request: Request, timeout: float) -> None:
         """Sleep until the request is done or the reader leaves."""
         gate = threading.Lock()
         gate.acquire()
         request.wake = partial(self._wake, gate)
-        if not request.done and self._reader is not None and not gate.acquire(timeout=_ABANDONED):
+        if not request.done and self._reader is not None and not gate.acquire(timeout=timeout):
             if now() - self._read_at > _ABANDONED:
                 self._reader = None
 

@@ -1,6 +1,7 @@
 """Waiting for some links to be readable."""
 
 import select
+import sys
 from collections.abc import Collection
 
 from .._base.clock import now
@@ -47,4 +48,15 @@ class Poller:
         return poll(timeout * 1000)
 
     def _select(self, ms: float) -> Events:
-        return [(fileno, 0) for fileno in select.select(self._filenos, [], [], ms / 1000)[0]]
+        # In a greenlet of its own. When several links are ready at once, eventlet switches to
+        # the one that selected for each of them, wherever it has got to by then.
+        reading = sys.modules["eventlet"].spawn(self._select_here, ms / 1000)
+        if isinstance(ready := reading.wait(), Exception):
+            raise ready
+        return [(fileno, 0) for fileno in ready]
+
+    def _select_here(self, timeout: float) -> list[int] | Exception:
+        try:
+            return select.select(self._filenos, [], [], timeout)[0]
+        except (OSError, RuntimeError) as error:  # the hub would print it
+            return error

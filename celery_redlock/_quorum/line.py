@@ -21,6 +21,16 @@ Item = tuple[bytes, int, int, int]
 Turn = tuple[int, int, bytes]
 
 
+class Call:
+    """Ends one thread's `listen_for`. It is a request that no node is sent."""
+
+    def __init__(self) -> None:
+        self.request = Request(b"", 1, math.inf, None, math.inf)
+
+    def __call__(self) -> None:
+        self.request.answer(0, True)
+
+
 class Line:
     """One process's places in the lines, and the channel on which it hears of its turns."""
 
@@ -67,13 +77,17 @@ class Line:
         """Give up a place, and with it any turn."""
         self._quorum.fanout.tell(RELEASE((self._quorum.state_key, *keys), self.place(ticket)))
 
-    def probe(self) -> None:
+    def ping(self) -> None:
         """Keep the subscriptions open, and have a silent one replaced."""
         self._ears.tell(_PING)
 
     def listen(self, timeout: float) -> None:
         """Report the turns that are announced within `timeout`."""
         self._ears.listen(timeout)
+
+    def listen_for(self, call: Call, until: float) -> None:
+        """Report turns, or let another thread do that, until the call comes or time is up."""
+        self._ears.wait(call.request, until=until)
 
     def _command(self, items: Sequence[Item]) -> bytes:
         keys = [self._quorum.state_key, *(item[0] for item in items)]

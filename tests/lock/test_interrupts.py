@@ -105,3 +105,19 @@ eventlet.patcher.original("time").sleep(1.2)
 os.kill({node.client.info()["process_id"]}, signal.SIGCONT)
 assert locks.try_lock("b") and reader.wait()"""
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_eventlet_does_not_wake_a_holder_for_a_reply_that_it_has_no_more_use_for(steady, prefix):
+    program = f"""
+import eventlet; eventlet.monkey_patch()
+import time
+from celery_redlock import Redlock
+locks = Redlock({[node.url for node in steady[:3]]}, prefix="{prefix}")
+hog = eventlet.patcher.original("time").sleep
+for _ in range(20):
+    eventlet.spawn(hog, 0.005)  # so that all replies are there when the hub next looks
+    with locks.lock("k"):
+        began = time.monotonic()
+        time.sleep(0.02)
+        assert time.monotonic() - began > 0.015"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

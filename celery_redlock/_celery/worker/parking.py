@@ -41,7 +41,7 @@ class Parking:
         self._desk, self._consumer, self._context = desk, desk.consumer, desk.context
         # A room of its own: it pauses keys when the pool is full, and bodies in that pool may
         # be waiting for the same keys.
-        self._room = Room(desk.context.locker.quorum)
+        self._room = Room(desk.context.locker.quorum, listens=True)
         self._republisher = Republisher(desk.consumer)
         #: By the name of the message.
         self._spots: dict[str, _Spot] = {}
