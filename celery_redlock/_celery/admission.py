@@ -18,6 +18,7 @@ from .._lease.lease import Lease
 from .._lease.target import Target
 from .._lease.waiting import acquire, timeout_error
 from .._quorum.locking import Holder, Refusal
+from .._quorum.marks import Reading
 from . import events, ticket
 from .body import Run
 from .call import call_name, target_of
@@ -92,22 +93,26 @@ class Admission:
         return run
 
     def _acquire(self) -> Lease:
-        options, request = self._options, self._request
+        options, request, given = self._options, self._request, self._ticket
         if options.debounce and self._header.stamp:
             self._yield_to_later_call()
-        if options.cooldown and self._progress() == "done":  # its attempt would start a cooldown
-            self._repeated()
+        # A grant starts a cooldown, and has other calls dropped or collapsed in its favour. So a
+        # message that is not to run must find that out before its attempt, as well as after.
+        if options.cooldown or options.drop or options.unique == "until_done":
+            if self._yield_to_copy() == "running":
+                message_key = self._context.key("message", self._message)
+                self._refused(Refusal(self._target.keys.index(message_key)))
+            self._yield_to_later_run()
         label = Holder.label(self._task.name, request.id, request.hostname)
         outcome = self._context.locker.attempt(
-            self._target, label, self._ticket.place, options.max_hold
+            self._target, label, given.place, options.max_hold, given.patience
         )
         if isinstance(outcome, Refusal):
             self._refused(outcome)
         try:
-            if self._progress() == "done":
-                self._repeated()
+            self._yield_to_copy()
             if self._task._singleton and self._header.call:
-                self._yield_to_later_run(outcome)
+                self._supersede_earlier_calls(age=self._yield_to_later_run(outcome))
             # From here on an "until_start" call must not collapse into this run: it would be
             # missed. An "until_done" claim is now carried by the lease.
             self._end_claim(wait=options.unique != "until_done")
@@ -117,14 +122,14 @@ class Admission:
         return outcome
 
     def _refused(self, refusal: Refusal) -> NoReturn:
-        request, holder, limit = self._request, refusal.holder, self._options.max_wait
+        request, holder, max_wait = self._request, refusal.holder, self._options.max_wait
         # A retry, a copy, and a task that its holder queued all meet a holder that is no rival.
         if self._droppable and holder and holder.task_id not in _own_ids(request):
             self._drop(_held(self._target, refusal))
-        if limit is not None and self._waited >= limit:
+        if max_wait is not None and self._waited >= max_wait:
             with suppress(LockUnavailable):
-                self._settle()
-            raise timeout_error(self._target, limit, holder) from refusal.outage
+                self._forgo()
+            raise timeout_error(self._target, max_wait, holder) from refusal.outage
         self._wait(refusal)
 
     def _wait(self, refusal: Refusal) -> NoReturn:
@@ -142,32 +147,51 @@ class Admission:
             return False
         return self._options.drop and not request.retries and not request.replaced_task_nesting
 
+    def _yield_to_copy(self) -> str:
+        """Stop if a copy of the message has run. Otherwise return its `Context.progress`."""
+        if not self._message or self._header.ambiguous:
+            return ""
+        progress = self._context.progress(self._message, self._ticket.patience)
+        if progress == "done":
+            name, task_id = self._task.name, self._request.id
+            log.info("Task %s[%s] has run already; skipping this copy", name, task_id)
+            self._end_claim(wait=False)  # a tick that was sent again has claimed again
+            raise Repeated
+        return progress
+
     def _yield_to_later_call(self) -> None:
-        marks = self._context.marks.read(self._context.key("latest", self._header.call)).marks
+        marks = self._read("latest").marks
         if marks and marks[0][0] > self._header.stamp and marks[0][1] != self._header.task_id:
             self._drop(f"superseded by the later call {marks[0][1]}")
 
-    def _yield_to_later_run(self, lease: Lease) -> None:
-        context, header = self._context, self._header
-        key = context.key("began", header.call)
-        age = 0.0
-        if header.stamp:
-            reading = context.marks.read(key)
-            later = [
-                id_ for at, id_ in reading.marks if at > header.stamp and id_ != header.task_id
-            ]
-            if len(later) >= context.locker.quorum.majority:
+    def _yield_to_later_run(self, lease: Lease | None = None) -> float:
+        """Drop a singleton's call that is older than the last run. Otherwise return its age."""
+        header = self._header
+        if not (self._task._singleton and header.call and header.stamp):
+            return 0.0
+        reading = self._read("began")
+        later = [id_ for at, id_ in reading.marks if at > header.stamp and id_ != header.task_id]
+        if len(later) >= self._context.locker.quorum.majority:
+            if lease is not None:
                 lease.release()
-                self._drop(f"superseded by {later[0]}, which began after it was sent")
-            age = max(reading.fresh_stamp - header.stamp, 0) / 1e6
+            self._drop(f"superseded by {later[0]}, which began after it was sent")
+        return max(reading.fresh_stamp - header.stamp, 0) / 1e6
+
+    def _supersede_earlier_calls(self, age: float) -> None:
+        context, header = self._context, self._header
         # The older this call, the longer the backlog behind it.
-        context.marks.write(key, header.task_id, context.unique_ttl + min(age, _DAY))
+        lasts = context.unique_ttl + min(age, _DAY)
+        context.marks.write(context.key("began", header.call), header.task_id, lasts)
         # Whichever queued call has the claim is superseded now, and must not swallow later ones.
         context.claims.clear(header.call)
 
+    def _read(self, kind: str) -> Reading:
+        key = self._context.key(kind, self._header.call)
+        return self._context.marks.read(key, timeout=self._ticket.patience)
+
     def _drop(self, reason: str) -> NoReturn:
         task, request = self._task, self._request
-        self._settle()
+        self._forgo()
         error = DuplicateTask(events.dropped(task, request.id, self._target.names, reason))
         ignored = task.ignore_result or request.ignore_result
         store = not ignored or task.store_errors_even_if_ignored
@@ -176,26 +200,11 @@ class Admission:
             self._context.mark_done(self._message)
         raise Dropped(str(error))
 
-    def _settle(self) -> None:
+    def _forgo(self) -> None:
         """Prepare to store a result without running. A copy must leave the original's alone."""
-        progress = self._progress()
-        if progress == "done":
-            self._repeated()
-        if progress == "running":
+        if self._yield_to_copy() == "running":
             self._wait(Refusal())
         self._end_claim(wait=True)
-
-    def _progress(self) -> str:
-        if not self._message or self._header.ambiguous:
-            return ""
-        return self._context.progress(self._message)
-
-    def _repeated(self) -> NoReturn:
-        log.info(
-            "Task %s[%s] has run already; skipping this copy", self._task.name, self._request.id
-        )
-        self._end_claim(wait=False)  # a tick that was sent again has claimed again
-        raise Repeated
 
     def _end_claim(self, *, wait: bool) -> None:
         # By the header, not our options: in a rolling deploy the producer's may be newer.

@@ -1,5 +1,6 @@
 """One app's view of the lock nodes, with the keys that its tasks keep there."""
 
+import math
 import weakref
 from typing import TYPE_CHECKING, ClassVar
 
@@ -43,7 +44,8 @@ class Context:
         """Record that a message has run, for as long as a copy of it could still come."""
         self.marks.write(self.key("done", message), "", self.visibility_timeout + self.unique_ttl)
 
-    def progress(self, message: str) -> str:
+    def progress(self, message: str, timeout: float = math.inf) -> str:
         """Say whether some copy of a message is "done" or "running", or else ""."""
-        reading = self.marks.read(self.key("done", message), self.key("message", message))
+        keys = self.key("done", message), self.key("message", message)
+        reading = self.marks.read(*keys, timeout=timeout)
         return "done" if reading.marks else "running" if reading.held else ""

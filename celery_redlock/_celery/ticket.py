@@ -23,15 +23,17 @@ class Ticket(NamedTuple):
     #: From this moment on, by `clock.now`, the broker may have handed out another copy.
     exposed_at: float
     #: Its place in the line, if it has waited.
-    place: bytes = b""
+    place: bytes
+    #: How long to wait for the nodes. A hard time limit must not fail a task that never ran.
+    patience: float
 
     @staticmethod
     def of(request: Any) -> "Ticket | None":
         """Return the request's ticket. Eager calls have none."""
         if (fields := (request.properties or {}).get(_PROPERTY)) is None:
             return None
-        serial, message, header, exposed_at, place = fields
-        return Ticket(serial, message, Header._make(header), exposed_at, place)
+        serial, message, header, *rest = fields
+        return Ticket(serial, message, Header._make(header), *rest)
 
     def added_to(self, properties: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of a request's properties with the ticket in it."""

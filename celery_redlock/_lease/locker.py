@@ -57,7 +57,12 @@ class Locker:
         return Room(self.quorum, listens=False)
 
     def attempt(
-        self, target: Target, label: bytes = b"", place: bytes = b"", max_hold: float | None = None
+        self,
+        target: Target,
+        label: bytes = b"",
+        place: bytes = b"",
+        max_hold: float | None = None,
+        timeout: float = math.inf,
     ) -> Lease | Refusal:
         """Try to take the target, waiting for nobody."""
         keeper, locking = self.keeper, self.locking
@@ -67,7 +72,7 @@ class Locker:
             bid = Bid(new_owner(label or self._label), target.keys, target.limits, slots, began)
             entry = ledger.enter(bid)
             try:
-                outcome = locking.acquire(bid, place, target.linger)
+                outcome = locking.acquire(bid, place, target.linger, timeout)
                 if isinstance(outcome, Grant):
                     if outcome.slots != slots or target.linger:
                         draft, entry = entry, ledger.enter(_as_held(bid, outcome.slots, target))

@@ -132,7 +132,9 @@ class Locking:
         #: The TTL, less what the nodes' clocks may gain on ours and the holder's time to stop.
         self.validity = ttl - drift(ttl) - quorum.settings.grace
 
-    def acquire(self, bid: Bid, place: bytes = b"", linger: float = 0.0) -> Grant | Refusal:
+    def acquire(
+        self, bid: Bid, place: bytes = b"", linger: float = 0.0, timeout: float = math.inf
+    ) -> Grant | Refusal:
         """Make one attempt.
 
         `place` is the caller's place in the line. With `linger`, the last key is taken for that
@@ -149,7 +151,7 @@ class Locking:
             if linger:
                 wishes[-1] = math.ceil(linger * 1000)
             command = _ACQUIRE((self._state, *keys), owner, place, *wishes)
-        request = self._fanout.ask(command, self._decided)
+        request = self._fanout.ask(command, self._decided, math.inf, timeout)
         replies, valid_until = request.replies, request.since + self.validity
         won = (0,) * len(keys) if replies.count(_GRANTED) >= self._majority else self._won(replies)
         if won is not None and self._now() < valid_until:

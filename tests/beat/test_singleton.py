@@ -11,7 +11,7 @@ SCHEDULERS = pytest.mark.parametrize(
 )
 NO_SUPERSEDING = """
 from celery_redlock._celery.admission import Admission
-Admission._yield_to_later_run = lambda *_: None
+Admission._yield_to_later_run = lambda *_: 0
 """
 
 

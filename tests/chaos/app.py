@@ -17,6 +17,8 @@ TTL = 3.0
 #: Short, so that waiting and long bodies meet redeliveries all the time.
 VISIBILITY_TIMEOUT = 5.0
 UNIQUE_TTL = 3.0
+#: Done marks last longest.
+RETENTION = VISIBILITY_TIMEOUT + UNIQUE_TTL
 POOL_LIMIT = 3
 _PULSE = 0.05
 _TICK = 0.5

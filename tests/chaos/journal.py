@@ -1,6 +1,7 @@
 """Reading the witness's file as it grows, into one record for each body that started."""
 
 import json
+import math
 import threading
 from dataclasses import dataclass
 
@@ -30,10 +31,20 @@ class Body:
         return f"{self.task}[{self.id}] on {self.host} (pid {self.pid}), {span}, {self.outcome}"
 
 
+@dataclass
+class Fault:
+    #: A host or a node.
+    target: str
+    start: float
+    end: float = math.inf
+
+
 class Journal:
     def __init__(self, folder):
         self._path, self._offset = folder / "witness", 0
         self._bodies, self._mutex = {}, threading.Lock()
+        #: As of the last call of `bodies`.
+        self.faults = []
         self._path.touch()
 
     def bodies(self):
@@ -50,6 +61,10 @@ class Journal:
         event, at = note.pop("event"), note.pop("at")
         if event == "start":
             self._bodies[note["run"]] = Body(**note, start=at, last_seen=at)
+        elif event == "fault" and note["deed"].startswith("over"):
+            next(f for f in reversed(self.faults) if f.target == note["target"]).end = at
+        elif event == "fault":
+            self.faults.append(Fault(note["target"], at))
         elif body := self._bodies.get(note.get("run")):
             body.last_seen, body.outcome = at, note.get("outcome")
             if note["held"]:

@@ -12,15 +12,13 @@ from celery_redlock import Redlock
 from celery_redlock._base.clock import now
 
 from . import load, verdict
-from .app import TTL, UNIQUE_TTL, VISIBILITY_TIMEOUT
+from .app import RETENTION, TTL, UNIQUE_TTL
 from .broker import Janitor
 from .cluster import Cluster
 from .faults import Faults
 from .journal import Journal
 from .pace import CalledOff, Pace
 
-#: Done marks last longest.
-RETENTION = VISIBILITY_TIMEOUT + UNIQUE_TTL
 _CALLS_PER_SECOND = 70
 _FAULT_GAP = 1.4
 #: Past these the driver waits, so a slow machine makes a run longer and not different.
@@ -127,7 +125,8 @@ class Run:
             self._failures(),
         )
         outcomes = Counter(body.outcome for body in bodies)
-        finished = Counter(body.id for body in bodies if body.outcome == "done")
+        nodes = {node.name for node in self._cluster.nodes}
+        again = verdict.second_runs(bodies, self._journal.faults, nodes)
         ticks = sum(body.task == "report" for body in bodies)
         errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
         if self._cluster.beats and not ticks:
@@ -137,8 +136,9 @@ class Run:
             f"on {len(self._cluster.nodes)} lock nodes, in {now() - self._began:.0f} s",
             "Faults: " + ", ".join(f"{kind} {n}" for kind, n in sorted(faults.done.items())),
             f"Calls: {sum(call.collapsed for call in calls):,} collapsed into an equal one, "
-            f"{sum(error == 'LockLost' for error in failures.values()):,} failed with LockLost, "
-            f"{sum(n > 1 for n in finished.values()):,} ran to their end more than once",
+            f"{sum(error == 'LockLost' for error in failures.values()):,} failed with LockLost",
+            f"Second runs: {len(again['late']):,} after the {RETENTION:g} s for which a run is "
+            f"remembered, {len(again['fault']):,} after a fault that hit the record of the first",
             f"Bodies: {outcomes['done']:,} finished, {outcomes['lost']:,} stopped by LockLost, "
             f"{outcomes[None]:,} killed; {sum(body.waited for body in bodies):,} had waited; "
             f"{ticks:,} were the singleton's, "
@@ -153,6 +153,7 @@ class Run:
             "overlaps": list(verdict.overlaps(bodies, faults.pauses)),
             "token faults": list(verdict.token_faults(bodies, writes, faults.stale_runs)),
             "lost calls": list(verdict.lost_calls(calls, bodies, failures)),
+            "second runs": again["unexplained"],
             "leftover keys": self._leftovers,
             "errors": errors,
         }

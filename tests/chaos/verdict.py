@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from .app import TTL
+from .app import RETENTION, TTL
 
 
 def overlaps(bodies, pauses):
@@ -86,6 +86,30 @@ def lost_calls(calls, bodies, failures):
             yield f"{call} never ran to its end; stored error: {failures.get(call.id)}"
         elif call.task == "reindex" and last_start.get(call.id, float("inf")) < call.sent_at:
             yield f"{call} was collapsed into a run that had already started"
+
+
+def second_runs(bodies, faults, nodes):
+    """Sort the calls that ran to their end again by what, if anything, promise 9 allows it for.
+
+    "late": the copy came after the mark had expired. "fault": the first run's host was hit as it
+    ended, or a majority of the nodes that were to remember it. "unexplained" is a finding.
+    """
+    found, last = defaultdict(list), {}
+    for body in sorted(bodies, key=lambda body: body.start):
+        if first := last.pop(body.id, None):
+            ended = first.last_seen
+            hit = {f.target for f in faults if f.start < body.start and f.end > ended}
+            at_its_end = {f.target for f in faults if f.start < ended + 1 and f.end > ended - TTL}
+            if body.start - ended > RETENTION:
+                found["late"].append(body)
+            elif first.host in at_its_end or len(hit & nodes) > len(nodes) // 2:
+                found["fault"].append(body)
+            else:
+                found["unexplained"].append(f"{body} after {first}")
+        # A run that ends without its lease fails, and is retried.
+        if body.outcome == "done" and body.last_held == body.last_seen:
+            last[body.id] = body
+    return found
 
 
 def unexpected_errors(bodies, failures):

@@ -63,8 +63,8 @@ class Fanout:
         ]
         self._timeline, self._chance = timeline, dice.random
 
-    def ask(self, command, settled=None, owed_since=math.inf):
-        return self.wait(self.start(command, settled, owed_since))
+    def ask(self, command, settled=None, owed_since=math.inf, timeout=math.inf):
+        return self.wait(self.start(command, settled, owed_since), timeout)
 
     def tell(self, command, owed_since=math.inf):
         self._send(command, None)

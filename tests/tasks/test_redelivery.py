@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from ..support.looking import await_guards
 from ..support.proxy import Proxy
 from ..support.site import results
 from ..support.waiting import throughout, until
@@ -232,3 +233,31 @@ def test_merging_two_waiting_copies_leaves_one_in_the_broker(site):
     lease.release()
     assert call.get(30) == 1
     assert len(site.witness.events("start", task="job")) == 1
+
+
+NOTE_GRANTS = """
+import os
+from celery_redlock._lease.lease import Lease
+from tests.support.witness import Witness
+def noting(self, *args, original=Lease.__init__):
+    Witness(os.environ["TEST_SITE"]).note("granted")
+    original(self, *args)
+Lease.__init__ = noting
+"""
+
+
+@pytest.mark.parametrize("why", ["repeated", "superseded"])
+def test_a_message_that_will_not_run_never_holds_what_calls_collapse_into(site, why):
+    options = {"base": "singleton"} if why == "superseded" else {"lock_unique": "until_done"}
+    site.declare(sabotage=NOTE_GRANTS, job={"acks_late": why == "repeated", **options})
+    client, queue = site.redis.client, site.app.conf.task_default_queue
+    await_guards(site.locks)  # copies that wait together would be merged
+    site.job.delay()
+    if why == "repeated":
+        client.lpush(queue, client.lindex(queue, 0))
+    else:
+        site.job._context.claims.clear(next(client.scan_iter("*:claim:*")).decode().split("m:")[1])
+        assert not site.job.delay().deduplicated
+    worker = site.start(concurrency=1)
+    worker.assert_log_exists("has run already" if why == "repeated" else "superseded by")
+    assert len(site.witness.events("granted")) == len(site.witness.events("start")) == 1

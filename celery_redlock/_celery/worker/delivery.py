@@ -96,8 +96,11 @@ class Delivery:
         self.request = None
 
     def _issue_ticket(self) -> None:
-        ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place)
-        fields = self.request.request_dict
+        request, worker = self.request, self.desk.consumer.controller
+        time_limit = request.time_limits[0] or request.task.time_limit or worker.time_limit
+        patience = float(time_limit) / 3 if time_limit else math.inf
+        ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place, patience)
+        fields = request.request_dict
         fields["properties"] = ticket.added_to(fields["properties"])
 
     def _missing_header(self) -> Header:
