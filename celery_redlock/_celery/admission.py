@@ -17,8 +17,9 @@ from .._lease.block import reenter
 from .._lease.lease import Lease
 from .._lease.target import Target
 from .._lease.waiting import acquire, timeout_error
-from .._quorum.locking import Holder, Refusal
+from .._quorum.locking import Refusal
 from .._quorum.marks import Reading
+from .._quorum.owner import Holder
 from . import events, ticket
 from .body import Run
 from .call import call_name, target_of

@@ -6,9 +6,9 @@ from typing import Any
 from celery.utils.dispatch import Signal
 
 from .._base.threads import log
-from .._quorum.locking import Holder
+from .._quorum.owner import Holder
 
-Keys = tuple[str, ...]
+Names = tuple[str, ...]
 
 #: The body is about to start. `waited`: seconds since it first had to wait.
 lock_acquired = Signal(name="lock_acquired", providing_args={"task_id", "keys", "waited"})
@@ -22,21 +22,21 @@ lock_released = Signal(name="lock_released", providing_args={"task_id", "keys", 
 lock_lost = Signal(name="lock_lost", providing_args={"task_id", "keys", "held"})
 
 
-def send(signal: Signal, task: Any, task_id: str | None, keys: Keys, **more: Any) -> None:
+def send(signal: Signal, task: Any, task_id: str | None, keys: Names, **more: Any) -> None:
     """Send a signal, if anyone listens."""
     if signal.receivers:
         signal.send(sender=task, task_id=task_id, keys=keys, **more)
 
 
 def waiting(
-    task: Any, task_id: str | None, keys: Keys, holder: Holder | None, waited: float
+    task: Any, task_id: str | None, keys: Names, holder: Holder | None, waited: float
 ) -> None:
     """Report that a task must wait."""
     _log(logging.DEBUG, "waiting", task, task_id, keys, f"waits for {_listed(keys)}")
     send(lock_waiting, task, task_id, keys, holder=holder, waited=waited)
 
 
-def dropped(task: Any, task_id: str | None, keys: Keys, reason: str) -> str:
+def dropped(task: Any, task_id: str | None, keys: Names, reason: str) -> str:
     """Report a dropped call, and return the text for its `DuplicateTask`."""
     _log(logging.INFO, "dropped", task, task_id, keys, f"was dropped: {reason}")
     text = f"{task.name}[{task_id}] was dropped: {reason}"
@@ -44,16 +44,16 @@ def dropped(task: Any, task_id: str | None, keys: Keys, reason: str) -> str:
     return text
 
 
-def lost(task: Any, task_id: str | None, keys: Keys, held: float) -> None:
+def lost(task: Any, task_id: str | None, keys: Names, held: float) -> None:
     """Report a lost lease."""
     _log(logging.WARNING, "lost", task, task_id, keys, f"lost its lock on {_listed(keys)}")
     send(lock_lost, task, task_id, keys, held=held)
 
 
-def _log(level: int, action: str, task: Any, task_id: str | None, keys: Keys, text: str) -> None:
+def _log(level: int, action: str, task: Any, task_id: str | None, keys: Names, text: str) -> None:
     facts = {"action": action, "task": task.name, "task_id": task_id, "keys": keys}
     log.log(level, "Task %s[%s] %s", task.name, task_id, text, extra={"redlock": facts})
 
 
-def _listed(keys: Keys) -> str:
+def _listed(keys: Names) -> str:
     return ", ".join(map(repr, keys))

@@ -75,7 +75,7 @@ class Lease:
         if not self._lost and self._state is _OPEN:
             # The clock is read first: a renewal between the two reads is then no loss.
             entry, moment = self._entry, now()
-            if moment >= entry.valid_until or moment >= entry.limit:
+            if moment >= entry.valid_until or moment >= entry.hold_until:
                 self._lost |= self._state is _OPEN and entry.live
         return self._lost
 
@@ -91,7 +91,7 @@ class Lease:
             self.check()
             token = self._locking.fence(self._entry.bid)
             if token is None:
-                time.sleep(self._locking.settings.tick)
+                time.sleep(self._locking.settings.poll_interval)
             else:
                 self.check()
                 self._token = self._token or token
@@ -103,7 +103,7 @@ class Lease:
             return
         if not self._lost:
             raise LockLost(f"The lock on {self.target} has been released")
-        if now() >= self._entry.limit:
+        if now() >= self._entry.hold_until:
             raise LockLost(f"The lock on {self.target} was held for longer than lock_max_hold")
         raise LockLost(
             f"The lock on {self.target} was lost: not renewed, or released by an operator"
@@ -120,7 +120,7 @@ class Lease:
 
     @property
     def _deadline(self) -> float:
-        return min(self._entry.valid_until, self._entry.limit)
+        return min(self._entry.valid_until, self._entry.hold_until)
 
     @property
     def _ours(self) -> bool:
@@ -138,7 +138,7 @@ class Lease:
         if self._pid != _pid or self._state is _ENDED:
             return
         entry, moment = self._entry, now()
-        if moment >= entry.valid_until or moment >= entry.limit:
+        if moment >= entry.valid_until or moment >= entry.hold_until:
             _ = self.lost
         # Ended comes last, so that if an interrupt lands in here, the next call does it again.
         self._state = _ENDING

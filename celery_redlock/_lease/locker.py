@@ -13,7 +13,8 @@ from .._base.clock import now
 from .._base.threads import log
 from .._node.fanout import Fanout
 from .._node.settings import LOCAL_GUARD, Settings
-from .._quorum.locking import Bid, Grant, Holder, Locking, Refusal, new_owner
+from .._quorum.locking import Bid, Grant, Locking, Refusal
+from .._quorum.owner import Holder, new_owner
 from .._quorum.votes import Quorum
 from .lease import Lease
 from .room import Room

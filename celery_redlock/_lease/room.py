@@ -22,7 +22,7 @@ _IN_LINE = 2
 _REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
 _SOON = 0.02
 _BATCH = 500
-_tickets = itertools.count(1)
+_serials = itertools.count(1)
 
 
 class Waiter:
@@ -36,7 +36,7 @@ class Waiter:
         self, target: Target, since: float, wake: Callable[[], bool | None] = lambda: None
     ) -> None:
         self.target, self.wake = target, wake
-        self.since, self.ticket = int(since * 1e6), next(_tickets)
+        self.since, self.serial = int(since * 1e6), next(_serials)
         self.wakes = 0
         #: Whether its last turn was announced, as against found by asking.
         self.announced = False
@@ -44,11 +44,11 @@ class Waiter:
         self.turns: dict[bytes, set[int]] = {}
 
     def __lt__(self, other: "Waiter") -> bool:
-        return (self.since, self.ticket) < (other.since, other.ticket)
+        return (self.since, self.serial) < (other.since, other.serial)
 
     def item(self, key: bytes) -> Item:
         """Describe it for the line of `key`."""
-        return key, self.ticket, self.since, self.target.limits[self.target.keys.index(key)]
+        return key, self.serial, self.since, self.target.limits[self.target.keys.index(key)]
 
 
 class Room:
@@ -69,7 +69,7 @@ class Room:
 
     def place(self, waiter: Waiter) -> bytes:
         """Name the waiter for its attempt, so that it may use its turn."""
-        return self._line.place(waiter.ticket)
+        return self._line.place(waiter.serial)
 
     def cut_off_for(self) -> float:
         """Say for how long no majority of nodes has answered this room."""
@@ -89,9 +89,9 @@ class Room:
         with self._mutex:
             had = waiter.turns
             if others := [key for key in had if key not in keys]:
-                self._line.leave(others, waiter.ticket)
+                self._line.leave(others, waiter.serial)
             waiter.turns = {key: set() for key in keys}
-            self._present[waiter.ticket] = waiter
+            self._present[waiter.serial] = waiter
             for key in keys:
                 queue = self._queues.setdefault(key, [])
                 position = bisect.bisect(queue, waiter)
@@ -100,9 +100,9 @@ class Room:
                     self._line.join([waiter.item(key)])
                     for displaced in queue[_IN_LINE : _IN_LINE + 1]:
                         displaced.turns[key].clear()
-                        self._line.leave([key], displaced.ticket)
+                        self._line.leave([key], displaced.serial)
                 elif key in had:
-                    self._line.leave([key], waiter.ticket)
+                    self._line.leave([key], waiter.serial)
             if target.linger:  # that key expires, and no release announces it
                 self._pace = min(self._pace, max(target.linger / 20, _SOON))
             if len(self._present) == 1:
@@ -126,15 +126,15 @@ class Room:
         """Stop waiting, and pass on any turn that the waiter has not used."""
         with self._mutex:
             if waiter.turns:
-                self._line.leave(list(waiter.turns), waiter.ticket)
-            if waiter.ticket in self._present:
+                self._line.leave(list(waiter.turns), waiter.serial)
+            if waiter.serial in self._present:
                 self._remove(waiter)
             waiter.turns = {}
 
     def step_out(self, waiter: Waiter) -> None:
         """Leave the room, as if woken, to make an attempt out of turn."""
         with self._mutex:
-            if waiter.ticket in self._present:
+            if waiter.serial in self._present:
                 self._remove(waiter)
 
     def resume(self, waiter: Waiter) -> None:
@@ -156,7 +156,7 @@ class Room:
             self._paused[key] = waiter
             # Youngest first, so that the turn is not offered to this room again.
             for head in reversed(self._queues[key][:_IN_LINE]):
-                self._line.leave([key], head.ticket)
+                self._line.leave([key], head.serial)
 
     def _heads(self, key: bytes) -> list[Item]:
         """List who stands in the line for `key`, and forget their turns until told anew."""
@@ -166,7 +166,7 @@ class Room:
         return [waiter.item(key) for waiter in heads]
 
     def _remove(self, waiter: Waiter) -> None:
-        del self._present[waiter.ticket]
+        del self._present[waiter.serial]
         for key in waiter.turns:
             queue = self._queues[key]
             position = bisect.bisect_left(queue, waiter)
@@ -176,9 +176,9 @@ class Room:
             elif position < _IN_LINE <= len(queue) and key not in self._paused:
                 self._line.join([queue[_IN_LINE - 1].item(key)])
 
-    def _on_turn(self, node: int, ticket: int, key: bytes, *, announced: bool = True) -> None:
+    def _on_turn(self, node: int, serial: int, key: bytes, *, announced: bool = True) -> None:
         with self._mutex:
-            waiter = self._present.get(ticket)
+            waiter = self._present.get(serial)
             if waiter is None or key not in waiter.turns or key in self._paused:
                 return
             waiter.turns[key].add(node)

@@ -9,7 +9,8 @@ from .._base.chance import dice
 from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, LockTimeout
 from .._base.threads import caller
-from .._quorum.locking import Holder, Refusal
+from .._quorum.locking import Refusal
+from .._quorum.owner import Holder
 from .lease import Lease
 from .locker import Locker
 from .room import Waiter

@@ -204,7 +204,7 @@ class Fanout:
                     return
                 for node in wiring.nodes:
                     node.tend(moment)
-            time.sleep(self.settings.tick)
+            time.sleep(self.settings.poll_interval)
 
 
 def _is_reentered() -> bool:

@@ -73,7 +73,7 @@ class Settings:
         return any(address.kind == "memory" for address in self.nodes)
 
     @property
-    def tick(self) -> float:
+    def poll_interval(self) -> float:
         """How often background threads look at things."""
         return min(0.1, self.ttl / 40)
 

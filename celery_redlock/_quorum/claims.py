@@ -11,7 +11,7 @@ from typing import Any
 
 from .._base.chance import dice
 from .._node.script import pack
-from .locking import Holder
+from .owner import Holder
 from .votes import Quorum, commonest, script, votes
 
 _CLAIM = script("claim_taken", "records", "claim")

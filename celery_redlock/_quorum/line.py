@@ -15,9 +15,9 @@ from .votes import Quorum, script
 _LINE = script("records", "line")
 _PING = pack((b"PING",))
 
-#: A lock key, then the waiter's ticket, since when it has waited in µs, and its limit.
+#: A lock key, then the waiter's serial, since when it has waited in µs, and its limit.
 Item = tuple[bytes, int, int, int]
-#: A node, the ticket that it gave a turn to, and the key.
+#: A node, the serial that it gave a turn to, and the key.
 Turn = tuple[int, int, bytes]
 
 
@@ -47,9 +47,9 @@ class Line:
         self.silent_since = math.inf
         self._ears = Fanout(quorum.settings, pack((b"SUBSCRIBE", self._channel)), self._hear)
 
-    def place(self, ticket: int) -> bytes:
+    def place(self, serial: int) -> bytes:
         """Name a waiter as the nodes know it."""
-        return b"%b %d" % (self._channel, ticket)
+        return b"%b %d" % (self._channel, serial)
 
     def join(self, items: Sequence[Item]) -> None:
         """Line up. A turn is announced on the channel."""
@@ -66,16 +66,16 @@ class Line:
         else:
             self.silent_since = min(self.silent_since, request.since)
         return [
-            (node, ticket, key)
+            (node, serial, key)
             for node, reply in enumerate(replies)
             if isinstance(reply, bytes)
-            for (key, ticket, *_), kind in zip(items, reply.decode(), strict=True)
+            for (key, serial, *_), kind in zip(items, reply.decode(), strict=True)
             if kind == "t"
         ]
 
-    def leave(self, keys: Sequence[bytes], ticket: int) -> None:
+    def leave(self, keys: Sequence[bytes], serial: int) -> None:
         """Give up a place, and with it any turn."""
-        self._quorum.fanout.tell(RELEASE((self._quorum.state_key, *keys), self.place(ticket)))
+        self._quorum.fanout.tell(RELEASE((self._quorum.state_key, *keys), self.place(serial)))
 
     def ping(self) -> None:
         """Keep the subscriptions open, and have a silent one replaced."""
@@ -95,7 +95,7 @@ class Line:
 
     def _hear(self, node: int, push: list[Any]) -> None:
         if push[0] == b"message":
-            ticket, _, key = push[2].partition(b" ")
-            self._on_turn(node, int(ticket), key)
+            serial, _, key = push[2].partition(b" ")
+            self._on_turn(node, int(serial), key)
         else:
             self._on_subscribed()

@@ -1,17 +1,14 @@
 """Redlock itself: acquire, renew, fence and release, each decided by a majority."""
 
-import json
 import math
-import os
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
-from .._base.chance import new_name
 from .._base.errors import LockUnavailable, RedlockError
 from .._node.script import Argument
+from .owner import Holder
 from .votes import Quorum, commonest, script, votes
 
 _ACQUIRE = script("acquire_unused", "records", "acquire")
@@ -54,7 +51,7 @@ class Refusal(NamedTuple):
     #: The index of the key that was refused.
     key_index: int = 0
     #: Set only on evidence: a majority shows this same running holder.
-    holder: "Holder | None" = None
+    holder: Holder | None = None
     #: Set if too few nodes voted.
     outage: RedlockError | None = None
     #: Seconds until the restart guard lets a majority vote, if that is the whole trouble.
@@ -74,34 +71,6 @@ class Renewable(Protocol):
         """False from just before the holder sends its release."""
 
 
-class Holder(NamedTuple):
-    """Who holds a key, as written into the owner."""
-
-    host: str
-    pid: int
-    task: str | None = None
-    task_id: str | None = None
-
-    def __str__(self) -> str:
-        process = f"{self.host} (pid {self.pid})"
-        return f"{self.task}[{self.task_id}] on {process}" if self.task else process
-
-    @classmethod
-    def label(cls, task: str | None = None, task_id: str | None = None, host: str = "") -> bytes:
-        """Describe this process, and the task that it runs, for `new_owner`."""
-        host = host or socket.gethostname()
-        return f"[{_quoted(host)}, {os.getpid()}, {_quoted(task)}, {_quoted(task_id)}]".encode()
-
-    @classmethod
-    def of(cls, owner: bytes) -> "Holder":
-        """Read the description in an owner."""
-        return cls(*json.loads(owner.partition(b" ")[2])[: len(cls._fields)])
-
-
-def _quoted(text: str | None) -> str:
-    return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
-
-
 def _tokens(replies: list[Any]) -> list[int]:
     return [vote for vote in votes(replies) if vote]
 
@@ -109,11 +78,6 @@ def _tokens(replies: list[Any]) -> list[int]:
 def drift(duration: float) -> float:
     """Say how much a node's clock may gain on a client's in this many seconds."""
     return duration * 0.01 + 0.002
-
-
-def new_owner(label: bytes) -> bytes:
-    """Make an owner that no other attempt has."""
-    return new_name().encode() + b" " + label
 
 
 class Locking:
@@ -252,8 +216,8 @@ class Locking:
         return lacking, undecided
 
     def _renewed(self, answers: list[bytes], item: int) -> bool | None:
-        marks = [answer[item] for answer in answers]
-        kept, refilled = marks.count(_KEPT), marks.count(_REFILLED)
+        said = [answer[item] for answer in answers]
+        kept, refilled = said.count(_KEPT), said.count(_REFILLED)
         # Refills alone prove nothing: the keys may have been deleted and used by another.
         if kept and kept + refilled >= self._majority:
             return True

@@ -19,7 +19,7 @@ from .._lease.lease import Lease
 from .._lease.locker import Locker
 from .._lease.waiting import acquire
 from .._node.settings import Settings
-from .._quorum.locking import Holder
+from .._quorum.owner import Holder
 from ..inspect import Inspector
 
 _PATIENCE = 30.0

@@ -3,9 +3,9 @@
 import pytest
 
 from . import verdict
-from .app import TTL
+from .app import RETENTION, TTL
 from .faults import Pause
-from .journal import Body
+from .journal import Body, Fault
 from .load import Call
 from .store import Write
 
@@ -79,3 +79,18 @@ def test_all_but_the_marker_and_expiring_schedules_is_left_over(servers):
 
     found = sorted(text.partition(",")[0] for text in verdict.leftovers(server.client, 10))
     assert found == ["r:beat:for-ever", "r:done:a", "record r:lock:a"]
+
+
+@pytest.mark.parametrize(
+    ("start", "faults", "kind"),
+    [
+        (2, [], "unexplained"),
+        (2, [Fault("b", 0, 9), Fault("n0", 0, 9)], "unexplained"),
+        (2, [Fault("a", 0.9, 1.5)], "fault"),
+        (2, [Fault("n0", 1.2, 1.3), Fault("n1", 1.4, 1.5)], "fault"),
+        (2 + RETENTION, [], "late"),
+    ],
+)
+def test_a_second_run_needs_a_reason(start, faults, kind):
+    bodies = [body("a", 0, 1), body("b", start, start + 1, id="a")]
+    assert list(verdict.second_runs(bodies, faults, {"n0", "n1", "n2"})) == [kind]

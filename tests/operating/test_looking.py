@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from celery_redlock import ConfigurationError, LockUnavailable, Redlock
-from celery_redlock._quorum.locking import Holder
+from celery_redlock._quorum.owner import Holder
 from celery_redlock.inspect import Inspector
 
 from ..support.site import results

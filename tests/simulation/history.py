@@ -6,7 +6,8 @@ import random
 from dataclasses import dataclass, replace
 
 from celery_redlock._node.settings import Settings
-from celery_redlock._quorum.locking import Bid, Grant, Holder, Locking, new_owner
+from celery_redlock._quorum.locking import Bid, Grant, Locking
+from celery_redlock._quorum.owner import Holder, new_owner
 from celery_redlock._quorum.votes import Quorum
 
 from .network import Fanout, Weather

@@ -72,6 +72,11 @@ def test_different_calls_do_not_collide():
 def test_the_default_key_is_a_stored_format():
     # Old and new workers must agree on it, also after a parameter with a default is added.
     assert KEY(7, {"b": [1.5, None], "a": "é"}) == "shop.pay:fefdfacabd4268fa54ca1249b152cd79"
+    # These are hashed or encoded in pieces.
+    assert KEY("é" * 100_000) == "shop.pay:5f2946fe3ed7f821b796abee40cf8ecb"
+    nested = {str(n * 7): [n, {n: None}] for n in range(2000)}
+    assert KEY(nested) == "shop.pay:42c9f1db32e03abf9244c773e7bfcb00"
+    assert KEY({n * 7: n for n in range(2000)}) == "shop.pay:3496a1dcc01a5215f5acf1f71a3099e3"
     assert key_of(lambda account, added=1: None)(7) == KEY(7)
 
 

@@ -18,7 +18,7 @@ Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 _PIECE = 32_768
 
 
-class Keys:
+class KeyCompiler:
     """Compiles the key options of one task."""
 
     def __init__(self, task_name: str, parameters: Parameters, spell: Spelling) -> None:

@@ -9,7 +9,7 @@ from ..._base.errors import ConfigurationError
 from ..._base.values import choice, count, refuse_unknown, seconds
 from ..._lease.target import MOST_HOLDERS
 from .canonical import Spelling
-from .keys import Builder, Keys
+from .keys import Builder, KeyCompiler
 from .parameters import Parameters
 
 NAMES = [
@@ -66,7 +66,7 @@ class Options:
         def optional(option: str, read: Callable[..., Any], **terms: Any) -> Any:
             return None if given[option] is None else read(option, given[option], **terms)
 
-        keys = Keys(name, Parameters(task_class), spell)
+        keys = KeyCompiler(name, Parameters(task_class), spell)
         one, several = given["lock_key"], given["lock_keys"]
         drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))

@@ -26,7 +26,7 @@ from .delivery import Delivery
 from .parking import Parking
 from .prefetch import Prefetch
 
-_TICK = 0.05
+_ROUND = 0.05
 #: A connection may break this long before Celery notices, and swallow acknowledgements.
 _DOUBT = 30.0
 
@@ -62,7 +62,7 @@ class Desk:
         self._acknowledged: deque[tuple[float, str]] = deque(maxlen=256)
         self._pid = os.getpid()
         self._rung = False
-        spawn(self._tick)
+        spawn(self._make_rounds)
         if consumer.hub is None:
             spawn(self._serve)
 
@@ -140,7 +140,7 @@ class Desk:
         """Forget a message that will not wait any more."""
         self.prefetch.narrow(delivery)
         if delivery.waiter is not None:
-            self.parking.release(delivery, ran=ran)
+            self.parking.let_go(delivery, ran=ran)
         if ran and not delivery.request.task.acks_late and delivery.exposed_at > now():
             # The run will leave no mark. If its acknowledgement is in doubt, we leave one.
             if delivery.session is self.session:
@@ -155,7 +155,7 @@ class Desk:
         for serial in serials:
             self.started(serial)
         # On the solo pool a dispatch runs a whole task, and the loop has its own work to do.
-        pause_at = now() + _TICK
+        pause_at = now() + _ROUND
         while self._posted and now() < pause_at:
             outlive(self._posted.popleft())
         if self._posted:
@@ -191,10 +191,10 @@ class Desk:
             select.select([self._bell.fileno], [], [], 1.0)
             self._work()
 
-    def _tick(self) -> None:
+    def _make_rounds(self) -> None:
         while self._pid == os.getpid():
             # Looking costs time for each waiter, so many are looked at less often.
-            time.sleep((_TICK if len(self.parking) else 0.2) + len(self.pending) * 5e-5)
+            time.sleep((_ROUND if len(self.parking) else 0.2) + len(self.pending) * 5e-5)
             outlive(self._keep_claims)
             if (len(self.parking) or self.consumer.restart_count > 0) and not self._posted:
                 self.post(self._review)

@@ -35,7 +35,7 @@ class _Spot(NamedTuple):
 
 
 class Parking:
-    """All of it runs at the desk, except `release`, `abandon` and the wake-up."""
+    """All of it runs at the desk, except `let_go`, `abandon` and the wake-up."""
 
     def __init__(self, desk: "Desk") -> None:
         self._desk, self._consumer, self._context = desk, desk.consumer, desk.context
@@ -106,7 +106,7 @@ class Parking:
         for spot in [spot for spot in self._spots.copy().values() if spot.agenda[-1][0] <= moment]:
             self._attend(spot, moment)
 
-    def release(self, delivery: Delivery, *, ran: bool) -> None:
+    def let_go(self, delivery: Delivery, *, ran: bool) -> None:
         """Let go of a waiter. One that `ran` has used its turn; any other passes it on."""
         self._vacate(delivery)
         if (waiter := delivery.waiter) is not None:
@@ -124,7 +124,7 @@ class Parking:
     def give_back(self) -> None:
         """Return every waiter to the broker now, not when the pool has drained."""
         for spot in list(self._spots.values()):
-            self.release(spot.delivery, ran=False)
+            self.let_go(spot.delivery, ran=False)
             spot.delivery.message.requeue()
 
     def _plan(
@@ -208,12 +208,12 @@ class Parking:
                 self._desk.post(partial(self._retire, copy))
 
         for copy in copies:
-            self.release(copy, ran=False)
+            self.let_go(copy, ran=False)
         self._republish(copies[0], retire)
 
     def _orphan(self, delivery: Delivery, *, republish: bool) -> None:
         # RabbitMQ redelivers at once. Redis takes a visibility timeout, if it kept its data.
-        self.release(delivery, ran=False)
+        self.let_go(delivery, ran=False)
         if republish and not delivery.broadcast:
             self._republish(delivery, lambda: None)
         delivery.forget()
@@ -238,7 +238,7 @@ class Parking:
         if delivery.header.ambiguous or spot.delivery.header.ambiguous:
             delivery.name += f":{delivery.serial}"  # it may be a new message, so both stay
             return False
-        self.release(delivery, ran=False)
+        self.let_go(delivery, ran=False)
         if spot.delivery.message.delivery_tag == delivery.message.delivery_tag:
             self._desk.prefetch.narrow(delivery)  # on Redis the two share one acknowledgement
             delivery.forget()

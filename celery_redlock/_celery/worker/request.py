@@ -17,7 +17,7 @@ from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
 from ..._base.threads import outlive
 from ..._lease.watchdog import supervisor
-from ..._quorum.locking import Holder
+from ..._quorum.owner import Holder
 from .. import events
 from ..call import target_of
 from ..ticket import Dropped, Repeated, Waiting

@@ -22,7 +22,7 @@ from ..context import Context
 from .bell import Bell
 
 
-class Watchdog(bootsteps.Step):  # type: ignore[misc]
+class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
     """Refuses to start on a bad set-up, and starts the watchdog process before the pool."""
 
     name = "celery_redlock.Watchdog"
@@ -46,7 +46,7 @@ class Watchdog(bootsteps.Step):  # type: ignore[misc]
             supervisor.supervise(folder)
 
 
-class Waiting(bootsteps.StartStopStep):  # type: ignore[misc]
+class DeskStep(bootsteps.StartStopStep):  # type: ignore[misc]
     """Tells the desk of each broker connection."""
 
     name = "celery_redlock.Waiting"
@@ -76,8 +76,8 @@ class Waiting(bootsteps.StartStopStep):  # type: ignore[misc]
 @signals.worker_init.connect(weak=False)  # type: ignore[untyped-decorator]
 def _add_steps(sender: Any, **_: Any) -> None:
     # Celery logs a signal handler's errors and goes on. A bootstep's error stops the worker.
-    sender.app.steps["worker"].add(Watchdog)
-    sender.app.steps["consumer"].add(Waiting)
+    sender.app.steps["worker"].add(WatchdogStep)
+    sender.app.steps["consumer"].add(DeskStep)
 
 
 @signals.worker_process_init.connect(weak=False)  # type: ignore[untyped-decorator]

@@ -47,6 +47,7 @@ class Keeper:
         """Make sure of a ledger in the worker's folder, even if locks were used earlier."""
         ledger = self.ledger()
         if isinstance(ledger, PrivateLedger):
+            # Kept even if unused: the watchdog stays only while this process has a ledger there.
             self._retainer = self._new_ledger()
             if not any(ledger.live()):
                 self._ledger, self.watched = self._retainer, None
@@ -75,7 +76,7 @@ class Keeper:
         while ledger is self._ledger and self._pid == os.getpid():  # a greenlet outlives a fork
             if ledger.unattended_for() > min(settings.ttl / 6, LOCAL_GUARD / 2):
                 outlive(renewal.step)
-            time.sleep(settings.tick)
+            time.sleep(settings.poll_interval)
             if now() - self.used_at > settings.ttl:
                 with self._mutex:
                     # Cleared before the look, so a lease granted meanwhile starts a new thread.

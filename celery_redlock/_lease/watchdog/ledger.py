@@ -13,14 +13,14 @@ class Entry(Protocol):
     bid: Bid
     #: When the holder must stop. The watchdog moves it.
     valid_until: float
-    #: When the holder's own limit ends the lease.
-    limit: float
+    #: When `lock_max_hold` ends the lease.
+    hold_until: float
 
     @property
     def live(self) -> bool:
         """Whether the lease is granted and not yet released."""
 
-    def grant(self, valid_until: float, limit: float) -> None:
+    def grant(self, valid_until: float, hold_until: float) -> None:
         """Hand the lease to the watchdog."""
 
     def arm(self, armed: bool, killable: bool) -> None:
@@ -66,13 +66,13 @@ class PrivateLedger:
 
 
 class _PrivateEntry:
-    __slots__ = ("_ledger", "bid", "limit", "live", "valid_until")
+    __slots__ = ("_ledger", "bid", "hold_until", "live", "valid_until")
 
     def __init__(self, ledger: dict[Entry, None], bid: Bid) -> None:
         self._ledger, self.bid, self.live = ledger, bid, False
 
-    def grant(self, valid_until: float, limit: float) -> None:
-        self.valid_until, self.limit, self.live = valid_until, limit, True
+    def grant(self, valid_until: float, hold_until: float) -> None:
+        self.valid_until, self.hold_until, self.live = valid_until, hold_until, True
         self._ledger[self] = None
 
     def arm(self, armed: bool, killable: bool) -> None:

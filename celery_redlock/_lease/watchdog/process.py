@@ -40,8 +40,8 @@ class _Renewer:
         while not self.stopped:
             outlive(self._renewal.step)
             for ledger in list(self.ledgers):
-                ledger.beat()
-            time.sleep(self.quorum.settings.tick)
+                ledger.pulse()
+            time.sleep(self.quorum.settings.poll_interval)
 
 
 class _Ward:
@@ -62,7 +62,7 @@ class _Ward:
         # Looking costs time for each lease, so a large ledger is looked at less often.
         self._due = moment + min(self.ledger.size * 2e-4, 2 * grace)
         for entry in self.ledger.armed(before=self._due):
-            deadline = min(entry.valid_until, entry.limit)
+            deadline = min(entry.valid_until, entry.hold_until)
             self._due = moment
             if moment >= deadline + grace / 2 and entry.flags & KILLABLE:
                 log.error("Killing process %d: it runs on without its lock", self.ledger.pid)
@@ -115,7 +115,7 @@ class _Folder:
                     renewer.quorum.fanout.drain()
             if not self._wards and self._remove():
                 return
-            time.sleep(min((settings.tick for settings in self._renewers), default=0.1))
+            time.sleep(min((settings.poll_interval for settings in self._renewers), default=0.1))
 
     def _discover(self) -> None:
         for path, ledger in list(self._unreadable.items()):

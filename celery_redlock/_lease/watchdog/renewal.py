@@ -29,12 +29,14 @@ class Renewal:
             self._greetings = self._fanout.wiring.greetings
             decided = self._renew(began)
             # Undecided leases are tried again until their deadline, at a pace that leaves CPU.
-            self._due = began + (interval - self._settings.tick if decided else now() - began)
+            self._due = began + (
+                interval - self._settings.poll_interval if decided else now() - began
+            )
         elif began >= self._sweep_due:
             self._sweep_due = began if self._locking.sweep() else began + interval
 
     def _renew(self, began: float) -> bool:
-        entries = (e for e in self._entries() if began < min(e.valid_until, e.limit))
+        entries = (e for e in self._entries() if began < min(e.valid_until, e.hold_until))
         decided = True
         while batch := list(islice(entries, _BATCH)):
             decided &= self._locking.renew(batch)

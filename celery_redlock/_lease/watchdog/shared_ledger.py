@@ -9,7 +9,7 @@ blocks, which are reused but never moved or resized:
     SHAPE    holder    the block's size in words, and above bit 32 the bid's length in bytes
     STAMP    holder    the bid's checksum, and below bit 8 the flags; written last
     FIRST    holder    valid until, in ms, as granted
-    LIMIT    holder    when the holder's own limit ends the lease, in ms, or 0
+    HOLD     holder    when `lock_max_hold` ends the lease, in ms, or 0
     VERDICT  watchdog  valid until, in ms, and below bit 24 a tag that names the bid
     ...      holder    the bid
 """
@@ -38,21 +38,21 @@ LIVE, ARMED, KILLABLE = 1, 2, 4
 
 _BYTES = 256 * 2**20  # address space only: a page costs memory once a block uses it
 _START, _END, _PID, _HEARTBEAT, _HEADER = range(5)
-_SHAPE, _STAMP, _FIRST, _LIMIT, _VERDICT, _BID = range(6)
+_SHAPE, _STAMP, _FIRST, _HOLD, _VERDICT, _BID = range(6)
 _TAG = 2**24 - 1
 
 
 class SharedEntry:
     """One block, as the holder or the watchdog sees it."""
 
-    __slots__ = ("_first", "_free", "_words", "at", "bid", "checksum", "limit")
+    __slots__ = ("_first", "_free", "_words", "at", "bid", "checksum", "hold_until")
 
     def __init__(
         self, words: memoryview, at: int, checksum: int, bid: Bid, free: list[int] | None = None
     ) -> None:
         """The holder gives the list of `free` blocks that this one is to go back to."""
         self._words, self.at, self.checksum, self.bid = words, at, checksum, bid
-        self._first, self.limit, self._free = 0.0, math.inf, free
+        self._first, self.hold_until, self._free = 0.0, math.inf, free
 
     @property
     def flags(self) -> int:
@@ -80,12 +80,12 @@ class SharedEntry:
     def valid_until(self, moment: float) -> None:
         self._words[self.at + _VERDICT] = int(moment * 1000) << 24 | self.checksum & _TAG | 1
 
-    def grant(self, valid_until: float, limit: float) -> None:
+    def grant(self, valid_until: float, hold_until: float) -> None:
         """Hand the lease to the watchdog."""
         words, at = self._words, self.at
-        self._first, self.limit = valid_until, limit
+        self._first, self.hold_until = valid_until, hold_until
         words[at + _FIRST] = int(valid_until * 1000)
-        words[at + _LIMIT] = int(limit * 1000) if limit < math.inf else 0
+        words[at + _HOLD] = int(hold_until * 1000) if hold_until < math.inf else 0
         words[at + _STAMP] = self.checksum << 8 | LIVE
 
     def arm(self, armed: bool, killable: bool) -> None:
@@ -104,7 +104,7 @@ class SharedEntry:
     def load(self) -> None:
         """Read what `grant` wrote."""
         self._first = self._words[self.at + _FIRST] / 1000
-        self.limit = self._words[self.at + _LIMIT] / 1000 or math.inf
+        self.hold_until = self._words[self.at + _HOLD] / 1000 or math.inf
 
 
 class SharedLedger:
@@ -130,7 +130,7 @@ class SharedLedger:
         ledger = cls(fd)
         ledger._words[_START] = ledger._words[_END] = _HEADER + len(described) // 8 + 1
         ledger._words[_PID] = os.getpid()
-        ledger.beat()
+        ledger.pulse()
         Path(draft).rename(f"{draft}.ledger")
         return ledger
 
@@ -184,7 +184,7 @@ class SharedLedger:
         settings: Settings = pickle.loads(described)  # noqa: S301  # only our user can write here
         return settings
 
-    def beat(self) -> None:
+    def pulse(self) -> None:
         """Show the holder that its leases are looked after."""
         self._words[_HEARTBEAT] = int(now() * 1000)
 
@@ -205,13 +205,13 @@ class SharedLedger:
 
     def armed(self, before: float) -> Iterator[SharedEntry]:
         """Go through the leases of bodies that may have to stop by then."""
-        words, limit = self._words, before * 1000
+        words, due = self._words, before * 1000
         for at in self._blocks():
             if (stamp := words[at + _STAMP]) & ARMED:
                 verdict = words[at + _VERDICT]
                 current = verdict & _TAG == stamp >> 8 & _TAG | 1
                 deadline = verdict >> 24 if current else words[at + _FIRST]
-                if deadline <= limit or 0 < words[at + _LIMIT] <= limit:
+                if deadline <= due or 0 < words[at + _HOLD] <= due:
                     yield from filter(None, [self._read(at, stamp)])
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..locking import Holder
+from ..owner import Holder
 
 #: The kinds of entry in `records.lua` that are waiters.
 WAITING = (b"w", b"t")

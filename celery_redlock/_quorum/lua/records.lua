@@ -81,7 +81,7 @@ local function free_slot(entries, limit, first, ignore_turns)
   end
 end
 
--- Give turns to the oldest waiters while there is room. A waiter is "<channel> <ticket>", and
+-- Give turns to the oldest waiters while there is room. A waiter is "<channel> <serial>", and
 -- one that nobody hears for is dead, unless it belongs to `caller`.
 local function offer(key, entries, caller)
   while true do
@@ -93,8 +93,8 @@ local function offer(key, entries, caller)
     end
     local slot = oldest and free_slot(entries, oldest.limit, 0)
     if not slot or redis.call('EXISTS', slot_key(key, slot)) == 1 then return end
-    local channel, ticket = string.match(oldest.owner, '^(.*) (%d+)$')
-    if redis.pcall('PUBLISH', channel, ticket .. ' ' .. key) == 0 and channel ~= caller then
+    local channel, serial = string.match(oldest.owner, '^(.*) (%d+)$')
+    if redis.pcall('PUBLISH', channel, serial .. ' ' .. key) == 0 and channel ~= caller then
       table.remove(entries, index)
     else
       oldest.kind, oldest.deadline = 't', now + 750

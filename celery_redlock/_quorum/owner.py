@@ -1,0 +1,41 @@
+"""Owners: the random name of one attempt, with a description of who made it."""
+
+import json
+import os
+import socket
+from typing import NamedTuple
+
+from .._base.chance import new_name
+
+
+class Holder(NamedTuple):
+    """Who holds a key, as written into the owner."""
+
+    host: str
+    pid: int
+    task: str | None = None
+    task_id: str | None = None
+
+    def __str__(self) -> str:
+        process = f"{self.host} (pid {self.pid})"
+        return f"{self.task}[{self.task_id}] on {process}" if self.task else process
+
+    @classmethod
+    def label(cls, task: str | None = None, task_id: str | None = None, host: str = "") -> bytes:
+        """Describe this process, and the task that it runs, for `new_owner`."""
+        host = host or socket.gethostname()
+        return f"[{_quoted(host)}, {os.getpid()}, {_quoted(task)}, {_quoted(task_id)}]".encode()
+
+    @classmethod
+    def of(cls, owner: bytes) -> "Holder":
+        """Read the description in an owner."""
+        return cls(*json.loads(owner.partition(b" ")[2])[: len(cls._fields)])
+
+
+def _quoted(text: str | None) -> str:
+    return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
+
+
+def new_owner(label: bytes) -> bytes:
+    """Make an owner that no other attempt has."""
+    return new_name().encode() + b" " + label

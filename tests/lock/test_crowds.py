@@ -1,0 +1,97 @@
+"""Many threads or processes at once: shared writes, spinning, and a key that is always busy."""
+
+import os
+import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from celery_redlock._node.poller import Poller
+from celery_redlock._node.wiring import Wiring
+
+from ..support.looking import FORK, leftovers
+from ..support.waiting import until
+from ..support.witness import Witness
+from .test_interrupts import Stop, in_a_child
+from .test_line import in_line
+
+
+def relock(locks, key, stop):
+    """Fail unless every release is ahead of the next acquire."""
+    while not stop.is_set():
+        with locks.lock(key, wait=0):
+            pass
+
+
+def test_a_crowd_shares_writes_and_leaves_none_behind(steady, connect, prefix, monkeypatch):
+    locks, stop, batches, write = connect(steady[:1]), threading.Event(), [], Wiring._write_outbox
+    monkeypatch.setattr(
+        Wiring, "_write_outbox", lambda w: (batches.append(len(w.outbox)), write(w))
+    )
+    with ThreadPoolExecutor(32) as pool:
+        crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(32)]
+        try:
+            until(lambda: sum(size > 8 for size in batches) > 20)
+        finally:
+            stop.set()
+    assert [future.exception() for future in crowd] == [None] * 32
+    assert not locks._locker.quorum.fanout.wiring.outbox
+    until(lambda: not leftovers(steady[0], prefix), 10)
+
+
+def test_an_interrupt_in_one_thread_costs_the_others_nothing(steady, connect):
+    locks, stop, dice = connect(steady[:3]), threading.Event(), random.Random(0)
+
+    def interrupt(*_):
+        raise Stop
+
+    def child():
+        signal.signal(signal.SIGALRM, interrupt)
+        with ThreadPoolExecutor(8) as pool:
+            crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(8)]
+            for n in range(300):
+                with suppress(Stop):
+                    signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0002, 0.003))
+                    for step in range(20):
+                        with locks.lock(f"main:{n}:{step}"):
+                            pass
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            stop.set()
+        assert [future.exception() for future in crowd] == [None] * 8
+
+    in_a_child(child)
+
+
+def test_a_node_that_never_answers_within_a_spin_is_seldom_spun_for():
+    silent, _ = ends = os.pipe()
+    poller, spun = Poller([silent]), set()
+    for wait in range(1000):
+        poller._poll = lambda ms, wait=wait: spun.add(wait) if ms == 0 else []
+        poller.wait(0.05, eager=True)
+    assert 0 < len(spun) < 15
+    for end in ends:
+        os.close(end)
+
+
+def test_callers_that_come_straight_back_take_turns(steady, connect, prefix, tmp_path):
+    locks, witness, node = connect(steady[:1]), Witness(tmp_path), steady[0]
+
+    def loop(name):
+        for lap in range(30):
+            with locks.lock("k"):
+                witness.note("start", name=name)
+                # The others are back in line, except on the last lap, when they are done.
+                until(lambda lap=lap: lap == 29 or in_line(node, prefix) == 2)
+                witness.note("end")
+
+    lease, children = locks.try_lock("k"), []
+    for name in range(3):
+        children.append(FORK.Process(target=loop, args=(name,)))
+        children[-1].start()
+        until(lambda: in_line(node, prefix) == len(children))
+    lease.release()
+    for child in children:
+        child.join()
+    assert [start.name for start in witness.events("start")] == [0, 1, 2] * 30
+    assert witness.peak() == 1
