@@ -52,7 +52,7 @@ def contended():
 
 
 def _race(processes, servers, name, poll):
-    lock, seconds = (name, urls(servers), poll), size(0.5, 0.2)
+    lock, seconds = (name, urls(servers), poll), size(1, 0.2)
     for process in processes:
         process.start(_prepare, lock)
     for process in processes:

@@ -24,7 +24,7 @@ def run():
 
     Only the building of the key is timed, with each library's default of all arguments.
     celery-once does not hash: its key is as long as the arguments, and sending that to Redis is
-    not counted here.
+    counted only under "Unique calls".
     """
     jobs = {kind: build(kind, _UNUSED).tasks["job"] for kind in (OURS, ONCE, SINGLETON)}
     builders = {

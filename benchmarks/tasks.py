@@ -39,15 +39,16 @@ def rate():
             terms[f"{kind}, 5 nodes"] = kind, broker, five
         with workers(**terms) as started:
             runs = {name: partial(_batch, each, name != PLAIN) for name, each in started.items()}
-            rows = by_quantity(alternate(runs, 3))
+            rows = by_quantity(alternate(runs))
     yield Row("Empty tasks, worker alone", "tasks/s", rows["run"], at_least(0.9, PLAIN))
     yield Row("Empty tasks, sent and run", "tasks/s", rows["both"], at_least(0.9, PLAIN))
+    yield Row("Empty tasks: CPU of the worker's main process", "µs a task", rows["main"])
 
 
 def _batch(worker, locks):
-    keys, before = list(itertools.islice(_keys, size(600, 150))), calls(worker.servers, "del")
+    keys, before = list(itertools.islice(_keys, size(1000, 150))), calls(worker.servers, "del")
     worker.process.suspend()
-    start = now()
+    start, used = now(), sum(worker.process.cpu_times()[:2])
     for key in keys:
         worker.job.delay(key)
     sent = now()
@@ -55,8 +56,10 @@ def _batch(worker, locks):
     worker.await_records("job", len(keys))
     await_releases(worker.servers, before, len(keys) * locks)
     end = now()
+    used = sum(worker.process.cpu_times()[:2]) - used
     _check_ran(worker, keys)
-    return {"run": len(keys) / (end - sent), "both": len(keys) / (end - start)}
+    count = len(keys)
+    return {"run": count / (end - sent), "both": count / (end - start), "main": used / count * 1e6}
 
 
 def _check_ran(worker, keys):

@@ -40,11 +40,11 @@ def run():
         helper() as far_process,
     ):
 
-        def loop(process, url, kind, fresh):
+        def loop(process, url, kind, fresh, length=0):
             terms = kind, broker.url, (url,)
-            process(_send, terms, False, 0)
+            process(_send, terms, False, 0, length)
             broker.client.delete("bench")
-            start, count = process(_send, terms, fresh, size(0.2, 0.1))
+            start, count = process(_send, terms, fresh, size(0.2, 0.1), length)
             settle([node])
             elapsed, sent = now() - start, broker.client.llen("bench")
             check(sent == count * fresh, f"{kind}: {sent} of {count} calls were published")
@@ -59,6 +59,9 @@ def run():
             return alternate({n: partial(measure, k, fresh) for n, k in kinds.items()}, rounds)
 
         yield Row("Rejecting a duplicate", "µs", compare(near, _KINDS, fresh=False), faster(2))
+        for label, length in ("100 KB", 10**5), ("1 MB", 10**6):
+            samples = compare(partial(near, length=length), _KINDS, fresh=False, rounds=3)
+            yield Row(f"Rejecting a duplicate with {label} of text", "µs", samples, faster(1))
         accepted = compare(near, {**_KINDS, PLAIN: PLAIN}, fresh=True)
         yield Row("An accepted call", "µs", accepted)
         plain = median(accepted[PLAIN])
@@ -75,6 +78,6 @@ def _job(terms):
     return build(*terms).tasks["job"]
 
 
-def _send(terms, fresh, seconds):
-    delay, node, start = _job(terms).delay, terms[2][0], now()
-    return start, repeat(lambda _: delay(next(_keys) if fresh else 0, node), seconds)
+def _send(terms, fresh, seconds, length):
+    delay, text, start = _job(terms).delay, terms[2][0].ljust(length, "x"), now()
+    return start, repeat(lambda _: delay(next(_keys) if fresh else 0, text), seconds)
