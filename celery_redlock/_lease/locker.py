@@ -44,7 +44,7 @@ class Locker:
 
     def _reset(self) -> None:
         self.__dict__.pop("room", None)
-        self.keeper = Keeper(self.quorum)
+        self.keeper = Keeper(self.quorum, self)
         self._label = Holder.label()
         self._quiet_until = -math.inf
         #: The keys last waited for, until when they are thought busy, and how often in a row.

@@ -166,15 +166,17 @@ class Room:
         return [waiter.item(key) for waiter in heads]
 
     def _remove(self, waiter: Waiter) -> None:
-        del self._present[waiter.serial]
+        """Take the waiter out. If an interrupt lands in here, its own thread does it again."""
         for key in waiter.turns:
-            queue = self._queues[key]
+            queue = self._queues.get(key, [])
             position = bisect.bisect_left(queue, waiter)
-            del queue[position]
+            if queue[position : position + 1] == [waiter]:
+                del queue[position]
+                if position < _IN_LINE <= len(queue) and key not in self._paused:
+                    self._line.join([queue[_IN_LINE - 1].item(key)])
             if not queue:
-                del self._queues[key]
-            elif position < _IN_LINE <= len(queue) and key not in self._paused:
-                self._line.join([queue[_IN_LINE - 1].item(key)])
+                self._queues.pop(key, None)
+        del self._present[waiter.serial]
 
     def _on_turn(self, node: int, serial: int, key: bytes, *, announced: bool = True) -> None:
         with self._mutex:

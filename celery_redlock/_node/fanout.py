@@ -18,14 +18,14 @@ from typing import Any
 
 from .._base.clock import now
 from .._base.errors import LockUnavailable
-from .._base.threads import green_library, outlive, spawn
+from .._base.threads import outlive, spawn
 from .request import Request, Settled
 from .settings import Settings
 from .wiring import Wiring
 
 _SLICE = 0.05  # the longest that the reader sleeps without looking around
 _ABANDONED = 1.0  # a reader silent for this long was interrupted before it could hand over
-_CROWD = 4  # with this many threads waiting, their commands are written together
+_CROWD = 4  # with this many threads waiting, the commands that they wait for are written together
 _LONGEST_LEFT = 0.001  # but each thread that wakes writes those that are older than this
 _NEVER = math.inf
 
@@ -132,9 +132,9 @@ class Fanout:
         wiring = self.wiring
         if wiring.mutex.locked() and _is_reentered():
             wiring.leave(request)
-            spawn(wiring.empty_outbox)
-        elif len(self._waiting) < _CROWD or (request.done and green_library()):
-            wiring.send(request)  # a greenlet that does not wait may never yield to the others
+            spawn(self._empty_outbox)
+        elif len(self._waiting) < _CROWD or request.done or request.owed_since < _NEVER:
+            wiring.send(request)  # its sender may go on at once, and keep the others from running
         else:
             wiring.leave(request)
             self._post()
@@ -142,11 +142,14 @@ class Fanout:
             spawn(self._tend, wiring)
             self._tending = True
 
+    def _empty_outbox(self) -> None:
+        self.wiring.empty_outbox()  # from this module, so that `_is_reentered` sees the request
+
     def _post(self) -> None:
         """Empty the outbox, unless a thread that is about to wake will do that in time."""
         with suppress(IndexError):
             age = now() - self.wiring.outbox[0].since
-            if age > _LONGEST_LEFT or not self._woken:
+            if age > _LONGEST_LEFT or self._waiting.keys().isdisjoint(self._woken):
                 self.wiring.empty_outbox()
 
     def _hand_over(self) -> None:

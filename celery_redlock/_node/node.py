@@ -108,7 +108,7 @@ class Node:
                 unanswered.popleft()
             link.torn = False
         except OSError as error:
-            self._drop(link, error)
+            self._break(link, error)
         else:
             self._heard_at = self._host.used_at
 
@@ -145,7 +145,7 @@ class Node:
                 self._host.changed = True
             link.torn = False
         except OSError as error:
-            self._drop(link, error)
+            self._break(link, error)
 
     def _without_pushes(self, link: Link) -> Iterator[Any]:
         for reply in link.read():
@@ -158,6 +158,11 @@ class Node:
         if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
             raise ConnectionAbortedError(str(reply))
         return LockUnavailable(f"{self.dialer.address}: {reply}")
+
+    def _break(self, link: Link, error: OSError) -> None:
+        if isinstance(error, TimeoutError) and error.errno is None:
+            raise error  # the caller's own, from a signal handler: our sockets have no timeout
+        self._drop(link, error)
 
     def _drop(self, link: Link, cause: Exception) -> None:
         """Give up a link. What it left unanswered goes first on the next one."""

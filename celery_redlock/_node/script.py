@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from types import EllipsisType
 from typing import Any, ClassVar
@@ -11,8 +11,13 @@ import hiredis
 
 Argument = bytes | str | int
 
-#: Turns a command into the bytes of the wire protocol.
-pack: Callable[[tuple[Argument, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
+
+def pack(command: tuple[Argument, ...]) -> bytes:
+    """Turn a command into the bytes of the wire protocol."""
+    # hiredis takes numbers too, but crashes if a signal handler raises while it formats one.
+    if int in map(type, command):
+        command = tuple([b"%d" % part if type(part) is int else part for part in command])
+    return hiredis.pack_command(command)  # type: ignore[arg-type, no-any-return]
 
 
 class Script:
@@ -29,7 +34,7 @@ class Script:
 
     def __call__(self, keys: Sequence[bytes], *args: Argument) -> bytes:
         """Pack a call, once for all nodes."""
-        return pack((b"EVALSHA", self.sha, len(keys), *keys, *args))
+        return pack((b"EVALSHA", self.sha, b"%d" % len(keys), *keys, *args))
 
     def template(
         self, keys: Sequence[bytes | EllipsisType], *args: Argument | EllipsisType

@@ -45,11 +45,13 @@ class Wiring:
     def send(self, request: Request) -> None:
         """Write the request, after all that was sent or left before it."""
         with self.mutex:
-            if self.outbox:
-                self._write_outbox()
             self.used_at = request.sent_at
-            for node in self.nodes:
-                node.send(request)
+            if self.outbox:
+                self.outbox.append(request)
+                self._write_outbox()
+            else:
+                for node in self.nodes:
+                    node.send(request)
 
     def leave(self, request: Request) -> None:
         """Put a request in the outbox. Its time to be answered begins when it is written."""
@@ -77,7 +79,7 @@ class Wiring:
         except (OSError, RuntimeError) as error:
             # A reader that stalled and was replaced may still be polling, and eventlet also
             # raises for a link that is closed meanwhile.
-            if isinstance(error, RuntimeError) and not _POLLED_TWICE.search(str(error)):
+            if not (getattr(error, "errno", None) or _POLLED_TWICE.search(str(error))):
                 raise
             self.changed = True
             time.sleep(0.001)

@@ -67,7 +67,7 @@ class Claims:
             overrule: The nonce of a claim that is known to be over.
             wait: Whether to wait for the outcome of a rival's publish.
         """
-        quorum, due_ms, pause, paused = self._quorum, int(due * 1000), 0.001, 0.0
+        quorum, due_ms, pause, paused = self._quorum, b"%d" % (due * 1000), 0.001, 0.0
         keys = (quorum.state_key, self._key("claim", claim.call), self._key("run", claim.call))
         while True:
             terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender, overrule)

@@ -1,5 +1,7 @@
 """Many threads or processes at once: shared writes, spinning, and a key that is always busy."""
 
+import gc
+import math
 import os
 import random
 import signal
@@ -7,21 +9,28 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from celery_redlock import Redlock
+from celery_redlock._base.clock import now
 from celery_redlock._node.poller import Poller
+from celery_redlock._node.request import Request
+from celery_redlock._node.script import pack
 from celery_redlock._node.wiring import Wiring
 
 from ..support.looking import FORK, leftovers
 from ..support.waiting import until
 from ..support.witness import Witness
 from .test_interrupts import Stop, in_a_child
+from .test_interrupts import stop as interrupt
 from .test_line import in_line
 
 
 def relock(locks, key, stop):
-    """Fail unless every release is ahead of the next acquire."""
+    """Fail unless every release is written by the end of its block, and ahead of the next bid."""
+    outbox = locks._locker.quorum.fanout.wiring.outbox
     while not stop.is_set():
-        with locks.lock(key, wait=0):
+        with locks.lock(key, wait=0) as lease:
             pass
+        assert not any(lease._entry.bid.owner in left.command for left in outbox.copy())
 
 
 def test_a_crowd_shares_writes_and_leaves_none_behind(steady, connect, prefix, monkeypatch):
@@ -42,9 +51,6 @@ def test_a_crowd_shares_writes_and_leaves_none_behind(steady, connect, prefix, m
 
 def test_an_interrupt_in_one_thread_costs_the_others_nothing(steady, connect):
     locks, stop, dice = connect(steady[:3]), threading.Event(), random.Random(0)
-
-    def interrupt(*_):
-        raise Stop
 
     def child():
         signal.signal(signal.SIGALRM, interrupt)
@@ -95,3 +101,22 @@ def test_callers_that_come_straight_back_take_turns(steady, connect, prefix, tmp
         child.join()
     assert [start.name for start in witness.events("start")] == [0, 1, 2] * 30
     assert witness.peak() == 1
+
+
+def test_a_wake_up_that_an_interrupt_cut_short_delays_no_write(steady, connect):
+    fanout = connect(steady[:1])._locker.quorum.fanout
+    gone, left = (Request(pack((b"PING",)), 1, now() + 60, None, math.inf) for _ in range(2))
+    fanout._woken.add(gone)
+    fanout.wiring.leave(left)
+    fanout._post()
+    assert not fanout.wiring.outbox
+
+
+def test_locks_that_are_made_anew_for_each_use_share_one_link(servers):
+    (node,) = servers(1)
+    before = node.client.info("stats")["total_connections_received"]
+    for _ in range(10):
+        with Redlock(node.url, restart_guard=False).lock("k", wait=0):
+            pass
+        gc.collect()
+    assert node.client.info("stats")["total_connections_received"] - before == 1

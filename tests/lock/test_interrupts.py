@@ -5,13 +5,17 @@ import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from threading import Timer, get_ident
 
 import pytest
 from celery import Celery
 
-from celery_redlock import LockedTask, LockLost, LockUnavailable, Redlock
+from celery_redlock import LockedTask, LockLost, LockTimeout, LockUnavailable, Redlock
+from celery_redlock._lease.room import Waiter
 from celery_redlock._lease.watchdog import supervisor
+from celery_redlock._node.script import pack
 
 from ..support.looking import FORK, granted
 from ..support.waiting import until
@@ -19,6 +23,10 @@ from ..support.waiting import until
 
 class Stop(Exception):
     pass
+
+
+def stop(*_):
+    raise Stop
 
 
 def in_a_child(function):
@@ -35,9 +43,6 @@ def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger
     app = Celery(set_as_current=False, broker=steady[0].url)
     app.conf.redlock_prefix = prefix
     locks, dice = Redlock.for_app(app), random.Random(0)
-
-    def stop(*_):
-        raise Stop
 
     @app.task(base=LockedTask, shared=False)
     def job(n):
@@ -121,3 +126,58 @@ for _ in range(20):
         time.sleep(0.02)
         assert time.monotonic() - began > 0.015"""
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_an_interrupt_while_it_wakes_another_waiter_blocks_nobody(steady, connect, monkeypatch):
+    locks, rival, main = connect(steady[:1]), connect(steady[:1], node_timeout=1), get_ident()
+    ours, theirs, compare = locks.try_lock("ours"), locks.try_lock("theirs"), Waiter.__lt__
+
+    def interrupted(*waiters):
+        if get_ident() == main and sys._getframe(1).f_code.co_name == "_remove":
+            monkeypatch.undo()
+            raise Stop
+        return compare(*waiters)
+
+    def wait_behind_the_reader():
+        until(lambda: locks._locker.room.has_queue(ours.target.keys[0]))
+        Timer(0.3, theirs.release).start()
+        with locks.lock("theirs"):
+            pass
+
+    monkeypatch.setattr(Waiter, "__lt__", interrupted)
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(wait_behind_the_reader)
+        with suppress(Stop, LockTimeout), locks.lock("ours", wait=3):
+            pass
+        other.result(30)
+    assert not locks._locker.room._queues
+    until(lambda: granted(rival, "theirs"))
+
+
+def test_the_callers_own_timeout_error_ends_its_wait(steady, connect):
+    locks = connect(steady[:1])
+
+    def give_up(*_):
+        raise TimeoutError
+
+    def child():
+        locks.try_lock("k")
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(TimeoutError), locks.lock("k", wait=10):
+            pass
+
+    in_a_child(child)
+
+
+def test_an_interrupt_while_a_command_is_packed_is_no_crash():
+    def child():
+        signal.signal(signal.SIGALRM, stop)
+        for _ in range(500):
+            with suppress(Stop):
+                signal.setitimer(signal.ITIMER_REAL, 0.0001)
+                for _ in range(100):
+                    pack((b"ECHO", *range(50)))
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    in_a_child(child)

@@ -21,7 +21,9 @@ from .shared_ledger import SharedLedger
 class Keeper:
     """Sees to it that one process's leases on one set of nodes are renewed."""
 
-    def __init__(self, quorum: Quorum) -> None:
+    def __init__(self, quorum: Quorum, user: object) -> None:
+        # The thread keeps this alive, so that a caller who drops it finds the same links again.
+        self._user = user
         self._quorum, self._settings = quorum, quorum.settings
         self._mutex, self._pid = threading.Lock(), os.getpid()
         self._ledger: Ledger | None = None
