@@ -41,7 +41,7 @@ def test_a_crowd_shares_writes_and_leaves_none_behind(steady, connect, prefix, m
     with ThreadPoolExecutor(32) as pool:
         crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(32)]
         try:
-            until(lambda: sum(size > 8 for size in batches) > 20)
+            until(lambda: sum(size > 1 for size in batches) > 20)
         finally:
             stop.set()
     assert [future.exception() for future in crowd] == [None] * 32

@@ -15,6 +15,7 @@ from celery import Celery
 from celery_redlock import LockedTask, LockLost, LockTimeout, LockUnavailable, Redlock
 from celery_redlock._lease.room import Waiter
 from celery_redlock._lease.watchdog import supervisor
+from celery_redlock._node.link import Link
 from celery_redlock._node.script import pack
 
 from ..support.looking import FORK, granted
@@ -179,5 +180,26 @@ def test_an_interrupt_while_a_command_is_packed_is_no_crash():
                 for _ in range(100):
                     pack((b"ECHO", *range(50)))
                 signal.setitimer(signal.ITIMER_REAL, 0)
+
+    in_a_child(child)
+
+
+def test_a_finalizer_may_release_while_an_earlier_ones_release_is_written(
+    steady, connect, monkeypatch
+):
+    locks = connect(steady[:1])
+
+    def child():
+        leases, write = [locks.try_lock(key) for key in "ab"], Link.write
+
+        def finalizing(link, command):
+            if leases:
+                leases.pop().release()
+            return write(link, command)
+
+        monkeypatch.setattr(Link, "write", finalizing)
+        locks._locker.quorum.fanout.tell(pack((b"PING",)))
+        until(lambda: not leases)
+        until(lambda: granted(locks, ["a", "b"]), 10)
 
     in_a_child(child)
