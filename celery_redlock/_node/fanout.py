@@ -27,6 +27,8 @@ _SLICE = 0.05  # the longest that the reader sleeps without looking around
 _ABANDONED = 1.0  # a reader silent for this long was interrupted before it could hand over
 _CROWD = 4  # with this many threads waiting, the commands that they wait for are written together
 _LONGEST_LEFT = 0.001  # but each thread that wakes writes those that are older than this
+#: Only a caller that is back this soon is held up by our sleeping, and worth a spin.
+_BRISK = 300e-6
 _NEVER = math.inf
 
 
@@ -176,10 +178,11 @@ class Fanout:
         with suppress(RuntimeError):  # its last reply and a hand-over came together
             gate.release()
 
-    def _read(self, timeout: float, eager: bool) -> None:
+    def _read(self, timeout: float, alone: bool) -> None:
         # Timeouts are judged by the time before the poll. If this process stalls afterwards,
         # replies that came meanwhile are read before anyone is called late.
-        moment = self._read_at = now()
+        moment = now()
+        eager, self._read_at = alone and moment - self._read_at < _BRISK, moment
         wiring = self.wiring
         if wiring.outbox:
             self._post()

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..._lease.watchdog import supervisor
 from ..context import Context
 from ..ticket import Waiting
 from . import redis_broker
+from .acknowledger import Acknowledger
 from .bell import Bell
 from .delivery import Delivery
 from .parking import Parking
@@ -57,6 +59,7 @@ class Desk:
         self.pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.prefetch = Prefetch(consumer, self.transport)
         self.parking = Parking(self)
+        self.acknowledger: Acknowledger | None = None
         self._bell = Bell.of(supervisor.make_folder())
         self._posted: deque[Callable[[], object]] = deque()
         self._acknowledged: deque[tuple[float, str]] = deque(maxlen=256)
@@ -72,6 +75,8 @@ class Desk:
         self.prefetch.reset()
         if self.transport == "redis":
             redis_broker.survive_crash(self.consumer.task_consumer.channel)
+            fanout = self.context.locker.quorum.fanout
+            self.acknowledger = Acknowledger.for_consumer(self.consumer, fanout)
         if self.consumer.hub is not None:
             self.consumer.hub.add_reader(self._bell.fileno, self._work)
 
@@ -83,6 +88,10 @@ class Desk:
         self.session = None
         if self.consumer.hub is not None:
             self.consumer.hub.remove(self._bell.fileno)
+        if acknowledger := self.acknowledger:
+            self.acknowledger = None
+            with suppress(*self.consumer.connection_errors):  # then the marks below cover for it
+                acknowledger.close()
         stopping = state.should_stop is not None or state.should_terminate is not None
         while self._acknowledged:
             moment, message = self._acknowledged.pop()
@@ -196,5 +205,7 @@ class Desk:
             # Looking costs time for each waiter, so many are looked at less often.
             time.sleep((_ROUND if len(self.parking) else 0.2) + len(self.pending) * 5e-5)
             outlive(self._keep_claims)
+            if (acknowledger := self.acknowledger) and acknowledger.is_due() and not self._posted:
+                self.post(acknowledger.confirm)
             if (len(self.parking) or self.consumer.restart_count > 0) and not self._posted:
                 self.post(self._review)

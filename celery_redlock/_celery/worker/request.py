@@ -62,8 +62,11 @@ class LockedRequest(Request):  # type: ignore[misc]
 
     def acknowledge(self) -> None:
         """Acknowledge, unless the pool has merely accepted the task."""
-        if not self._accepting:
-            super().acknowledge()
+        if self._accepting or self.acknowledged:
+            return
+        if (acknowledger := self.desk.acknowledger) and self.delivery.session is self.desk.session:
+            acknowledger.ours.add(self.message.delivery_tag)
+        super().acknowledge()
 
     def send_event(self, kind: str, **fields: Any) -> None:
         """Send an event, unless it would call a waiting task started."""
