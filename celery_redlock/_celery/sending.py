@@ -88,7 +88,7 @@ class Sending:
         same = self._retry and task._options.unique == "until_done"
         call = (same and self._inherited_call) or call_name(task, self._args, self._kwargs)
         claim = Claim(call, self._nonce, self._task_id)
-        if task.ignore_result and self._options.get("ignore_result") is False:
+        if self._options.get("ignore_result") is False and task.ignore_result:
             self._collapsible = False
         if self._tick and self._has_run():
             return self._send(call)

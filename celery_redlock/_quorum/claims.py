@@ -54,6 +54,7 @@ class Claims:
         self._quorum = quorum
         self._fanout = quorum.fanout
         self._key = quorum.key
+        self._claim_stem, self._run_stem = quorum.key("claim", ""), quorum.key("run", "")
 
     def take(
         self, claim: Claim, due: float, sender: str, overrule: str = "", *, wait: bool = True
@@ -68,7 +69,8 @@ class Claims:
             wait: Whether to wait for the outcome of a rival's publish.
         """
         quorum, due_ms, pause, paused = self._quorum, b"%d" % (due * 1000), 0.001, 0.0
-        keys = (quorum.state_key, self._key("claim", claim.call), self._key("run", claim.call))
+        call = claim.call.encode("utf-8", "surrogatepass")
+        keys = (quorum.state_key, self._claim_stem + call, self._run_stem + call)
         while True:
             terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender, overrule)
             replies = self._fanout.ask(_CLAIM(keys, *terms), self._agreed, timeout=PATIENCE).replies

@@ -1,12 +1,12 @@
 """The forms of `lock_key`, each compiled to a function from a call to a key."""
 
-import hashlib
 import inspect
 import re
 import string
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from typing import Any
 
 from ..._base.errors import ConfigurationError
@@ -84,7 +84,8 @@ class KeyCompiler:
                 usual[name] = spell(default)
 
         def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-            given, digest = parameters.bind(args, kwargs, stable=True), hashlib.sha256()
+            given, length = parameters.bind(args, kwargs, stable=True), 0
+            texts: list[str] = []
             if names is not None:
                 given = {**given.get(parameters.extra or "", {}), **given}
                 for name in names.difference(given, parameters.names):
@@ -99,11 +100,11 @@ class KeyCompiler:
                     advice = "choose the parameters that make the key"
                     raise Unfit(f"in argument {name!r}, {error}; {advice}") from None
                 if name not in usual or text != usual[name]:
-                    # In pieces that stay in the processor's cache.
-                    piece, end = f"{name} {len(text)} {text[:_PIECE]}", _PIECE
-                    while piece:
-                        digest.update(piece.encode("utf-8", "surrogatepass"))
-                        piece, end = text[end : end + _PIECE], end + _PIECE
+                    texts += (f"{name} {len(text)} ", text)
+                    length += len(text)
+            digest = sha256()
+            for piece in _pieces(texts) if length > _PIECE else ("".join(texts),):
+                digest.update(piece.encode("utf-8", "surrogatepass"))
             return stem + digest.hexdigest()[:32]
 
         return build
@@ -187,6 +188,11 @@ class _Formatter(string.Formatter):
         if isinstance(value, set | frozenset):
             value = sorted(value, key=str)
         return self._plain(value), used
+
+
+def _pieces(texts: list[str]) -> Iterator[str]:
+    """Cut texts into pieces that stay in the processor's cache."""
+    return (text[at : at + _PIECE] for text in texts for at in range(0, len(text), _PIECE))
 
 
 def _fields(template: str) -> Iterator[str]:
