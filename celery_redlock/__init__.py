@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ._lease.lease import Lease
     from ._redlock import Redlock
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "ConfigurationError",
     "DuplicateTask",
