@@ -86,9 +86,10 @@ class Admission:
         try:
             lease = self._acquire()
         except LockUnavailable as outage:
-            self._wait(Refusal(outage=outage))
+            self._refused(Refusal(outage=outage))
         except SoftTimeLimitExceeded:
-            self._wait(Refusal(outage=LockUnavailable("The nodes took longer than the time limit")))
+            slow = LockUnavailable("The nodes took longer than the time limit")
+            self._refused(Refusal(outage=slow))
         run = Run(task, request, lease, fresh=True, message=self._message, waited=self._waited)
         ticket.announce_start(self._ticket.serial)
         return run

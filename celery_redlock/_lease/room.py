@@ -5,12 +5,12 @@ however many wait behind it, and the second is in place when the first takes its
 """
 
 import bisect
-import itertools
 import math
 import os
 import threading
 import time
 from collections.abc import Callable
+from itertools import count, filterfalse
 
 from .._base.clock import now
 from .._base.threads import outlive, spawn
@@ -22,7 +22,7 @@ _IN_LINE = 2
 _REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
 _SOON = 0.02
 _BATCH = 500
-_serials = itertools.count(1)
+_serials = count(1)
 
 
 class Waiter:
@@ -87,30 +87,7 @@ class Room:
         if waiter.wakes >= _IN_LINE:
             keys.update(target.keys[: len(target.names)], target.keys[-1:] if target.linger else ())
         with self._mutex:
-            had = waiter.turns
-            if others := [key for key in had if key not in keys]:
-                self._line.leave(others, waiter.serial)
-            waiter.turns = {key: set() for key in keys}
-            self._present[waiter.serial] = waiter
-            for key in keys:
-                queue = self._queues.setdefault(key, [])
-                position = bisect.bisect(queue, waiter)
-                queue.insert(position, waiter)
-                if position < _IN_LINE and key not in self._paused:
-                    self._line.join([waiter.item(key)])
-                    for displaced in queue[_IN_LINE : _IN_LINE + 1]:
-                        displaced.turns[key].clear()
-                        self._line.leave([key], displaced.serial)
-                elif key in had:
-                    self._line.leave([key], waiter.serial)
-            if target.linger:  # that key expires, and no release announces it
-                self._pace = min(self._pace, max(target.linger / 20, _SOON))
-            if len(self._present) == 1:
-                self._line.silent_since = math.inf
-            self._used_at = now()
-            if not self._running:
-                spawn(self._run, os.getpid())
-                self._running = True
+            self._admit(waiter, keys)
 
     def wait(self, waiter: Waiter, key_index: int, until: float) -> None:
         """Enter, and stay until woken or until that moment.
@@ -139,8 +116,8 @@ class Room:
 
     def resume(self, waiter: Waiter) -> None:
         """Line up again for the keys that paused for this waiter."""
-        with self._mutex:
-            for key in waiter.target.keys:
+        for key in waiter.target.keys:
+            with self._mutex:
                 if self._paused.get(key) is waiter:
                     del self._paused[key]
                     if heads := self._heads(key):
@@ -150,6 +127,32 @@ class Room:
         """Forget every pause, as those who caused them will not report back."""
         with self._mutex:
             self._paused.clear()
+
+    def _admit(self, waiter: Waiter, keys: set[bytes]) -> None:
+        had = waiter.turns
+        if others := list(had.keys() - keys):
+            self._line.leave(others, waiter.serial)
+        waiter.turns = {key: set() for key in keys}
+        self._present[waiter.serial] = waiter
+        for key in keys:
+            queue = self._queues.setdefault(key, [])
+            position = bisect.bisect(queue, waiter)
+            queue.insert(position, waiter)
+            if position < _IN_LINE and key not in self._paused:
+                self._line.join([waiter.item(key)])
+                for displaced in queue[_IN_LINE : _IN_LINE + 1]:
+                    displaced.turns[key].clear()
+                    self._line.leave([key], displaced.serial)
+            elif key in had:
+                self._line.leave([key], waiter.serial)
+        if linger := waiter.target.linger:  # that key expires, and no release announces it
+            self._pace = min(self._pace, max(linger / 20, _SOON))
+        if len(self._present) == 1:
+            self._line.silent_since = math.inf
+        self._used_at = now()
+        if not self._running:
+            spawn(self._run, os.getpid())
+            self._running = True
 
     def _pause(self, waiter: Waiter) -> None:
         for key in waiter.turns:
@@ -227,10 +230,8 @@ class Room:
         self._partial.clear()
         for start in range(0, len(keys), _BATCH // _IN_LINE):
             with self._mutex:
-                items = []
-                for key in keys[start : start + _BATCH // _IN_LINE]:
-                    if key not in self._paused:
-                        items += self._heads(key)
+                batch = filterfalse(self._paused.get, keys[start : start + _BATCH // _IN_LINE])
+                items = [item for key in batch for item in self._heads(key)]
                 # Sent under the mutex, so it cannot put back a waiter that has left since.
                 turns = self._line.refresh(items) if items else list
             for turn in turns():

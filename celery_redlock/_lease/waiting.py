@@ -49,7 +49,9 @@ def acquire(
     nested = any(who == me for who, _ in locker.entered.copy())
     waiter = Waiter(target, 0 if nested else wall() - (now() - began))
     try:
-        while isinstance(outcome, Refusal):
+        while True:
+            if isinstance(outcome, Lease):
+                break
             if isinstance(outcome.outage, ConfigurationError):
                 raise outcome.outage
             if now() >= end and not locker.is_brief(outcome):

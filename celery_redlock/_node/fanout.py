@@ -85,10 +85,14 @@ class Fanout:
     def wait(self, request: Request, timeout: float = _NEVER, until: float = _NEVER) -> Request:
         """Wait for a request that has been started. At `until`, leave with whatever it has."""
         waiting, left = self._waiting, _ABANDONED
+        if self.wiring.mutex.locked() and _is_reentered():
+            return request
         try:
             waiting[request] = timeout if timeout < self._timeout else self._timeout
-            while not request.done:
-                if until < _NEVER and (left := min(until - now(), _ABANDONED)) <= 0:
+            while True:
+                if request.done or (
+                    until < _NEVER and (left := min(until - now(), _ABANDONED)) <= 0
+                ):
                     break
                 if self._reader is None:
                     self._reader = request

@@ -71,7 +71,8 @@ class Wiring:
     def read(self, timeout: float, eager: bool) -> Events:
         """Hand over the replies that arrive within `timeout`, and return the links' events."""
         if self.changed:
-            self._survey()
+            with self.mutex:
+                self._survey()
             timeout = min(timeout, 0.001) if self.changed else timeout
         links, poller = self._links, self._poller
         try:
@@ -113,30 +114,34 @@ class Wiring:
                 node.link.close()
 
     def _write_outbox(self) -> None:
-        outbox, nodes = self.outbox, self.nodes
-        moment = now()
         try:
-            while outbox:
-                # These are other threads' requests. Each stays here until every node has it,
-                # so that an interrupt in this thread loses none.
-                request = outbox[0]
-                again, request.sent_at, self._taken = request is self._taken, moment, request
-                for node in nodes:
-                    if not (again and node.has(request)):
-                        node.send(request, True)
-                outbox.popleft()
-            for node in nodes:
-                node.flush()
+            self._give_out()
         except BaseException:
             self.changed = True  # the next read writes the rest
             raise
 
+    def _give_out(self) -> None:
+        outbox, nodes, moment = self.outbox, self.nodes, now()
+        while outbox:
+            # These are other threads' requests. Each stays here until every node has it, so
+            # that an interrupt in this thread loses none.
+            request = outbox[0]
+            again, request.sent_at, self._taken = request is self._taken, moment, request
+            for node in nodes:
+                if not (again and node.has(request)):
+                    node.send(request, True)
+            outbox.popleft()
+        for node in nodes:
+            node.flush()
+
     def _survey(self) -> None:
         """Find the links to poll. `changed` stays set while another thread may add to them."""
-        with self.mutex:
-            self._links = {n.link.fileno: (n, n.link) for n in self.nodes if n.link}
-            self._poller = Poller(self._links)
-            self.changed = any(
-                (node.backlog and not node.error) or (node.link and node.link.unsent)
-                for node in self.nodes
-            )
+        links = {}
+        for node in self.nodes:
+            if link := node.link:
+                links[link.fileno] = node, link
+        self._links, self._poller = links, Poller(links)
+        self.changed = any(
+            (node.backlog and not node.error) or (node.link and node.link.unsent)
+            for node in self.nodes
+        )

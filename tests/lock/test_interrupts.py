@@ -1,5 +1,7 @@
 """Exceptions and calls that arrive from signal handlers, in the middle of the library's code."""
 
+import dis
+import inspect
 import os
 import random
 import signal
@@ -13,8 +15,10 @@ import pytest
 from celery import Celery
 
 from celery_redlock import LockedTask, LockLost, LockTimeout, LockUnavailable, Redlock
+from celery_redlock._lease import locker, room, waiting
 from celery_redlock._lease.room import Waiter
-from celery_redlock._lease.watchdog import supervisor
+from celery_redlock._lease.watchdog import keeper, supervisor
+from celery_redlock._node import fanout, wiring
 from celery_redlock._node.link import Link
 from celery_redlock._node.script import pack
 
@@ -203,3 +207,21 @@ def test_a_finalizer_may_release_while_an_earlier_ones_release_is_written(
         until(lambda: granted(locks, ["a", "b"]), 10)
 
     in_a_child(child)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the compiler has such holes from 3.12 on")
+@pytest.mark.parametrize("module", [fanout, wiring, room, waiting, locker, keeper])
+def test_no_loop_lets_an_interrupt_past_a_with_or_a_try(module):
+    # A loop's conditional jump back, where signals are handled, can lack the exception handler
+    # of the block around it. A mutex then stays locked for ever.
+    def holes(code):
+        bytecode = dis.Bytecode(code)
+        covered = {at for each in bytecode.exception_entries for at in range(each.start, each.end)}
+        for step in bytecode:
+            if step.opname == "JUMP_BACKWARD" and step.argval in covered:
+                if step.offset not in covered and code.co_name != "<genexpr>":
+                    yield f"{code.co_name}:{step.positions.lineno}"
+        for inner in filter(inspect.iscode, code.co_consts):
+            yield from holes(inner)
+
+    assert list(holes(compile(inspect.getsource(module), "", "exec"))) == []

@@ -407,3 +407,17 @@ def test_a_hung_node_does_not_use_up_a_time_limit(site, servers, conf, options):
     until(lambda: site.witness.events("waiting") or call.ready())
     node.thaw()
     assert call.get(30) == 1
+
+
+@pytest.mark.parametrize("options", [{"lock_conflict": "drop"}, {"lock_cooldown": 1}], ids=str)
+def test_max_wait_holds_in_an_outage(site, servers, options):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job={"lock_max_wait": 0.5, **options}).start()
+    node.kill()
+    with pytest.raises(LockTimeout):
+        site.job.delay(1).get(30)
+
+
+def test_a_time_limit_that_is_no_number_does_not_end_the_worker(site):
+    site.declare(job={}).start("threads")
+    assert results(site.job.apply_async([1], time_limit=odd) for odd in ([30], "soon")) == [1, 1]

@@ -1,7 +1,7 @@
 """Acknowledging locked tasks without a round trip, where the broker is the lock node.
 
 kombu's Redis transport makes the main process wait for each acknowledgement, and that process
-is a worker's bottleneck. Ours go on the lock's link. Any that is not confirmed is made again
+is a worker's bottleneck. Ours go on a link to the node. Any that is not confirmed is made again
 kombu's way, so this changes how soon the worker goes on, and nothing else.
 """
 

@@ -97,8 +97,9 @@ class Delivery:
 
     def _issue_ticket(self) -> None:
         request, worker = self.request, self.desk.consumer.controller
-        time_limit = request.time_limits[0] or request.task.time_limit or worker.time_limit
-        patience = float(time_limit) / 3 if time_limit else math.inf
+        limit = request.time_limits[0] or request.task.time_limit or worker.time_limit
+        # Celery passes on whatever the sender wrote.
+        patience = limit / 3 if isinstance(limit, int | float) and limit > 0 else math.inf
         ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place, patience)
         fields = request.request_dict
         fields["properties"] = ticket.added_to(fields["properties"])

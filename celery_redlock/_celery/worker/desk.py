@@ -19,6 +19,7 @@ from celery.worker import state
 from ..._base.clock import now
 from ..._base.threads import outlive, spawn
 from ..._lease.watchdog import supervisor
+from ..._node.fanout import Fanout
 from ..context import Context
 from ..ticket import Waiting
 from . import redis_broker
@@ -60,6 +61,8 @@ class Desk:
         self.prefetch = Prefetch(consumer, self.transport)
         self.parking = Parking(self)
         self.acknowledger: Acknowledger | None = None
+        # Not the lock's: Celery shuts down inside a signal handler, which may land in a write.
+        self._ack_fanout = Fanout(self.context.locker.settings)
         self._bell = Bell.of(supervisor.make_folder())
         self._posted: deque[Callable[[], object]] = deque()
         self._acknowledged: deque[tuple[float, str]] = deque(maxlen=256)
@@ -75,8 +78,7 @@ class Desk:
         self.prefetch.reset()
         if self.transport == "redis":
             redis_broker.survive_crash(self.consumer.task_consumer.channel)
-            fanout = self.context.locker.quorum.fanout
-            self.acknowledger = Acknowledger.for_consumer(self.consumer, fanout)
+            self.acknowledger = Acknowledger.for_consumer(self.consumer, self._ack_fanout)
         if self.consumer.hub is not None:
             self.consumer.hub.add_reader(self._bell.fileno, self._work)
 
@@ -90,7 +92,9 @@ class Desk:
             self.consumer.hub.remove(self._bell.fileno)
         if acknowledger := self.acknowledger:
             self.acknowledger = None
-            with suppress(*self.consumer.connection_errors):  # then the marks below cover for it
+            with suppress(
+                Exception
+            ):  # kombu may have taken the channel apart; the marks below cover
                 acknowledger.close()
         stopping = state.should_stop is not None or state.should_terminate is not None
         while self._acknowledged:
