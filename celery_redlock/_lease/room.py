@@ -8,8 +8,8 @@ import bisect
 import math
 import os
 import threading
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count, filterfalse
 
 from .._base.clock import now
@@ -59,6 +59,8 @@ class Room:
         self._quorum, self._listens = quorum, listens
         self._line = Line(quorum, self._on_turn, self._hurry)
         self._mutex = threading.Lock()
+        #: The room's thread sleeps on this unless it listens.
+        self._rest = threading.Lock()
         self._queues: dict[bytes, list[Waiter]] = {}
         self._present: dict[int, Waiter] = {}
         self._paused: dict[bytes, Waiter] = {}
@@ -151,6 +153,7 @@ class Room:
             self._line.silent_since = math.inf
         self._used_at = now()
         if not self._running:
+            self._line.ping()  # first, so that a waiter who listens knows that links are coming
             spawn(self._run, os.getpid())
             self._running = True
 
@@ -202,6 +205,8 @@ class Room:
     def _hurry(self) -> None:
         # While nobody was subscribed, the nodes took this room's waiters for dead.
         self._due = 0.0
+        with suppress(RuntimeError):
+            self._rest.release()
 
     def _run(self, pid: int) -> None:
         while pid == os.getpid():  # a greenlet outlives a fork
@@ -224,7 +229,10 @@ class Room:
         elif self._partial and moment >= self._partial_due:
             self._refresh(list(self._partial))
         pause = _SOON if moment - self._used_at < _REFRESH else _REFRESH / 5
-        (self._line.listen if self._listens else time.sleep)(pause)
+        if self._listens:
+            self._line.listen(pause)
+        else:
+            self._rest.acquire(timeout=pause)
 
     def _refresh(self, keys: list[bytes]) -> None:
         self._partial.clear()

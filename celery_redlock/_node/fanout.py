@@ -12,7 +12,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -139,8 +138,13 @@ class Fanout:
         if wiring.mutex.locked() and _is_reentered():
             wiring.leave(request)
             spawn(self._empty_outbox)
-        elif len(self._waiting) < _CROWD or request.done or request.owed_since < _NEVER:
-            wiring.send(request)  # its sender may go on at once, and keep the others from running
+        elif len(self._waiting) < _CROWD:
+            wiring.send(request)
+        elif request.done or request.owed_since < _NEVER:
+            # Its sender may go on at once and keep the others from running, so it must see it
+            # written. The first of the senders to get the mutex writes for them all.
+            wiring.leave(request)
+            wiring.send(None)
         else:
             wiring.leave(request)
             self._post()
@@ -153,10 +157,12 @@ class Fanout:
 
     def _post(self) -> None:
         """Empty the outbox, unless a thread that is about to wake will do that in time."""
-        with suppress(IndexError):
+        try:
             age = now() - self.wiring.outbox[0].since
-            if age > _LONGEST_LEFT or self._waiting.keys().isdisjoint(self._woken):
-                self.wiring.empty_outbox()
+        except IndexError:
+            return
+        if age > _LONGEST_LEFT or self._waiting.keys().isdisjoint(self._woken):
+            self.wiring.empty_outbox()
 
     def _hand_over(self) -> None:
         """Wake a follower to read. One that is not asleep yet will find that nobody reads."""
@@ -179,8 +185,10 @@ class Fanout:
             self._woken.add(request)
             if request not in self._waiting:  # it saw the answer before it slept
                 self._woken.discard(request)
-        with suppress(RuntimeError):  # its last reply and a hand-over came together
+        try:  # noqa: SIM105  # `suppress` would double the cost of a wake-up
             gate.release()
+        except RuntimeError:  # its last reply and a hand-over came together
+            pass
 
     def _read(self, timeout: float, alone: bool) -> None:
         # Timeouts are judged by the time before the poll. If this process stalls afterwards,

@@ -42,14 +42,13 @@ class Wiring:
         self._taken: Request | None = None
         self.nodes = [Node(self, *each) for each in enumerate(settings.nodes)]
 
-    def send(self, request: Request) -> None:
-        """Write the request, after all that was sent or left before it."""
+    def send(self, request: Request | None) -> None:
+        """Write all that was left in the outbox, and then the request, if any."""
         with self.mutex:
-            self.used_at = request.sent_at
             if self.outbox:
-                self.outbox.append(request)
                 self._write_outbox()
-            else:
+            if request is not None:
+                self.used_at = request.sent_at
                 for node in self.nodes:
                     node.send(request)
 
@@ -63,8 +62,7 @@ class Wiring:
         while self.outbox and not self._emptying:
             try:
                 self._emptying = True
-                with self.mutex:
-                    self._write_outbox()
+                self.send(None)
             finally:
                 self._emptying = False
 

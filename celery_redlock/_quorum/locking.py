@@ -188,7 +188,7 @@ class Locking:
                 age = math.ceil((moment - lease.valid_until + self.validity) * 1000)
             keys += bid.keys
             for index, limit in enumerate(bid.limits):
-                args += (bid.owner, bid.slots[index], limit, age)
+                args += (bid.owner, b"%d" % bid.slots[index], b"%d" % limit, age)
         all_kept = b"k" * (len(keys) - 1)
         request = self._fanout.ask(
             _RENEW(keys, *args), lambda replies: replies.count(all_kept) >= self._majority

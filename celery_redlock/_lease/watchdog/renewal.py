@@ -36,7 +36,7 @@ class Renewal:
             self._sweep_due = began if self._locking.sweep() else began + interval
 
     def _renew(self, began: float) -> bool:
-        entries = (e for e in self._entries() if began < min(e.valid_until, e.hold_until))
+        entries = (e for e in self._entries() if e.valid_until > began < e.hold_until)
         decided = True
         while batch := list(islice(entries, _BATCH)):
             decided &= self._locking.renew(batch)

@@ -67,7 +67,8 @@ class SharedEntry:
     @property
     def live(self) -> bool:
         """Whether the lease is granted and not yet released."""
-        return bool(self.flags)
+        stamp = self._words[self.at + _STAMP]
+        return stamp >> 8 == self.checksum and stamp & LIVE != 0
 
     @property
     def valid_until(self) -> float:
