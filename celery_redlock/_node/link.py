@@ -10,6 +10,8 @@ import hiredis
 from redis.connection import AbstractConnection
 
 from .._base.clock import now
+from .._base.threads import green_library
+from .direct import CHUNK, DirectCalls
 from .request import Request
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -25,6 +27,7 @@ class Link:
         #: When it was last given requests that had waited for it.
         self.resumed_at = self.opened_at
         self.unsent = b""
+        self._direct: DirectCalls | None = None
         #: Oldest first.
         self.unanswered: deque[Request] = deque()
         #: Set during a write or read. If an exception from a signal handler leaves it set,
@@ -38,11 +41,21 @@ class Link:
         self._parser = hiredis.Reader(notEnoughData=...)
         return self._socket.fileno()
 
+    def expect_crowd(self, crowd: bool) -> None:
+        """Choose how to make system calls. Whatever a direct one leaves, the socket's does."""
+        # Only the standard class will do: a subclass encrypts, and a memory link has no socket.
+        if not crowd or type(getattr(self, "_socket", None)) is not socket.socket:
+            self._direct = None
+        elif self._direct is None and not green_library():
+            self._direct = DirectCalls(self._socket)
+
     def write(self, command: bytes) -> bytes:
         """Send what the kernel will take now. Keep the rest, and return it."""
         data = self.unsent + command
+        if self._direct:
+            data = self._direct.send(data)
         try:
-            self.unsent = data[self._socket.send(data) :]
+            self.unsent = data and data[self._socket.send(data) :]
         except _NOT_NOW:
             self.unsent = data
         return self.unsent
@@ -50,7 +63,7 @@ class Link:
     def read(self) -> list[Any]:
         """Return the replies that have arrived. Raises OSError."""
         try:
-            data = self._socket.recv(65536)
+            data = (self._direct and self._direct.receive()) or self._socket.recv(CHUNK)
             if not data:
                 raise ConnectionResetError("the server closed the connection")
             self._parser.feed(data)

@@ -18,6 +18,7 @@ from .poller import Events, Poller
 from .request import Request
 from .settings import Settings
 
+_CROWD_LASTS = 0.1
 _POLLED_TWICE = re.compile("concurrent poll|simultaneous read")
 
 
@@ -32,7 +33,7 @@ class Wiring:
         self.subscription, self.on_push = subscription, on_push
         #: How many links have been opened. A rise means that a node may have restarted.
         self.greetings = 0
-        self.used_at = -math.inf
+        self.used_at = self._crowded_at = -math.inf
         #: Set by a node whose link has come or gone, or that has requests left to write.
         self.changed = True
         self.mutex = threading.Lock()
@@ -93,6 +94,9 @@ class Wiring:
         """Look for hung links after a `read` that began at `moment`. Needs the mutex."""
         if self.outbox:  # an interrupt may have stopped the thread that was to write it
             self._write_outbox()
+        # With more nodes the calls take long enough for other threads to make use of the GIL.
+        if len(self.nodes) == 1 and (link := self.nodes[0].link):
+            link.expect_crowd(moment - self._crowded_at < _CROWD_LASTS)
         heard = {fileno for fileno, _ in events}
         for fileno, (node, _) in self._links.items():
             if fileno not in heard:
@@ -119,7 +123,8 @@ class Wiring:
             raise
 
     def _give_out(self) -> None:
-        outbox, nodes, moment = self.outbox, self.nodes, now()
+        outbox, nodes = self.outbox, self.nodes
+        self._crowded_at = moment = now()
         while outbox:
             # These are other threads' requests. Each stays here until every node has it, so
             # that an interrupt in this thread loses none.

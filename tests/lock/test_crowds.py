@@ -16,7 +16,8 @@ from celery_redlock._node.request import Request
 from celery_redlock._node.script import pack
 from celery_redlock._node.wiring import Wiring
 
-from ..support.looking import FORK, leftovers
+from ..support.looking import FORK, granted, leftovers
+from ..support.topologies import tls_server
 from ..support.waiting import until
 from ..support.witness import Witness
 from .test_interrupts import Stop, in_a_child
@@ -120,3 +121,31 @@ def test_locks_that_are_made_anew_for_each_use_share_one_link(servers):
             pass
         gc.collect()
     assert node.client.info("stats")["total_connections_received"] - before == 1
+
+
+def test_a_crowd_outlasts_a_broken_link_and_commands_too_long_for_one_write(servers, connect):
+    (node,) = servers(1)
+    locks, stop = connect([node], node_timeout=10), threading.Event()
+    until(lambda: granted(locks))
+    (state,) = locks._locker.quorum.fanout.wiring.nodes
+    with ThreadPoolExecutor(16) as pool:
+        crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(16)]
+        try:
+            until(lambda: state.link._direct)
+            text = os.urandom(8 * 2**20)
+            assert locks._locker.quorum.poll(pack((b"ECHO", text))) == [text]
+            broken = state.link
+            node.client.client_kill_filter(_type="normal", skipme=True)
+            until(lambda: (link := state.link) and link is not broken and link._direct)
+        finally:
+            stop.set()
+    assert [future.exception() for future in crowd] == [None] * 16
+
+
+def test_a_crowd_keeps_to_tls(stack, tmp_path):
+    _, port, certificate = tls_server(stack, tmp_path)
+    locks = Redlock(f"rediss://localhost:{port}?ssl_ca_certs={certificate}", restart_guard=False)
+    assert granted(locks)
+    link = locks._locker.quorum.fanout.wiring.nodes[0].link
+    link.expect_crowd(True)
+    assert link._direct is None
