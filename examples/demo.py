@@ -106,10 +106,19 @@ def draw(title, runs, span, balance, killed_at=None):
     console.print(f"  At most {peak} at once. Balance {balance} of {expected}: [bold]{verdict}")
 
 
+def interrupt_again(unraisable):
+    """Python drops a Ctrl-C that lands in a finalizer, and Celery's results have slow ones."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 if __name__ == "__main__":
     logging.getLogger("celery_redlock").setLevel(logging.ERROR)  # the faults here are staged
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
+    sys.unraisablehook = interrupt_again
     try:
         main()
     except KeyboardInterrupt:

@@ -153,7 +153,8 @@ def test_each_missing_permission_is_named(make_app, servers, prefix):
 
 
 def test_the_acl_names_every_command_of_every_script():
-    files = list((ROOT / "celery_redlock").rglob("*.lua"))
+    # Not the worker's script: that one acts on the broker's keys, and falls back on kombu.
+    files = [f for layer in ("_node", "_quorum") for f in ROOT.glob(f"*/{layer}/lua/*.lua")]
     used = {c for file in files for c in re.findall(r"redis\.p?call\('(\w+)'", file.read_text())}
     assert "HSET" in used
     assert {f"+{command.lower()}" for command in used} <= set(ACL.split())

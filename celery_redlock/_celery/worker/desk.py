@@ -92,9 +92,8 @@ class Desk:
             self.consumer.hub.remove(self._bell.fileno)
         if acknowledger := self.acknowledger:
             self.acknowledger = None
-            with suppress(
-                Exception
-            ):  # kombu may have taken the channel apart; the marks below cover
+            # kombu may have taken the channel apart. The marks below cover for what is left.
+            with suppress(Exception):
                 acknowledger.close()
         stopping = state.should_stop is not None or state.should_terminate is not None
         while self._acknowledged:
