@@ -127,7 +127,9 @@ class Run:
     def _release(self, *, done: bool) -> None:
         context = self.task._context
         if done and self._message:
-            context.mark_done(self._message)
+            # A copy can win the lock once one node has our release, and then read the mark from
+            # a majority that leaves that node out. So a majority must have the mark first.
+            context.mark_done(self._message, context.locker.quorum.size > 1)
         block.forget(context.locker, self._caller, self.lease)
         # Nothing marks a direct call as finishing, so its caller must see the release done.
         self.lease._end(wait=self.request is None and self.task._options.rivalled)

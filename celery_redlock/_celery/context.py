@@ -40,9 +40,10 @@ class Context:
             transport.get("visibility_timeout") or _DEFAULT_VISIBILITY_TIMEOUT
         )
 
-    def mark_done(self, message: str) -> None:
+    def mark_done(self, message: str, wait: bool = False) -> None:
         """Record that a message has run, for as long as a copy of it could still come."""
-        self.marks.write(self.key("done", message), "", self.visibility_timeout + self.unique_ttl)
+        lasts = self.visibility_timeout + self.unique_ttl
+        self.marks.write(self.key("done", message), "", lasts, wait=wait)
 
     def progress(self, message: str, timeout: float = math.inf) -> str:
         """Say whether some copy of a message is "done" or "running", or else ""."""

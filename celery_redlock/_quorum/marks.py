@@ -20,7 +20,7 @@ class Reading(NamedTuple):
 
 
 class Marks:
-    """Reads and writes marks. Both wait for a majority, or raise `LockUnavailable`."""
+    """Reads and writes marks. Reading waits for a majority, or raises `LockUnavailable`."""
 
     def __init__(self, quorum: Quorum) -> None:
         self._quorum = quorum
@@ -35,11 +35,16 @@ class Marks:
             any(answer[2] for answer in answers),
         )
 
-    def write(self, key: bytes, note: str, lasts: float, stamp: int | None = None) -> None:
+    def write(
+        self, key: bytes, note: str, lasts: float, stamp: int | None = None, *, wait: bool = False
+    ) -> None:
         """Set a mark to `stamp`, or each node's time, ahead of this process's later commands.
 
-        This does not wait. A node that misses it is told again.
+        A node that misses it is told again. With `wait`, a majority is given time to answer.
         """
         keys = (self._quorum.state_key, key)
         command = _MARK(keys, stamp or "now", note, math.ceil(lasts * 1000))
-        self._quorum.fanout.tell(command, owed_since=-math.inf)
+        if wait:
+            self._quorum.fanout.ask(command, self._quorum.answered, owed_since=-math.inf)
+        else:
+            self._quorum.fanout.tell(command, owed_since=-math.inf)

@@ -7,6 +7,7 @@ from celery import Celery, signals
 
 from celery_redlock import LockedTask, LockLost, SingletonTask, current_lease
 from celery_redlock._base.clock import now
+from celery_redlock._celery.ticket import Ticket
 from celery_redlock.signals import lock_acquired
 
 from ..support.witness import Witness
@@ -43,6 +44,7 @@ def body(self, keys, length=0.0, gate=None):
         run=run,
         task=self.name,
         id=self.request.id,
+        message=Ticket.of(self.request).message,
         keys=keys,
         limit=self.lock_limit,
         interruptible=self.lock_lost == "interrupt",

@@ -25,6 +25,8 @@ class Body:
     #: "done", "lost" or "error"; None while it runs, and if it was killed.
     outcome: str | None = None
     waited: bool = False
+    #: The same for every copy of one message. A retry is another.
+    message: str = ""
 
     def __str__(self):
         span = f"{self.start:.3f} to {self.last_seen:.3f}"

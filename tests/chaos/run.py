@@ -51,7 +51,7 @@ class Run:
             for host in cluster.beats:
                 host.is_ready()
                 host.kill()
-            pace.until(self._janitor.is_drained, "the broker to drain")
+            self._drain()
             for host in cluster.workers:
                 host.is_ready()
             # A node is told for two TTLs of what it missed, and a sweep follows a lease's expiry.
@@ -76,6 +76,19 @@ class Run:
             start = max(start, now() - due - 5)
             pace.sleep(start + due - now())
             action()
+
+    def _drain(self):
+        """Wait for as long as calls get done: the slow ones queue up on their few keys."""
+
+        def done():
+            return len({body.id for body in self._journal.bodies() if body.outcome == "done"})
+
+        while not self._janitor.is_drained():
+            before = done()
+            self._pace.until(
+                lambda before=before: self._janitor.is_drained() or done() > before,
+                "another call to get done, or the broker to drain",
+            )
 
     def _call(self):
         if len(self._calls) % 20 == 0:

@@ -89,14 +89,14 @@ def lost_calls(calls, bodies, failures):
 
 
 def second_runs(bodies, faults, nodes):
-    """Sort the calls that ran to their end again by what, if anything, promise 9 allows it for.
+    """Sort the messages that ran to their end again by what, if anything, promise 9 allows it for.
 
     "late": the copy came after the mark had expired. "fault": the first run's host was hit as it
     ended, or a majority of the nodes that were to remember it. "unexplained" is a finding.
     """
     found, last = defaultdict(list), {}
     for body in sorted(bodies, key=lambda body: body.start):
-        if first := last.pop(body.id, None):
+        if first := last.pop((body.id, body.message), None):
             ended = first.last_seen
             hit = {f.target for f in faults if f.start < body.start and f.end > ended}
             at_its_end = {f.target for f in faults if f.start < ended + 1 and f.end > ended - TTL}
@@ -108,7 +108,7 @@ def second_runs(bodies, faults, nodes):
                 found["unexplained"].append(f"{body} after {first}")
         # A run that ends without its lease fails, and is retried.
         if body.outcome == "done" and body.last_held == body.last_seen:
-            last[body.id] = body
+            last[body.id, body.message] = body
     return found
 
 

@@ -261,3 +261,21 @@ def test_a_message_that_will_not_run_never_holds_what_calls_collapse_into(site, 
     worker = site.start(concurrency=1)
     worker.assert_log_exists("has run already" if why == "repeated" else "superseded by")
     assert len(site.witness.events("granted")) == len(site.witness.events("start")) == 1
+
+
+def test_no_node_has_the_release_before_a_majority_has_the_mark(site, servers, stack):
+    near, *far = servers(3)
+    proxies = [stack.enter_context(Proxy(node.port)) for node in far]
+    conf = {"redlock_nodes": [each.url for each in (near, *proxies)], "redlock_node_timeout": 10}
+    site.declare(conf, job={"acks_late": True}).start()
+    site.job.delay(gate="go")
+    site.witness.wait("start")
+    until(lambda: near.client.keys("*:message:*"))
+    for proxy in proxies:
+        proxy.requests.clear()
+    site.witness.open("go")
+    until(lambda: near.client.keys("*:done:*"))
+    throughout(0.3, lambda: near.client.keys("*:message:*"))
+    for proxy in proxies:
+        proxy.heal()
+    until(lambda: not near.client.keys("*:message:*"))
