@@ -11,6 +11,7 @@ from celery_redlock.testing import RedisServer
 from .support.looking import await_guards
 from .support.processes import Process, Service, rabbitmq
 from .support.site import Site
+from .support.strays import retire_strays
 from .support.waiting import need
 
 settings.register_profile(
@@ -29,6 +30,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "rabbitmq" in item.name:
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))
+
+
+@pytest.fixture(autouse=True)
+def _no_strays():
+    retire_strays()
 
 
 @pytest.fixture

@@ -125,7 +125,8 @@ def test_counting_goes_on_when_a_provider_is_instrumented_again(shop, stack):
     for _ in range(2):
         otel.instrument(lambda: provider)
         task.delay(7)
-    assert [point["value"] for point in points(reader.get_metrics_data())] == [2]
+    counted = points(reader.get_metrics_data())
+    assert [point["value"] for point in counted if point["name"] == "redlock.conflicts"] == [2]
 
 
 def test_a_child_that_sets_the_global_provider_counts_though_its_parent_counted_first():

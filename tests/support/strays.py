@@ -1,0 +1,38 @@
+"""Keeping one test's clients out of the next.
+
+A client dials a dead node for a TTL after its last use. It would show in a later test's logs and
+metrics, and reach any new server that is given the same port.
+"""
+
+import socket
+
+from celery_redlock import LockUnavailable
+from celery_redlock._lease.locker import Locker
+from celery_redlock._node import fanout
+
+
+def retire_strays():
+    """Cut off every node whose server's port is no longer reserved."""
+    for each in list(fanout._everyone):
+        for node in each.wiring.nodes:
+            if node.dialer.dial is not _refuse and all(
+                map(_is_gone, node.dialer.address.endpoints)
+            ):
+                node.dialer.dial, node._complain = _refuse, lambda: None
+                Locker._all.pop(each.settings, None)
+
+
+def _refuse(_heard_at):
+    raise LockUnavailable("its test is over")
+
+
+def _is_gone(endpoint):
+    _, port = endpoint
+    if not 10_000 <= port < 20_000:
+        return False
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
