@@ -49,7 +49,7 @@ def acquire(
     nested = any(who == me for who, _ in locker.entered.copy())
     waiter = Waiter(target, 0 if nested else wall() - (now() - began))
     try:
-        while True:
+        while True:  # in this shape for the reason given in `Fanout.wait`
             if isinstance(outcome, Lease):
                 break
             if isinstance(outcome.outage, ConfigurationError):

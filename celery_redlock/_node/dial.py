@@ -54,9 +54,23 @@ class Server:
         return unknown or keys not in (None, "0") or self.info.get("aof_enabled") == "1"
 
     @property
+    def evicts_anything(self) -> bool:
+        """Whether its eviction policy takes keys without a TTL too, once it is `capped`."""
+        return self.info.get("maxmemory_policy", "").startswith("allkeys")
+
+    @property
+    def capped(self) -> bool:
+        """Whether it has a memory limit."""
+        return self.info.get("maxmemory") != "0"
+
+    @property
     def replicated(self) -> bool:
         """Whether some other process could take its place."""
         return self.promoted or self.info.get("repl_backlog_active", "0") != "0"
+
+    def is_same(self, other: "Server | None") -> bool:
+        """Say whether the two are known to be one process."""
+        return bool(other and self.run_id and self.run_id == other.run_id)
 
 
 class Dialer:
@@ -135,28 +149,31 @@ class Dialer:
         with suppress(redis.ResponseError):
             text = connection.read_response().decode(errors="replace")
         server = Server(endpoint, dict(re.findall(r"(?m)^(\w+):(.*?)\r?$", text)))
-        self._refuse_unfit(server.info)
+        self._refuse_unfit(server)
         return connection, server
 
-    def _refuse_unfit(self, info: dict[str, str]) -> None:
+    def _refuse_unfit(self, server: Server) -> None:
+        info = server.info
         if info.get("role") == "slave":
             raise redis.ConnectionError("it is a replica")
         if info.get("redis_mode", info.get("server_mode")) == "sentinel":
             raise ConfigurationError("it is a sentinel; use a sentinel:// URL")
         if info.get("cluster_enabled") == "1" and self.address.kind != "cluster":
             raise ConfigurationError("it is part of a Cluster; use a redis+cluster:// URL")
-        policy = info.get("maxmemory_policy", "")
-        if policy.startswith("allkeys") and info.get("maxmemory") != "0":
+        if server.evicts_anything and server.capped:
             raise ConfigurationError(
-                f"its maxmemory-policy {policy} can evict a held lock; "
+                f"its maxmemory-policy {info['maxmemory_policy']} can evict a held lock; "
                 "set it to noeviction or a volatile-* policy"
             )
+
+    def _may_have_taken_over(self, server: Server) -> bool:
+        return server.promoted or self.address.elected
 
     def _greet(self, connection: AbstractConnection, server: Server, heard_at: float) -> None:
         settings = self._settings
         # Uptime is the difference of two whole seconds, so it can overstate by one.
         uptime = max(0, int(server.info.get("uptime_in_seconds", 0)) - 1) * 1000
-        promoted = server.promoted or self.address.elected
+        promoted = self._may_have_taken_over(server)
         guard = settings.guard(self.address, promoted=promoted)
         if guard < settings.ttl and uptime < settings.ttl * 1000 and server.loaded_data:
             uptime = 0  # a short guard is time to refill, and nobody could while it was loading

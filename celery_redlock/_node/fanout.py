@@ -63,8 +63,7 @@ class Fanout:
         timeout: float = _NEVER,
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
-        request = Request(command, self._size, now(), settled, owed_since)
-        self._send(request)
+        request = self.start(command, settled, owed_since)
         if owed_since < _NEVER and _is_reentered():
             return request
         return self.wait(request, timeout)
@@ -88,6 +87,8 @@ class Fanout:
             return request
         try:
             waiting[request] = timeout if timeout < self._timeout else self._timeout
+            # Not `while condition`: from Python 3.12 its jump back can lie outside the `try`, and
+            # a signal handler that raises there would skip the `finally`.
             while True:
                 if request.done or (
                     until < _NEVER and (left := min(until - now(), _ABANDONED)) <= 0

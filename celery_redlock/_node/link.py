@@ -43,14 +43,13 @@ class Link:
 
     def expect_crowd(self, crowd: bool) -> None:
         """Choose how to make system calls. Whatever a direct one leaves, the socket's does."""
-        # Only the standard class will do: a subclass encrypts, and a memory link has no socket.
-        if not crowd or type(getattr(self, "_socket", None)) is not socket.socket:
+        if not crowd or type(self._socket) is not socket.socket:  # a subclass encrypts
             self._direct = None
         elif self._direct is None and not green_library():
             self._direct = DirectCalls(self._socket)
 
-    def write(self, command: bytes) -> bytes:
-        """Send what the kernel will take now. Keep the rest, and return it."""
+    def write(self, command: bytes) -> None:
+        """Send what the kernel will take now, and keep the rest as `unsent`."""
         data = self.unsent + command
         if self._direct:
             data = self._direct.send(data)
@@ -58,7 +57,6 @@ class Link:
             self.unsent = data and data[self._socket.send(data) :]
         except _NOT_NOW:
             self.unsent = data
-        return self.unsent
 
     def read(self) -> list[Any]:
         """Return the replies that have arrived. Raises OSError."""

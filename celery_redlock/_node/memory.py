@@ -52,14 +52,16 @@ class MemoryLink(Link):
             _links.add(self)
         return fileno
 
-    def write(self, command: bytes) -> bytes:
+    def expect_crowd(self, crowd: bool) -> None:
+        """Do nothing: there is no socket."""
+
+    def write(self, command: bytes) -> None:
         """Run the command, and wake every link that has a reply or a message from it."""
         with _mutex:
             data, self.unsent = self.unsent + command, b""
             self._connection.send_packed_command([data])
             for link in list(_links):
                 link._collect()
-        return b""
 
     def read(self) -> list[Any]:
         """Return the replies that have arrived."""

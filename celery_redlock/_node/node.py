@@ -141,8 +141,10 @@ class Node:
                 raise InterruptedError(_TORN)
             if more:
                 link.unsent += command
-            elif link.write(command):
-                self._host.changed = True
+            else:
+                link.write(command)
+                if link.unsent:
+                    self._host.changed = True
             link.torn = False
         except OSError as error:
             self._break(link, error)
@@ -285,8 +287,7 @@ class Node:
     def _twin(self) -> Address | None:
         server = self.dialer.server
         for node in self._host.nodes:
-            other = node.dialer.server
-            if node.link and server and other and server.run_id and server.run_id == other.run_id:
+            if node.link and server and server.is_same(node.dialer.server):
                 return node.dialer.address
         return None
 

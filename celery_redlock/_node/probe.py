@@ -54,9 +54,9 @@ class Probe(Dialer):
                 connection.disconnect()
         return found
 
-    def _refuse_unfit(self, info: dict[str, str]) -> None:
+    def _refuse_unfit(self, server: Server) -> None:
         try:
-            super()._refuse_unfit(info)
+            super()._refuse_unfit(server)
         except (RedlockError, redis.RedisError) as error:
             self._found.error = self._explain(error)
 
@@ -90,5 +90,5 @@ class Probe(Dialer):
     def _unmarked_guard(self, server: Server) -> float:
         """Say how long the guard holds if nobody has greeted the node since it started."""
         uptime = server.info.get("uptime_in_seconds")
-        guard = self._settings.guard(self.address, promoted=server.promoted or self.address.elected)
+        guard = self._settings.guard(self.address, promoted=self._may_have_taken_over(server))
         return guard - int(uptime) if uptime else 0.0

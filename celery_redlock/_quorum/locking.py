@@ -178,35 +178,32 @@ class Locking:
 
     def _renew(self, leases: Sequence[Renewable], *, refill: bool) -> tuple[list[Renewable], int]:
         """Return the leases that some node lacks, and how many of the rest are undecided."""
-        keys = [self._state]
-        args: list[Argument] = [self._ttl_ms]
-        moment = self._now()
+        keys, items, moment = [self._state], [], self._now()
         for lease in leases:
             bid = lease.bid
-            age: Argument = b"-1"
-            if refill:
-                age = math.ceil((moment - lease.valid_until + self.validity) * 1000)
+            age = math.ceil((moment - lease.valid_until + self.validity) * 1000) if refill else -1
             keys += bid.keys
-            for index, limit in enumerate(bid.limits):
-                args += (bid.owner, b"%d" % bid.slots[index], b"%d" % limit, age)
+            for index, slot in enumerate(bid.slots):
+                items.append(b"%d %d %d %b" % (slot, bid.limits[index], age, bid.owner))
         all_kept = b"k" * (len(keys) - 1)
-        request = self._fanout.ask(
-            _RENEW(keys, *args), lambda replies: replies.count(all_kept) >= self._majority
-        )
+        command = _RENEW(keys, self._ttl_ms, *items)
+        request = self._fanout.ask(command, lambda got: got.count(all_kept) >= self._majority)
         answers, moment = votes(request.replies), self._now()
-        unanimous = answers.count(all_kept) == len(answers) >= self._majority
+        # A late renewal counts for nothing: it would hide a time in which another may have run.
+        valid_until = request.since + self.validity
+        if answers.count(all_kept) == len(answers) >= self._majority:
+            for lease in leases:
+                if moment < lease.valid_until:
+                    lease.valid_until = valid_until
+            return [], 0
         lacking, undecided, end = [], 0, 0
-        verdicts: set[bool | None] = {True}
         for lease in leases:
-            if not unanimous:
-                start, end = end, end + len(lease.bid.keys)
-                verdicts = {self._renewed(answers, item) for item in range(start, end)}
+            start, end = end, end + len(lease.bid.keys)
             if moment >= lease.valid_until:
-                continue  # a late renewal would hide a time in which someone else may have run
-            if verdicts == {True}:
-                lease.valid_until = request.since + self.validity
-            if unanimous:
                 continue
+            verdicts = {self._renewed(answers, item) for item in range(start, end)}
+            if verdicts == {True}:
+                lease.valid_until = valid_until
             if not refill and any(b"m" in answer[start:end] for answer in answers):
                 lacking.append(lease)
             elif False in verdicts:

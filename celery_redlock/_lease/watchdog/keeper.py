@@ -75,10 +75,11 @@ class Keeper:
     def _run(self, ledger: Ledger) -> None:
         """Renew in this process: outside a worker, or while its watchdog process is missing."""
         settings, renewal = self._settings, Renewal(self._quorum, ledger.live)
+        patience = min(settings.ttl / 6, LOCAL_GUARD / 2)
         while ledger is self._ledger and self._pid == os.getpid():  # a greenlet outlives a fork
-            if ledger.unattended_for() > min(settings.ttl / 6, LOCAL_GUARD / 2):
+            if (left := patience - ledger.unattended_for()) < 0:
                 outlive(renewal.step)
-            time.sleep(settings.poll_interval)
+            time.sleep(max(left, settings.poll_interval))
             if now() - self.used_at > settings.ttl:
                 with self._mutex:
                     # Cleared before the look, so a lease granted meanwhile starts a new thread.

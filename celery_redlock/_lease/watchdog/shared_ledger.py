@@ -102,11 +102,6 @@ class SharedEntry:
             self._free = None
             free.append(self.at)
 
-    def load(self) -> None:
-        """Read what `grant` wrote."""
-        self._first = self._words[self.at + _FIRST] / 1000
-        self.hold_until = self._words[self.at + _HOLD] / 1000 or math.inf
-
 
 class SharedLedger:
     """A process's blocks. Make one with `create` or `attach`."""
@@ -233,10 +228,12 @@ class SharedLedger:
             at += words[at] & 0xFFFFFFFF
 
     def _read(self, at: int, stamp: int) -> SharedEntry | None:
-        start = (at + _BID) * 8
-        data = self._memory[start : start + (self._words[at] >> 32)]
-        if not data or zlib.crc32(data) != stamp >> 8:
+        words, start, checksum = self._words, (at + _BID) * 8, stamp >> 8
+        data = self._memory[start : start + (words[at] >> 32)]
+        if not data or zlib.crc32(data) != checksum:
             return None  # the holder is rewriting the block
-        entry = SharedEntry(self._words, at, stamp >> 8, Bid(*marshal.loads(data)))  # noqa: S302
-        entry.load()
-        return entry if self._words[at + _STAMP] >> 8 == stamp >> 8 else None
+        entry = SharedEntry(words, at, checksum, Bid(*marshal.loads(data)))  # noqa: S302
+        entry._first = words[at + _FIRST] / 1000
+        if hold_until := words[at + _HOLD]:
+            entry.hold_until = hold_until / 1000
+        return entry if words[at + _STAMP] >> 8 == checksum else None

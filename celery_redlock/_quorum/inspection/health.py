@@ -110,7 +110,8 @@ class Health:
             if self._guarded and watched
             else "It may forget a holder and grant the key again.",
         )
-        evicts = not watched or any(_evicts_anything(p, limited=True) for p in self._probed)
+        servers = [probed.server for probed in self._probed if probed.server]
+        evicts = not watched or any(each.evicts_anything and each.capped for each in servers)
         yield Fault(
             "A node evicts keys",
             not evicts,
@@ -140,7 +141,7 @@ class Health:
             problem = f"It takes {node.latency:.3f} s to answer, and may take {timeout:g} s."
             fix = "Move it closer, lighten its load, or raise redlock_node_timeout."
             yield Finding("warning", name, problem, fix)
-        if _evicts_anything(probed, limited=False):
+        if probed.server and probed.server.evicts_anything and not probed.server.capped:
             problem = f"Under {node.eviction_policy} it will be refused once it has a maxmemory."
             fix = "Set its maxmemory-policy to noeviction or a volatile-* policy."
             yield Finding("warning", name, problem, fix)
@@ -185,16 +186,12 @@ class Health:
 
 
 def _describe(probed: Probed, earlier: Sequence[Probed]) -> NodeHealth:
-    info = probed.info
-    twins = [
-        str(other.address)
-        for other in earlier
-        if "run_id" in info and other.info.get("run_id") == info["run_id"]
-    ]
+    info, server = probed.info, probed.server
+    twins = [str(other.address) for other in earlier if server and server.is_same(other.server)]
     role, uptime = info.get("role", info.get("redis_mode")), info.get("uptime_in_seconds")
     return NodeHealth(
         address=str(probed.address),
-        reachable=probed.server is not None,
+        reachable=server is not None,
         voting=not (probed.error or twins or probed.refused.keys() - _DISPENSABLE.keys()),
         latency=probed.latency,
         version=info.get("valkey_version", info.get("redis_version")),
@@ -218,11 +215,6 @@ def _of_error(node: NodeHealth, probed: Probed) -> Finding:
     problem, _, fix = text.partition("; ") if node.reachable else (text, "", "")
     fix = fix or "Correct the credentials, database, service name or TLS options in its URL."
     return Finding("error", node.address, sentence(problem), sentence(fix))
-
-
-def _evicts_anything(probed: Probed, *, limited: bool) -> bool:
-    anything = probed.info.get("maxmemory_policy", "").startswith("allkeys")
-    return anything and limited == (probed.info.get("maxmemory") != "0")
 
 
 def sentence(text: str) -> str:

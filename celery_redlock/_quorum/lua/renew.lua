@@ -1,8 +1,8 @@
 -- Extend a batch of leases, and put back those that this node lacks where that is safe.
 --
 -- KEYS[2..]  one lock key for each item
--- ARGV       ttl in ms, then for each item: owner, slot, limit, and the ms since it was last
---            confirmed, or -1 to put it back only under the guard
+-- ARGV       ttl in ms, then for each item "<slot> <limit> <age> <owner>". Its age is the ms since
+--            it was last confirmed, or -1 to put it back only under the guard
 -- Returns    a character for each item:
 --            k  kept, or put back while the guard shut everyone else out
 --            r  put back on an open node that has forgotten nothing since the confirmation
@@ -14,8 +14,8 @@ clock()
 
 local records, results = {}, {}
 for i = 2, #KEYS do
-  local key, at = KEYS[i], 4 * i - 6
-  local owner, slot, limit = ARGV[at], tonumber(ARGV[at + 1]), tonumber(ARGV[at + 2])
+  local key, slot, limit, age, owner = KEYS[i], string.match(ARGV[i], '^(%d+) (%d+) (%S+) (.*)$')
+  slot, limit = slot + 0, limit + 0
   local entries = records[key] or load(key)
   local mine, index = find(entries, owner)
   local result = 'm'
@@ -33,7 +33,7 @@ for i = 2, #KEYS do
       mine.deadline, result = now + ttl, 'k'
       if mine.kind == 'r' then mine.kind = 'h' end
     end
-  elseif (open > now or (ARGV[at + 3] ~= '-1' and open <= now - ARGV[at + 3]))
+  elseif (open > now or (age ~= '-1' and open <= now - age))
       and free_slot(entries, limit, slot, true) == slot
       and redis.call('SET', slot_key(key, slot), owner, 'NX', 'PX', ttl) then
     for _, entry in ipairs(entries) do
