@@ -15,14 +15,15 @@ from celery_redlock import LockLost, Redlock
 from celery_redlock._base.clock import now
 from celery_redlock._lease.watchdog import shared_ledger
 
-from ..support.looking import FORK
+from ..support.looking import FORK, granted
 from ..support.proxy import Proxy
 from ..support.site import POOLS
 from ..support.waiting import throughout, until
 
 ONE_KEY = {"lock_key": "k"}
 SHORT = {"redlock_ttl": 2}
-THREAD_ONLY = "from celery_redlock._lease.watchdog import supervisor; supervisor.supervise = id"
+SUPERVISOR = "from celery_redlock._lease.watchdog import supervisor"
+THREAD_ONLY = f"{SUPERVISOR}; supervisor.supervise = id"
 #: Far below the default TTL, with room for a loaded machine.
 PROMPTLY = 5
 
@@ -36,7 +37,7 @@ def is_dead(pid):
 def held_until_the_end(site):
     """Try for the key all through the body. Say whether the body had ended when we got it."""
     site.witness.wait("start")
-    until(lambda: site.is_free("k"), 60)
+    until(lambda: granted(site.locks), 60)
     return bool(site.witness.events("end"))
 
 
@@ -52,6 +53,14 @@ def test_a_thread_in_place_of_the_watchdog_process_would_lose_it(site):
     site.declare(SHORT, THREAD_ONLY, job=ONE_KEY).start()
     site.job.delay(20, do="hold_gil")
     assert not held_until_the_end(site)
+
+
+def test_a_worker_takes_no_task_until_its_watchdog_is_watching(site, steady):
+    slow = (
+        f"{SUPERVISOR}; supervisor._PROGRAM = 'import time; time.sleep(4);' + supervisor._PROGRAM"
+    )
+    site.declare({**SHORT, "redlock_nodes": steady[0].url}, slow, job=ONE_KEY).start()
+    assert site.job.delay(3, do="hold_gil").get(30) is True
 
 
 def test_a_killed_watchdog_is_replaced_even_under_a_body_stuck_in_c(site):
@@ -203,9 +212,9 @@ def cut_off(site, stack, steady):
 
     def declare(sabotage="", **options):
         proxy = stack.enter_context(Proxy(steady[0].port))
-        conf = {"redlock_ttl": 4, "redlock_nodes": proxy.url}
+        conf = {"redlock_ttl": 6, "redlock_nodes": proxy.url}
         site.declare(conf, sabotage, job={**ONE_KEY, **options})
-        return proxy, Redlock(steady[0].url, ttl=4, prefix=site.app.conf.redlock_prefix)
+        return proxy, Redlock(steady[0].url, ttl=6, prefix=site.app.conf.redlock_prefix)
 
     return declare
 

@@ -20,7 +20,7 @@ from ..._quorum.locking import Locking
 from ..._quorum.votes import Quorum
 from .renewal import Renewal
 from .shared_ledger import KILLABLE, SharedEntry, SharedLedger
-from .supervisor import kill_note
+from .supervisor import kill_note, ready_note
 
 
 class _Renewer:
@@ -102,6 +102,8 @@ class _Folder:
 
     def watch(self) -> None:
         """Run until the last holder has gone."""
+        with suppress(OSError):
+            ready_note(self._path).touch()
         while True:
             outlive(self._discover)
             for ward in list(self._wards.values()):

@@ -9,10 +9,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from ..._base.clock import now
 from ..._base.threads import native, spawn_native
 from .shared_ledger import SharedLedger
 
 _STALE = 60.0
+_STARTUP = 10.0
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
 _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
 # redis-py loads OpenTelemetry if it can, which costs megabytes and is of no use here.
@@ -65,13 +67,22 @@ def kill_note(where: Path, pid: int) -> Path:
     return where / f"{pid}.killed"
 
 
+def ready_note(where: Path) -> Path:
+    """Name the file by which the watchdog says that it is watching."""
+    return where / "ready"
+
+
 def supervise(where: Path) -> None:
-    """Keep a watchdog process on the folder for as long as this process lives."""
+    """Start a watchdog process on the folder, and keep one there while this process lives."""
     global _supervising  # noqa: PLW0603
     if _supervising:
         return
     _supervising = True
     sleep, pid = native("time", "sleep"), _start(where)
+    # A first body that holds the GIL has nobody else to renew its lease.
+    end = now() + _STARTUP
+    while not ready_note(where).exists() and now() < end:
+        sleep(0.01)
 
     # `posix` is what `os` was before gevent or eventlet patched it.
     def restart() -> None:
