@@ -1,6 +1,8 @@
 import pytest
 from freezegun import api, freeze_time
 
+from celery_redlock._quorum.ticks import Reservation
+
 from ..support.processes import Process
 from .stage import START, Stage
 
@@ -15,7 +17,9 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-def stage(steady, clock):
+def stage(steady, clock, monkeypatch):
+    # A reservation lapses by the real clock, so a stall would move a tick to the stage's next step.
+    monkeypatch.setattr(Reservation, "allows", lambda self, key: key in self.won)
     stage = Stage(clock, steady[3], steady[:3])
     yield stage
     stage.kill(*stage.beats)

@@ -14,6 +14,7 @@ from ..support.waiting import until
 from .stage import every
 
 GUARDED = {"redlock_restart_guard": 0.3}
+ALLOWS = Reservation.allows  # before the stage replaces it
 SILENT = "Beat sends nothing"
 
 
@@ -129,8 +130,8 @@ def test_a_beat_that_thaws_sends_no_stale_tick(stage, monkeypatch, guarded):
             until(lambda: stage.run(0.01) or stage.sent())
             return super().is_due(entry)
 
-    if not guarded:
-        monkeypatch.setattr(Reservation, "allows", lambda self, key: key in self.won)
+    if guarded:
+        monkeypatch.setattr(Reservation, "allows", ALLOWS)
     frozen = stage.beat({"e": every(10)}, kind=Freezing)
     frozen._ticks.reserves_for = 0.2
     stage.beats.remove(frozen)

@@ -97,6 +97,7 @@ def test_callers_that_come_straight_back_take_turns(steady, connect, prefix, tmp
         children.append(FORK.Process(target=loop, args=(name,)))
         children[-1].start()
         until(lambda: in_line(node, prefix) == len(children))
+    until(lambda: len(node.client.pubsub_channels(f"{prefix}:*")) == 3)
     lease.release()
     for child in children:
         child.join()

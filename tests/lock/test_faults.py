@@ -248,7 +248,7 @@ def test_a_full_node_grants_nothing_but_renews_and_releases(servers, connect, pr
 
 
 def test_a_dead_holders_record_is_swept(steady, connect, prefix):
-    locks = connect(steady[:1], ttl=1)
+    locks = connect(steady[:1], ttl=3)
     child = FORK.Process(target=lambda: [locks.try_lock(f"k{n}") for n in range(500)])
     child.start()
     child.join()

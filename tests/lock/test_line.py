@@ -31,6 +31,7 @@ def test_the_oldest_waiter_goes_first_across_processes(locks, nodes, prefix, tmp
         children.append(FORK.Process(target=wait_and_note, args=(locks, witness, name)))
         children[-1].start()
         until(lambda: all(in_line(node, prefix) == len(children) for node in nodes))
+    until(lambda: all(len(node.client.pubsub_channels(f"{prefix}:*")) == 4 for node in nodes))
     lease.release()
     for child in children:
         child.join()

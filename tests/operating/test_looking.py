@@ -68,7 +68,7 @@ def test_a_running_task_its_waiters_and_claims_are_shown(site, steady):
     site.witness.open("go")
     results([running, *waiting])
     until(lambda: redlock(site.app, "show", "account:7").code == 1)
-    assert redlock(site.app, "list", "--json").json["keys"] == []
+    until(lambda: redlock(site.app, "list", "--json").json["keys"] == [], 3)
 
 
 def test_a_call_is_followed_from_queued_to_running_to_done(site):

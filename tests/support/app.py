@@ -143,6 +143,9 @@ class Deeds:
             "key_type": type(key).__name__,
         }
 
+    def began(task, key):
+        return current_lease()._entry.bid.began
+
     def token(task, key):
         return current_lease().token
 

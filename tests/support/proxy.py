@@ -56,15 +56,16 @@ class Proxy:
                 except OSError:
                     client.close()
                     continue
+                for each in (client, server):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets += [client, server]
                 for source, sink, gate in (
                     (client, server, self.requests),
                     (server, client, self.replies),
                 ):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     chunks = queue.SimpleQueue()
                     self._start(self._receive, source, chunks)
                     self._start(self._forward, chunks, sink, gate)
-                self._sockets += [client, server]  # last, as `cut` may close them at once
 
     def _receive(self, source, chunks):
         with suppress(OSError):

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from itertools import pairwise
 
 import celery
 import pytest
@@ -275,11 +274,9 @@ def test_cooldown_spaces_starts_or_drops_early_calls(site):
     with pytest.raises(DuplicateTask, match=f"cooling down after hasty.{first.id}"):
         site.hasty.delay(0, "other").get(30)
 
-    assert results([site.job.delay(n, "k") for n in range(4)]) == [0, 1, 2, 3]
+    bids = sorted(results([site.job.delay(n, "k", do="began") for n in range(4)]))
     starts = [start.at for start in site.witness.events("start", task="job")]
-    # The bound leaves room for a loaded machine's delay between a grant and its body.
-    assert min(later - earlier for earlier, later in pairwise(starts)) > 0.4
-    assert starts[-1] - starts[0] > 1.6
+    assert all(start - bid > 0.595 for bid, start in zip(bids, starts[1:], strict=False))
 
 
 def test_a_call_is_not_collapsed_into_one_that_a_run_has_superseded(site):

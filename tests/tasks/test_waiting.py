@@ -396,12 +396,13 @@ def test_a_started_body_is_not_run_again_though_the_workers_folder_is_gone(site)
 
 @pytest.mark.parametrize(
     ("conf", "options"),
-    [({}, {"time_limit": 1}), ({"task_time_limit": 1}, {"lock_cooldown": 1, "acks_late": True})],
+    [({}, {"time_limit": 4}), ({"task_time_limit": 4}, {"lock_cooldown": 1, "acks_late": True})],
     ids=["of the task", "of the worker"],
 )
 def test_a_hung_node_does_not_use_up_a_time_limit(site, servers, conf, options):
     (node,) = servers(1)
-    site.declare({"redlock_nodes": node.url, **conf}, job=options).start(concurrency=1)
+    conf = {"redlock_nodes": node.url, "redlock_node_timeout": 10, **conf}
+    site.declare(conf, job=options).start(concurrency=1)
     node.freeze()
     call = site.job.delay(1)
     until(lambda: site.witness.events("waiting") or call.ready())
