@@ -22,7 +22,8 @@ _SHAPES = {
 def run():
     """Keys from large arguments.
 
-    Only the building of the key is timed, with each library's default of all arguments.
+    Only the building of the key is timed, with each library's default of all arguments. Each size
+    goes through 1 MB of separate copies, so that none is timed on data left in the cache.
     celery-once does not hash: its key is as long as the arguments, and sending that to Redis is
     counted only under "Unique calls".
     """
@@ -39,8 +40,9 @@ def run():
             value = make(items)
             for name, key in builders.items():
                 check(key(value) == key(make(items)) != key(make(items + 1)), f"{name}: wrong key")
+            copies = list(map(json.loads, [json.dumps(value)] * (_SIZES["1 MB"] // length)))
             samples = alternate(
-                {name: partial(_time, key, value) for name, key in builders.items()}
+                {name: partial(_time, key, copies) for name, key in builders.items()}
             )
             yield Row(f"Key from {label} of {shape}", "µs", samples, faster(1))
             per_kb[label] = [each * 1000 / len(json.dumps(value)) for each in samples[OURS]]
@@ -48,7 +50,7 @@ def run():
         yield Row(f"Key from {shape}: growth", "µs a KB", growth, at_most(SAME, "100 KB"))
 
 
-def _time(key, value):
+def _time(key, copies):
     start = now()
-    count = repeat(lambda _: key(value), size(0.03, 0.01))
-    return (now() - start) / count * 1e6
+    passes = repeat(lambda _: [key(value) and None for value in copies], size(0.1, 0.01))
+    return (now() - start) / passes / len(copies) * 1e6
