@@ -317,3 +317,49 @@ def test_a_new_worker_removes_the_folder_of_a_dead_host_and_no_other(site):
     process.join()
     site.start()
     assert (live.exists(), dead.exists()) == (True, False)
+
+
+#: Holds the main process between finding one child dead and going through the pool's jobs.
+SLOW_REAPER = """
+from celery.concurrency.asynpool import AsynPool
+from tests.support.waiting import until
+def flush(pool, child, flush=AsynPool.process_flush_queues):
+    flush(pool, child)
+    app.witness.note("reaping")
+    until(lambda: app.witness.is_open("reap"))
+AsynPool.process_flush_queues = flush
+"""
+
+
+@pytest.mark.parametrize("rival", [False, True], ids=["key free", "key taken"])
+def test_a_child_that_dies_while_another_is_reaped_fails_its_task(site, rival):
+    worker = site.declare(sabotage=SLOW_REAPER, job=ONE_KEY).start(concurrency=2)
+    inspect = site.app.control.inspect(timeout=30, limit=1)
+    for n in range(2):
+        site.plain.delay(n, gate=n + 1)
+    starts = {start.pid: start for start in (site.witness.wait("start", key=n) for n in range(2))}
+    (stats,) = inspect.stats().values()
+    # The pool looks at its last child first, and must find that one alive.
+    first, last = stats["pool"]["processes"]
+    site.witness.open(starts[last].key + 1)
+    until(lambda: [task["worker_pid"] for task in inspect.active()["w0@test"]] == [first])
+
+    os.kill(last, signal.SIGSTOP)
+    call = site.job.delay(gate="never")
+    until(lambda: call.id in worker.logs())
+    inspect.ping()  # by now the task is in the child's pipe
+    os.kill(first, signal.SIGKILL)
+    site.witness.wait("reaping")
+    os.kill(last, signal.SIGCONT)
+    site.witness.wait("start", task="job")
+    os.kill(last, signal.SIGKILL)
+    until(lambda: is_dead(last))
+    lease = until(lambda: site.locks.try_lock("k"))
+    if not rival:
+        lease.release()
+    site.witness.open("reap")
+
+    with pytest.raises(WorkerLostError):
+        call.get(15)
+    assert len(site.witness.events("start", task="job")) == 1
+    lease.release()

@@ -134,9 +134,7 @@ def test_a_claim_ends_with_its_call_however_that_ends(site):
     assert ended(3, site.job.apply_async([3], {"do": "stuck_in_c"}, time_limit=0.5))
 
     killed, terminated = site.job.delay(4, gate="never"), site.job.delay(5, gate="never")
-    child = site.witness.wait("start", key=4).pid
-    site.plain.delay().get(30)  # by now the main process has heard which child has the task
-    os.kill(child, signal.SIGKILL)
+    os.kill(site.witness.wait("start", key=4).pid, signal.SIGKILL)
     assert ended(4, killed)
     site.witness.wait("start", key=5)
     terminated.revoke(terminate=True)

@@ -1,17 +1,14 @@
 """Setting a worker up. Importing the task class connects all of this."""
 
 import atexit
-import functools
 import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from celery import bootsteps, signals
 from celery.concurrency import get_implementation
-from celery.utils.functional import maybe_list
 
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
@@ -19,6 +16,7 @@ from .. import ticket
 from ..calls.options import NAMES
 from ..config import setting
 from ..context import Context
+from . import patches
 from .bell import Bell
 
 
@@ -62,7 +60,8 @@ class DeskStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         self._desk = desk = Desk.of(consumer)
         ticket.announce_start = desk.started
-        _follow_revokes()
+        patches.follow_revokes()
+        patches.hear_dead_children()
         desk.open()
 
     def stop(self, _consumer: Any) -> None:
@@ -130,27 +129,3 @@ def check_task(task: Any) -> None:
     for option in NAMES:
         if "_decorated" in vars(own) and option in vars(own) and not hasattr(bases[0], option):
             raise ConfigurationError(f"Task {task.name} sets {option} but lacks base=LockedTask")
-
-
-@functools.cache
-def _follow_revokes() -> None:
-    """Wrap Celery's revoke commands: neither waiters nor claims are requests that it knows."""
-    from celery.worker.control import Panel  # noqa: PLC0415
-
-    def following(command: Callable[..., Any], *, by_id: bool) -> Callable[..., Any]:
-        @functools.wraps(command)
-        def revoke(state: Any, *args: Any, **kwargs: Any) -> Any:
-            desk = getattr(state.consumer, "_redlock_desk", None)
-            if desk and by_id:
-                # First, because Celery stores REVOKED at once, and a new call may follow that.
-                desk.context.claims.end_for(maybe_list(kwargs.get("task_id") or args[:1]))
-            try:
-                return command(state, *args, **kwargs)
-            finally:
-                if desk:
-                    desk.post(desk.discard_revoked)
-
-        return revoke
-
-    for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
-        Panel.data[name] = following(Panel.data[name], by_id="headers" not in name)
