@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import ConfigurationError
@@ -38,6 +38,29 @@ def setting(app: "Celery", name: str) -> Any:
     """Read a setting, also as spelt in capitals or under a namespace such as Django's."""
     value = app.conf.get(name)
     return app.conf.get(name.upper()) if value is None else value
+
+
+def eager_test(app: "Celery") -> Callable[[], bool]:
+    """Return a quick way to read `task_always_eager`, which users change at any time.
+
+    Celery's lookup raises an exception for each place where a setting is absent, which would be
+    a tenth of the cost of a duplicate. So it is asked only if some place says yes.
+    """
+    name = "task_always_eager"
+    app.conf.get(name)  # the first read loads the settings, and gives them their `maps`
+    spellings = {name, "CELERY_ALWAYS_EAGER"}
+    if app.namespace:
+        spaced = f"{app.namespace.rstrip('_')}_{name}"
+        spellings.add(spaced.upper() if app.namespace.isupper() else spaced.lower())
+
+    def is_eager() -> bool:
+        for place in app.conf.maps:
+            for spelling in spellings:
+                if place.get(spelling):
+                    return bool(app.conf[name])
+        return False
+
+    return is_eager
 
 
 def _settings(app: "Celery") -> Settings:

@@ -13,6 +13,7 @@ from .._lease.lease import Lease, opened
 from .admission import Admission, admit_in_place, record_start
 from .body import Run, current_run
 from .calls.options import Options
+from .config import eager_test
 from .context import Context
 from .sending import Sending, delegate_claim, end_delegated_claim
 from .ticket import Ticket
@@ -99,7 +100,7 @@ class LockedTask(Task):  # type: ignore[misc]
             options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
         if task_id is not None:
             options["task_id"] = task_id
-        if self.app.conf["task_always_eager"]:
+        if self._is_eager():
             result = super().apply_async(args, kwargs, **options)
             result.deduplicated = False
             return result
@@ -124,6 +125,10 @@ class LockedTask(Task):  # type: ignore[misc]
         serializers = {self.serializer, *self.app.conf.accept_content}
         pickled = bool(serializers & {"pickle", "application/x-python-serialize"})
         return Options.of(type(self), self, pickled=pickled)
+
+    @functools.cached_property
+    def _is_eager(self) -> Callable[[], bool]:
+        return eager_test(self.app)
 
     @functools.cached_property
     def _context(self) -> Context:

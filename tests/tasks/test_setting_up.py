@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery
@@ -16,6 +17,7 @@ from celery_redlock import (
     RedlockError,
     current_lease,
 )
+from celery_redlock._celery.config import eager_test
 
 from ..support.looking import granted
 from ..support.site import results
@@ -187,3 +189,31 @@ def test_a_task_called_inside_a_block_on_its_key_is_still_interrupted(app):
 
     with pytest.raises(LockLost), Redlock.for_app(app).lock("k"):
         job()
+
+
+@pytest.mark.parametrize("source", ["dict", "object", "defaults", "later"])
+@pytest.mark.parametrize(
+    ("namespace", "spelling"),
+    [
+        (None, "task_always_eager"),
+        (None, "CELERY_ALWAYS_EAGER"),
+        ("CELERY", "CELERY_TASK_ALWAYS_EAGER"),
+        ("CELERY", "task_always_eager"),
+        ("shop_", "shop_task_always_eager"),
+    ],
+)
+def test_eagerness_is_read_as_celery_reads_it(namespace, spelling, source):
+    app, given = Celery(set_as_current=False), {spelling: True}
+    sources = {"dict": given, "object": SimpleNamespace(**given)}
+    app.config_from_object(sources.get(source, {}), namespace=namespace)
+    if source == "defaults":
+        app.add_defaults(given)
+    is_eager = eager_test(app)
+    if source == "later":
+        assert not is_eager()
+        app.conf.update(given)
+    assert is_eager() == app.conf.task_always_eager
+    # Celery 5.5 prefers its own default to an old name that comes after the settings are loaded.
+    assert is_eager() or (spelling == "CELERY_ALWAYS_EAGER" and source in ("defaults", "later"))
+    app.conf.task_always_eager = False
+    assert is_eager() == app.conf.task_always_eager
