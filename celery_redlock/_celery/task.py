@@ -1,24 +1,18 @@
 """The task base classes."""
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from celery import Celery, Task, signals, states
-from celery.exceptions import Ignore
+from celery import Celery, Task
 
 from .._base.values import Duration
-from .._lease.lease import Lease, opened
-from .admission import Admission, admit_in_place, record_start
-from .body import Run, current_run
+from . import hooks
 from .calls.options import Options
 from .config import eager_test
 from .context import Context
-from .sending import Sending, delegate_claim, end_delegated_claim
-from .ticket import Ticket
+from .sending import Sending, delegate_claim
 from .worker import startup  # noqa: F401  # connects to the worker's signals
-from .worker.strategy import start_strategy
 
 KeyForm = str | Sequence[str] | Callable[..., Any]
 
@@ -63,11 +57,8 @@ class LockedTask(Task):  # type: ignore[misc]
             Options.of(cls)
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> "LockedTask":
-        # Celery looks these up on the instance, where no subclass can override them.
         self: LockedTask = super().__new__(cls)
-        for name, wrapper in _WRAPPERS.items():
-            setattr(self, name, functools.partial(wrapper, self))
-        self.run = _guarded(self)
+        hooks.install(self)
         return self
 
     @classmethod
@@ -111,7 +102,7 @@ class LockedTask(Task):  # type: ignore[misc]
         try:
             return super().retry(*args, **kwargs)
         finally:
-            if (run := _own_run(self)) and run.body_ended:
+            if (run := hooks.own_run(self)) and run.body_ended:
                 run.finish()
 
     def replace(self, sig: Any) -> Any:
@@ -142,117 +133,3 @@ class SingletonTask(LockedTask):
     lock_unique = "until_done"
 
     _singleton = True
-
-
-def _of_class(task: LockedTask, name: str) -> Any:
-    """Return the method that the instance's wrapper hides."""
-    kind = type(task)
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            method = base.__dict__[name]
-            return method.__get__(task, kind) if hasattr(method, "__get__") else method
-    raise AttributeError(name)
-
-
-def _own_run(task: LockedTask) -> Run | None:
-    run = current_run.get()
-    return run if run is not None and run.request is task.request else None
-
-
-def _before_start(task: LockedTask, task_id: str, args: Any, kwargs: Any) -> None:
-    request = task.request
-    try:
-        run = _admit(task, request, args, kwargs)
-    except Ignore as outcome:
-        # Celery copies, formats and pickles the traceback, which costs more than the attempt.
-        raise outcome.with_traceback(None) from None
-    try:
-        if task._tracks_started and not request.is_eager:
-            record_start(task, request)
-        _of_class(task, "before_start")(task_id, args, kwargs)
-    except BaseException:
-        run.finish()
-        raise
-
-
-def _admit(task: LockedTask, request: Any, args: Any, kwargs: Any) -> Run:
-    ticket = None if request.is_eager else Ticket.of(request)
-    taken: dict[Lease, None] = {}
-    outer = opened.set(taken)
-    try:
-        if ticket is None:
-            return admit_in_place(task, request, args, kwargs)
-        return Admission(task, request, ticket).admit(args, kwargs)
-    except BaseException:  # a time limit may land before the lease has a run to end it
-        for lease in list(taken):
-            lease.release()
-        raise
-    finally:
-        opened.reset(outer)
-
-
-def _after_return(task: LockedTask, status: str, *args: Any, **kwargs: Any) -> None:
-    try:
-        _of_class(task, "after_return")(status, *args, **kwargs)
-    finally:
-        # On a hard time limit Celery calls this in the main process, which has no run.
-        if run := _own_run(task):
-            run.end(done=_is_final(task, status))
-
-
-@signals.task_postrun.connect(weak=False)  # type: ignore[untyped-decorator]
-def _after_any_outcome(task: Any, task_id: str, state: str | None, **_: Any) -> None:
-    """Release where Celery skips `after_return`: Retry, Ignore, Reject and BaseException."""
-    if run := _own_run(task):
-        run.end(done=_is_final(task, state))
-    if task.request.replaced_task_nesting and state in states.READY_STATES:
-        end_delegated_claim(task.app, task_id)
-
-
-def _is_final(task: Any, state: str | None) -> bool:
-    """Say whether the message is over. A rejected one may be requeued, or replayed by hand."""
-    if state == states.FAILURE and task.acks_late:
-        return bool(getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout))
-    return state not in (None, states.REJECTED)
-
-
-def _guarded(task: LockedTask) -> Callable[..., Any]:
-    """Wrap `run`. Every way of calling a task ends there, even a `__call__` without `super()`."""
-
-    def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Run, bool]:
-        run = current_run.get()
-        if run is not None and run.task is task and not run.body_started:
-            return run, False
-        return admit_in_place(task, None, args, kwargs), True
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        run, direct = begin(args, kwargs)
-        try:
-            with run.body():
-                return _of_class(task, "run")(*args, **kwargs)
-        finally:
-            if direct:
-                run.end(done=False)
-
-    async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-        run, direct = begin(args, kwargs)
-        try:
-            with run.body():
-                return await _of_class(task, "run")(*args, **kwargs)
-        finally:
-            if direct:
-                run.end(done=False)
-
-    body = _of_class(task, "run")
-    return functools.wraps(body)(
-        guarded_coroutine if inspect.iscoroutinefunction(body) else guarded
-    )
-
-
-_WRAPPERS: dict[str, Callable[..., Any]] = {
-    "before_start": _before_start,
-    "after_return": _after_return,
-    "start_strategy": lambda task, *args, **kwargs: start_strategy(
-        task, _of_class(task, "start_strategy"), *args, **kwargs
-    ),
-}

@@ -9,7 +9,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._quorum.locking import Locking
 from .target import Target
-from .watchdog.ledger import Entry
+from .watchdog.ledger import Card
 
 #: The leases that the running task body has opened and not released. They end with it.
 opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
@@ -33,10 +33,10 @@ class Lease:
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
     """
 
-    __slots__ = ("_body", "_entry", "_locking", "_lost", "_pid", "_state", "_token", "target")
+    __slots__ = ("_body", "_card", "_locking", "_lost", "_pid", "_state", "_token", "target")
 
-    def __init__(self, locking: Locking, target: Target, entry: Entry) -> None:
-        self._locking, self.target, self._entry = locking, target, entry
+    def __init__(self, locking: Locking, target: Target, card: Card) -> None:
+        self._locking, self.target, self._card = locking, target, card
         self._pid, self._lost, self._token = _pid, False, 0
         self._state = _OPEN
         self._body = body = opened.get()
@@ -67,16 +67,16 @@ class Lease:
     @property
     def held(self) -> bool:
         """Whether the lease is still ours. Asks no node, and once false it stays false."""
-        return not self.lost and self._state is _OPEN and self._entry.live
+        return not self.lost and self._state is _OPEN and self._card.live
 
     @property
     def lost(self) -> bool:
         """Whether the lease ended before it was released."""
         if not self._lost and self._state is _OPEN:
             # The clock is read first: a renewal between the two reads is then no loss.
-            entry, moment = self._entry, now()
-            if moment >= entry.valid_until or moment >= entry.hold_until:
-                self._lost |= self._state is _OPEN and entry.live
+            card, moment = self._card, now()
+            if moment >= card.valid_until or moment >= card.hold_until:
+                self._lost |= self._state is _OPEN and card.live
         return self._lost
 
     @property
@@ -89,7 +89,7 @@ class Lease:
             raise ConfigurationError("A lock with a limit above 1 has no fencing token")
         while not self._token:
             self.check()
-            token = self._locking.fence(self._entry.bid)
+            token = self._locking.fence(self._card.bid)
             if token is None:
                 time.sleep(self._locking.settings.poll_interval)
             else:
@@ -103,7 +103,7 @@ class Lease:
             return
         if not self._lost:
             raise LockLost(f"The lock on {self.target} has been released")
-        if now() >= self._entry.hold_until:
+        if now() >= self._card.hold_until:
             raise LockLost(f"The lock on {self.target} was held for longer than lock_max_hold")
         raise LockLost(
             f"The lock on {self.target} was lost: not renewed, or released by an operator"
@@ -120,7 +120,7 @@ class Lease:
 
     @property
     def _deadline(self) -> float:
-        return min(self._entry.valid_until, self._entry.hold_until)
+        return min(self._card.valid_until, self._card.hold_until)
 
     @property
     def _ours(self) -> bool:
@@ -128,22 +128,22 @@ class Lease:
 
     def _arm(self, *, armed: bool, killable: bool = False) -> None:
         if self._ours:
-            self._entry.arm(armed, killable)
+            self._card.arm(armed, killable)
 
     def _finish(self) -> None:
         if self._ours:
-            self._locking.finish(self._entry.bid)
+            self._locking.finish(self._card.bid)
 
     def _end(self, wait: bool) -> None:
         if self._pid != _pid or self._state is _ENDED:
             return
-        entry, moment = self._entry, now()
-        if moment >= entry.valid_until or moment >= entry.hold_until:
+        card, moment = self._card, now()
+        if moment >= card.valid_until or moment >= card.hold_until:
             _ = self.lost
         # Ended comes last, so that if an interrupt lands in here, the next call does it again.
         self._state = _ENDING
-        entry.strike()
-        self._locking.release(entry.bid, wait)
+        card.strike()
+        self._locking.release(card.bid, wait)
         self._state = _ENDED
         if self._body is not None:
             self._body.pop(self, None)

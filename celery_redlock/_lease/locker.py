@@ -71,24 +71,24 @@ class Locker:
         while True:
             keeper.used_at = began = now()
             bid = Bid(new_owner(label or self._label), target.keys, target.limits, slots, began)
-            entry = ledger.enter(bid)
+            card = ledger.enter(bid)
             try:
                 outcome = locking.acquire(bid, place, target.linger, timeout)
                 if isinstance(outcome, Grant):
                     if outcome.slots != slots or target.linger:
-                        draft, entry = entry, ledger.enter(_as_held(bid, outcome.slots, target))
+                        draft, card = card, ledger.enter(_as_held(bid, outcome.slots, target))
                         draft.strike(forget=True)
-                    entry.bid.place = place
-                    entry.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
-                    return Lease(locking, target, entry)
+                    card.bid.place = place
+                    card.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
+                    return Lease(locking, target, card)
             except BaseException:  # a time limit or Ctrl-C: the nodes may have granted
-                entry.strike()
-                locking.release(entry.bid)
+                card.strike()
+                locking.release(card.bid)
                 raise
             finally:
                 if keeper.watched is None:
                     keeper.watch()
-            entry.strike()
+            card.strike()
             if outcome.retry_slots is None or tries == _SPLIT_VOTE_TRIES:
                 return outcome
             time.sleep(dice.random() * tries * (now() - began))

@@ -72,9 +72,9 @@ def lose(task: Any, /, *args: Any, **kwargs: Any) -> None:
     for key in call.keys:
         inspector.release(key)
     ids = tuple(holder.lease_id.encode() for holder in call.holders)
-    for entry in task._context.locker.keeper.ledger().live():
-        if entry.bid.owner.startswith(ids):
-            entry.valid_until = now()
+    for card in task._context.locker.keeper.ledger().live():
+        if card.bid.owner.startswith(ids):
+            card.valid_until = now()
 
 
 def _use(app: Celery, locker: Locker | None) -> None:

@@ -31,7 +31,7 @@ def relock(locks, key, stop):
     while not stop.is_set():
         with locks.lock(key, wait=0) as lease:
             pass
-        assert not any(lease._entry.bid.owner in left.command for left in outbox.copy())
+        assert not any(lease._card.bid.owner in left.command for left in outbox.copy())
 
 
 def test_a_crowd_shares_writes_and_leaves_none_behind(steady, connect, prefix, monkeypatch):

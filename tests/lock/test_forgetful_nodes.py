@@ -125,7 +125,7 @@ def test_a_node_under_the_guard_draws_no_token(servers, connect):
     nodes[0].kill()
     state = locks._locker.settings.state_key
     nodes[1].client.hset(state, "open", (nodes[1].client.time()[0] + 600) * 1000)
-    assert locks._locker.locking.fence(lease._entry.bid) is None
+    assert locks._locker.locking.fence(lease._card.bid) is None
     nodes[1].client.hset(state, "open", 0)
     assert lease.token
 

@@ -66,7 +66,7 @@ def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger
                 job(n)
             signal.setitimer(signal.ITIMER_REAL, 0)
             assert not any(ledger.live())
-        assert all(len(set(blocks)) == len(blocks) for blocks in ledger._free.values())
+        assert all(len(set(cells)) == len(cells) for cells in ledger._free.values())
 
     in_a_child(child)
 

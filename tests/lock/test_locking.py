@@ -54,7 +54,7 @@ def test_an_acquire_is_one_round_trip(servers, connect):
 
 def test_a_late_release_spares_the_next_holder(locks, nodes, prefix):
     first = locks.try_lock("k")
-    bid = first._entry.bid
+    bid = first._card.bid
     first.release()
     with locks.lock("k") as second:
         locks._locker.locking.release(bid, wait=True)

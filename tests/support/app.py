@@ -144,7 +144,7 @@ class Deeds:
         }
 
     def began(task, key):
-        return current_lease()._entry.bid.began
+        return current_lease()._card.bid.began
 
     def token(task, key):
         return current_lease().token

@@ -134,7 +134,7 @@ class Parking:
         waited = max(wall() - header.since, 0)
         back_off = min(0.05 + waited / 4, 1.0) * dice.uniform(0.5, 1)
         agenda: list[tuple[float, Callable[[Delivery], None]]] = []
-        # Another worker may have free slots, or reach the nodes that this one cannot.
+        # Another worker may have a free pool, or reach the nodes that this one cannot.
         cut_off = waiting.outage and not waiting.guarded_for
         better_elsewhere = cut_off or delivery.crowded_out >= _MOST_CROWDED_OUT
         if delivery.broadcast:  # published again, it would reach every worker again
@@ -166,8 +166,8 @@ class Parking:
     def _wake(self, delivery: Delivery) -> bool:
         """Say, from the room's thread, whether the waiter can use its turn at once."""
         pool = self._consumer.pool
-        slots = pool.limit if pool.is_green else pool.num_processes
-        free = len(state.reserved_requests) + len(self._woken) < slots
+        concurrency = pool.limit if pool.is_green else pool.num_processes
+        free = len(state.reserved_requests) + len(self._woken) < concurrency
         bucket = delivery.request and delivery.bucket
         ready = free and not (bucket and bucket.expected_time(1))
         # One that is not ready still queues for the pool, and takes its chance when it gets there.

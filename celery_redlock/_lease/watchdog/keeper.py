@@ -57,11 +57,11 @@ class Keeper:
     def bids_of(self, pid: int) -> list[Bid]:
         """List the live leases of this process, or of another of the same worker."""
         if pid == os.getpid():  # closing a second handle on our own file would drop its lock
-            return [entry.bid for entry in self.ledger().live()]
+            return [card.bid for card in self.ledger().live()]
         bids = []
         for path in supervisor.folder.glob(f"{pid}-*.ledger") if supervisor.folder else ():
             with suppress(FileNotFoundError):
-                bids += [entry.bid for entry in SharedLedger.attach(path).live()]
+                bids += [card.bid for card in SharedLedger.attach(path).live()]
         return bids
 
     def _new_ledger(self) -> Ledger:

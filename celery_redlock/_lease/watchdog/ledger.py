@@ -7,7 +7,7 @@ from typing import Protocol
 from ..._quorum.locking import Bid
 
 
-class Entry(Protocol):
+class Card(Protocol):
     """One bid in a ledger. Moments are by `clock.now`."""
 
     bid: Bid
@@ -34,12 +34,12 @@ class Entry(Protocol):
 
 
 class Ledger(Protocol):
-    """A process's entries."""
+    """A process's cards."""
 
-    def enter(self, bid: Bid) -> Entry:
+    def enter(self, bid: Bid) -> Card:
         """Write a bid down before it is sent."""
 
-    def live(self) -> Iterator[Entry]:
+    def live(self) -> Iterator[Card]:
         """Go through the leases that are granted and not released."""
 
     def unattended_for(self) -> float:
@@ -50,13 +50,13 @@ class PrivateLedger:
     """A ledger for a watchdog in this process. It dies with us, so it keeps only grants."""
 
     def __init__(self) -> None:
-        self._live: dict[Entry, None] = {}
+        self._live: dict[Card, None] = {}
 
-    def enter(self, bid: Bid) -> Entry:
-        """Make an entry, which is listed once it is granted."""
-        return _PrivateEntry(self._live, bid)
+    def enter(self, bid: Bid) -> Card:
+        """Make a card, which is listed once it is granted."""
+        return _PrivateCard(self._live, bid)
 
-    def live(self) -> Iterator[Entry]:
+    def live(self) -> Iterator[Card]:
         """Go through the leases that are granted and not released."""
         return iter(self._live.copy())
 
@@ -65,10 +65,10 @@ class PrivateLedger:
         return math.inf
 
 
-class _PrivateEntry:
+class _PrivateCard:
     __slots__ = ("_ledger", "bid", "hold_until", "live", "valid_until")
 
-    def __init__(self, ledger: dict[Entry, None], bid: Bid) -> None:
+    def __init__(self, ledger: dict[Card, None], bid: Bid) -> None:
         self._ledger, self.bid, self.live = ledger, bid, False
 
     def grant(self, valid_until: float, hold_until: float) -> None:

@@ -19,7 +19,7 @@ from ..._node.settings import Settings
 from ..._quorum.locking import Locking
 from ..._quorum.votes import Quorum
 from .renewal import Renewal
-from .shared_ledger import KILLABLE, SharedEntry, SharedLedger
+from .shared_ledger import KILLABLE, SharedCard, SharedLedger
 from .supervisor import kill_note, ready_note
 
 
@@ -29,12 +29,12 @@ class _Renewer:
     def __init__(self, settings: Settings) -> None:
         self.quorum = Quorum(Fanout(settings))
         self.ledgers: list[SharedLedger] = []
-        self._renewal = Renewal(self.quorum, self._entries)
+        self._renewal = Renewal(self.quorum, self._cards)
         self.stopped = False
         spawn(self._run)
 
-    def _entries(self) -> Iterator[SharedEntry]:
-        return (entry for ledger in list(self.ledgers) for entry in ledger.live())
+    def _cards(self) -> Iterator[SharedCard]:
+        return (card for ledger in list(self.ledgers) for card in ledger.live())
 
     def _run(self) -> None:
         while not self.stopped:
@@ -61,16 +61,16 @@ class _Ward:
         late = set()
         # Looking costs time for each lease, so a large ledger is looked at less often.
         self._due = moment + min(self.ledger.size * 2e-4, 2 * grace)
-        for entry in self.ledger.armed(before=self._due):
-            deadline = min(entry.valid_until, entry.hold_until)
+        for card in self.ledger.armed(before=self._due):
+            deadline = min(card.valid_until, card.hold_until)
             self._due = moment
-            if moment >= deadline + grace / 2 and entry.flags & KILLABLE:
+            if moment >= deadline + grace / 2 and card.flags & KILLABLE:
                 log.error("Killing process %d: it runs on without its lock", self.ledger.pid)
                 with suppress(OSError):
                     kill_note(self.path.parent, self.ledger.pid).touch()
                 self._signal(signal.SIGKILL)
             elif moment >= deadline:
-                late.add(entry.bid.owner)
+                late.add(card.bid.owner)
         if late - self._signalled:
             self._signal(signal.SIGURG)
         self._signalled = late
@@ -79,8 +79,8 @@ class _Ward:
         """Release everything that the dead holder may have had."""
         self.renewer.ledgers.remove(self.ledger)
         locking = Locking(self.renewer.quorum)
-        for entry in self.ledger.live():
-            entry.flags = 0  # a renewal under way must not put it back
+        for card in self.ledger.live():
+            card.flags = 0  # a renewal under way must not put it back
         for bid in self.ledger.bids():
             locking.release(bid)
         self.path.unlink(missing_ok=True)

@@ -6,19 +6,19 @@ from itertools import islice
 from ..._base.clock import now
 from ..._quorum.locking import Locking
 from ..._quorum.votes import Quorum
-from .ledger import Entry
+from .ledger import Card
 
 _BATCH = 500  # one batch keeps Redis busy for a few milliseconds
 
 
 class Renewal:
-    """Renews every live entry each sixth of the TTL, and at once when a node comes back."""
+    """Renews every live card each sixth of the TTL, and at once when a node comes back."""
 
-    def __init__(self, quorum: Quorum, entries: Callable[[], Iterable[Entry]]) -> None:
+    def __init__(self, quorum: Quorum, cards: Callable[[], Iterable[Card]]) -> None:
         self._fanout = quorum.fanout
         self._settings = quorum.settings
         self._locking = Locking(quorum)
-        self._entries = entries
+        self._cards = cards
         self._due = self._sweep_due = 0.0
         self._greetings = 0
 
@@ -36,13 +36,13 @@ class Renewal:
             self._sweep_due = began if self._locking.sweep() else began + interval
 
     def _renew(self, began: float) -> bool:
-        entries = (e for e in self._entries() if e.valid_until > began < e.hold_until)
+        cards = (card for card in self._cards() if card.valid_until > began < card.hold_until)
         decided = True
-        while batch := list(islice(entries, _BATCH)):
+        while batch := list(islice(cards, _BATCH)):
             decided &= self._locking.renew(batch)
-            for entry in batch:
+            for card in batch:
                 # A renewal that crossed the holder's release may have put the lease back.
                 # This release follows it on the same link.
-                if not entry.live:
-                    self._locking.release(entry.bid)
+                if not card.live:
+                    self._locking.release(card.bid)
         return decided

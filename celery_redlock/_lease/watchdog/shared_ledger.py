@@ -4,9 +4,9 @@ Taking a lease costs no system call, a holder that is stuck in C needs to do not
 watchdog finds all that the old one knew.
 
 Everything is counted in 8-byte words, and each word has one writer. After the header come
-blocks, which are reused but never moved or resized:
+cells, which are reused but never moved or resized:
 
-    SHAPE    holder    the block's size in words, and above bit 32 the bid's length in bytes
+    SHAPE    holder    the cell's size in words, and above bit 32 the bid's length in bytes
     STAMP    holder    the bid's checksum, and below bit 8 the flags; written last
     FIRST    holder    valid until, in ms, as granted
     HOLD     holder    when `lock_max_hold` ends the lease, in ms, or 0
@@ -36,27 +36,27 @@ from ..._quorum.locking import Bid
 #: The watchdog renews it; a body wants a signal when it ends; the process may then be killed.
 LIVE, ARMED, KILLABLE = 1, 2, 4
 
-_BYTES = 256 * 2**20  # address space only: a page costs memory once a block uses it
+_BYTES = 256 * 2**20  # address space only: a page costs memory once a cell uses it
 _START, _END, _PID, _HEARTBEAT, _HEADER = range(5)
 _SHAPE, _STAMP, _FIRST, _HOLD, _VERDICT, _BID = range(6)
 _TAG = 2**24 - 1
 
 
-class SharedEntry:
-    """One block, as the holder or the watchdog sees it."""
+class SharedCard:
+    """One cell, as the holder or the watchdog sees it."""
 
     __slots__ = ("_first", "_free", "_words", "at", "bid", "checksum", "hold_until")
 
     def __init__(
         self, words: memoryview, at: int, checksum: int, bid: Bid, free: list[int] | None = None
     ) -> None:
-        """The holder gives the list of `free` blocks that this one is to go back to."""
+        """The holder gives the list of `free` cells that this one is to go back to."""
         self._words, self.at, self.checksum, self.bid = words, at, checksum, bid
         self._first, self.hold_until, self._free = 0.0, math.inf, free
 
     @property
     def flags(self) -> int:
-        """The flags, or none once the block has gone to another bid."""
+        """The flags, or none once the cell has gone to another bid."""
         stamp = self._words[self.at + _STAMP]
         return stamp & 255 if stamp >> 8 == self.checksum else 0
 
@@ -74,7 +74,7 @@ class SharedEntry:
     def valid_until(self) -> float:
         """When the holder must stop."""
         verdict = self._words[self.at + _VERDICT]
-        # The watchdog may write its verdict on a lease after the block has been reused.
+        # The watchdog may write its verdict on a lease after the cell has been reused.
         return (verdict >> 24) / 1000 if verdict & _TAG == self.checksum & _TAG | 1 else self._first
 
     @valid_until.setter
@@ -97,14 +97,14 @@ class SharedEntry:
 
     def strike(self, forget: bool = False) -> None:
         """Stop renewal. The bid stays readable, in case the process dies before its release."""
-        if (free := self._free) is not None:  # a block must never be freed twice
+        if (free := self._free) is not None:  # a cell must never be freed twice
             self._words[self.at + _STAMP] = 0 if forget else self.checksum << 8
             self._free = None
             free.append(self.at)
 
 
 class SharedLedger:
-    """A process's blocks. Make one with `create` or `attach`."""
+    """A process's cells. Make one with `create` or `attach`."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -137,7 +137,7 @@ class SharedLedger:
 
     # The holder's side.
 
-    def enter(self, bid: Bid) -> SharedEntry:
+    def enter(self, bid: Bid) -> SharedCard:
         """Write a bid down, so that it is released if this process dies."""
         data = marshal.dumps((bid.owner, bid.keys, bid.limits, bid.slots, bid.began))
         size = 1 << (_BID + len(data) // 8).bit_length()
@@ -150,7 +150,7 @@ class SharedLedger:
         words[at] = len(data) << 32 | size
         self._memory[start : start + len(data)] = data
         words[at + _STAMP] = checksum << 8
-        return SharedEntry(words, at, checksum, bid, free)
+        return SharedCard(words, at, checksum, bid, free)
 
     def unattended_for(self) -> float:
         """Say how long ago a watchdog process last looked."""
@@ -192,17 +192,17 @@ class SharedLedger:
             return False
         return True
 
-    def live(self) -> Iterator[SharedEntry]:
+    def live(self) -> Iterator[SharedCard]:
         """Go through the leases that are granted and not released. Nothing is kept of them."""
         words = self._words
-        for at in self._blocks():
-            if (stamp := words[at + _STAMP]) & LIVE and (entry := self._read(at, stamp)):
-                yield entry
+        for at in self._cells():
+            if (stamp := words[at + _STAMP]) & LIVE and (card := self._read(at, stamp)):
+                yield card
 
-    def armed(self, before: float) -> Iterator[SharedEntry]:
+    def armed(self, before: float) -> Iterator[SharedCard]:
         """Go through the leases of bodies that may have to stop by then."""
         words, due = self._words, before * 1000
-        for at in self._blocks():
+        for at in self._cells():
             if (stamp := words[at + _STAMP]) & ARMED:
                 verdict = words[at + _VERDICT]
                 current = verdict & _TAG == stamp >> 8 & _TAG | 1
@@ -212,28 +212,28 @@ class SharedLedger:
 
     @property
     def size(self) -> int:
-        """Roughly how many blocks there are."""
+        """Roughly how many cells there are."""
         return self._words[_END] // 32
 
     def bids(self) -> Iterator[Bid]:
         """Go through every bid that may have reached a node."""
-        entries = (self._read(at, self._words[at + _STAMP]) for at in self._blocks())
-        return (entry.bid for entry in entries if entry)
+        cards = (self._read(at, self._words[at + _STAMP]) for at in self._cells())
+        return (card.bid for card in cards if card)
 
-    def _blocks(self) -> Iterator[int]:
+    def _cells(self) -> Iterator[int]:
         words = self._words
         at, end = words[_START], words[_END]
         while at < end:
             yield at
             at += words[at] & 0xFFFFFFFF
 
-    def _read(self, at: int, stamp: int) -> SharedEntry | None:
+    def _read(self, at: int, stamp: int) -> SharedCard | None:
         words, start, checksum = self._words, (at + _BID) * 8, stamp >> 8
         data = self._memory[start : start + (words[at] >> 32)]
         if not data or zlib.crc32(data) != checksum:
-            return None  # the holder is rewriting the block
-        entry = SharedEntry(words, at, checksum, Bid(*marshal.loads(data)))  # noqa: S302
-        entry._first = words[at + _FIRST] / 1000
+            return None  # the holder is rewriting the cell
+        card = SharedCard(words, at, checksum, Bid(*marshal.loads(data)))  # noqa: S302
+        card._first = words[at + _FIRST] / 1000
         if hold_until := words[at + _HOLD]:
-            entry.hold_until = hold_until / 1000
-        return entry if words[at + _STAMP] >> 8 == checksum else None
+            card.hold_until = hold_until / 1000
+        return card if words[at + _STAMP] >> 8 == checksum else None

@@ -27,7 +27,7 @@ _LOOK = script("records", "look")
 _PEEK = script("peek")
 _REVOKE = script("records", "revoke")
 
-#: Entries in a step of a scan, and keys in a read. Either takes Redis a millisecond or two.
+#: The COUNT of a step of a scan, and keys in a read. Either takes Redis a millisecond or two.
 _PAGE, BATCH = 1000, 200
 _CLAIM_STATES: dict[str, Literal["publishing", "queued", "replaced"]] = {
     PUBLISHING: "publishing",
@@ -116,8 +116,8 @@ class Lookup:
     def _look(self, keys: list[bytes]) -> tuple[list[list[Sighting]], Tally]:
         answers, tally = self._poll(_LOOK((self._quorum.state_key, *keys)))
         records: list[list[Sighting]] = [[] for _ in keys]
-        for now, *entries in answers:
-            for index, kind, deadline, since, limit, owner in entries:
+        for now, *rows in answers:
+            for index, kind, deadline, since, limit, owner in rows:
                 began = int(since) // 1000 if kind in WAITING else int(since)  # a waiter's is µs
                 # A waiter that holds another lease goes first by giving 0, so its age is unknown.
                 age, left = max(now - (began or now), 0) / 1000, (int(deadline) - now) / 1000

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from ..owner import Holder
 
-#: The kinds of entry in `records.lua` that are waiters.
+#: The kinds of row in `records.lua` that are waiters.
 WAITING = (b"w", b"t")
 
 
@@ -72,7 +72,7 @@ class ClaimState:
 
 
 class Sighting(NamedTuple):
-    """One entry of a record on one node. Durations are seconds."""
+    """One row of a record on one node. Durations are seconds."""
 
     kind: bytes
     owner: bytes
@@ -114,7 +114,7 @@ def key_state(
 
 
 def holders(record: Iterable[Sighting], tally: Tally) -> tuple[HolderState, ...]:
-    """Merge the nodes' entries for each lease."""
+    """Merge the nodes' rows for each lease."""
     by_owner = defaultdict(list)
     for seen in record:
         if not seen.waits:

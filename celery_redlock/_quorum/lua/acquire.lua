@@ -14,34 +14,34 @@ clock()
 
 local records, slots, shifted = {}, {1}, false
 for i = 2, #KEYS do
-  local entries, limit = parse(fields[i]), tonumber(ARGV[3 * i - 3])
-  local turn, index = find(entries, place)
-  if turn then table.remove(entries, index) end
-  local mine = find(entries, owner)  -- the same request, sent again
-  local slot = mine and mine.slot or free_slot(entries, limit, tonumber(ARGV[3 * i - 2]))
+  local rows, limit = parse(fields[i]), tonumber(ARGV[3 * i - 3])
+  local turn, index = find(rows, place)
+  if turn then table.remove(rows, index) end
+  local mine = find(rows, owner)  -- the same request, sent again
+  local slot = mine and mine.slot or free_slot(rows, limit, tonumber(ARGV[3 * i - 2]))
   if not slot then
     local firm, lowest = 1, nil
-    for _, entry in ipairs(entries) do
-      if entry.kind ~= 'w' then
-        if entry.kind ~= 'h' then firm = 0 end
-        if not lowest or entry.slot < lowest.slot then lowest = entry end
+    for _, row in ipairs(rows) do
+      if row.kind ~= 'w' then
+        if row.kind ~= 'h' then firm = 0 end
+        if not lowest or row.slot < lowest.slot then lowest = row end
       end
     end
     return {0, i - 2, firm, lowest.owner}
   end
-  records[i], slots[i], shifted = not mine and entries, slot, shifted or slot > 0
+  records[i], slots[i], shifted = not mine and rows, slot, shifted or slot > 0
 end
 if tonumber(fields[1]) > now then return {2, fields[1] - now} end
 
 for i = 2, #KEYS do
-  local entries, ttl = records[i], ARGV[3 * i - 1]
-  if entries then
+  local rows, ttl = records[i], ARGV[3 * i - 1]
+  if rows then
     if not redis.call('SET', slot_key(KEYS[i], slots[i]), owner, 'NX', 'PX', ttl) then
       return {0, i - 2, 0, ''}
     end
-    entries[#entries + 1] = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
+    rows[#rows + 1] = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
                              limit = ARGV[3 * i - 3], owner = owner}
-    save(KEYS[i], entries)
+    save(KEYS[i], rows)
   end
 end
 return shifted and slots or 1

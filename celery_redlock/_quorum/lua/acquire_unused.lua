@@ -1,5 +1,5 @@
 -- Runs ahead of acquire.lua, with its arguments. One key with no record is the usual case, and
--- needs none of the code that follows. The line written here is described in records.lua.
+-- needs none of the code that follows. The row written here is described in records.lua.
 if not KEYS[3] and ARGV[4] == '0' then
   local call, key, owner = redis.call, KEYS[2], ARGV[1]
   local fields = call('HMGET', KEYS[1], 'open', key)

@@ -13,9 +13,9 @@ local nonce, task_id, due, sender = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[5]
 local time = clock()
 
 if rival and tonumber(their_due) <= math.max(due, now) then return rival end
-for _, entry in ipairs(load(KEYS[3])) do
-  if entry.kind == 'h' and not string.find(entry.owner, '"' .. sender .. '"]', 1, true) then
-    return 'h ' .. entry.owner
+for _, row in ipairs(load(KEYS[3])) do
+  if row.kind == 'h' and not string.find(row.owner, '"' .. sender .. '"]', 1, true) then
+    return 'h ' .. row.owner
   end
 end
 redis.call('SET', KEYS[2], table.concat({'p', ARGV[3], nonce, task_id}, ' '), 'PX', ARGV[4])

@@ -5,12 +5,12 @@
 -- Returns    1
 clock()
 for i = 2, #KEYS do
-  local entries = load(KEYS[i])
-  local mine = find(entries, ARGV[1])
+  local rows = load(KEYS[i])
+  local mine = find(rows, ARGV[1])
   if mine and mine.kind ~= 'x' then
     mine.kind = 'f'
     redis.call('HDEL', state, KEYS[i])  -- lets the write through when out of memory
-    save(KEYS[i], entries)
+    save(KEYS[i], rows)
   end
 end
 return 1

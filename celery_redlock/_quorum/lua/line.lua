@@ -11,27 +11,27 @@ clock()
 local results = {}
 for i = 2, #KEYS do
   local key, at = KEYS[i], 3 * i - 4
-  local place, entries = channel .. ' ' .. ARGV[at], load(key)
-  local mine = find(entries, place)
+  local place, rows = channel .. ' ' .. ARGV[at], load(key)
+  local mine = find(rows, place)
   if not mine then
     mine = {kind = 'w', since = ARGV[at + 1], slot = 0, limit = tonumber(ARGV[at + 2]),
             owner = place}
-    entries[#entries + 1] = mine
+    rows[#rows + 1] = mine
   end
-  if mine.kind == 'w' and not free_slot(entries, mine.limit, 0) then
+  if mine.kind == 'w' and not free_slot(rows, mine.limit, 0) then
     -- Age alone decides. So nodes that gave the turn to different waiters come to agree, and
     -- two waiters that each need the other's key cannot block each other.
     local youngest = mine
-    for _, entry in ipairs(entries) do
-      if entry.kind == 't' and tonumber(entry.since) > tonumber(youngest.since) then
-        youngest = entry
+    for _, row in ipairs(rows) do
+      if row.kind == 't' and tonumber(row.since) > tonumber(youngest.since) then
+        youngest = row
       end
     end
     youngest.kind, youngest.deadline = 'w', now + 5000
   end
   mine.deadline = now + (mine.kind == 't' and 750 or 5000)
-  if open <= now then offer(key, entries, channel) end
-  save(key, entries)
+  if open <= now then offer(key, rows, channel) end
+  save(key, rows)
   results[i - 1] = mine.kind
 end
 return table.concat(results)

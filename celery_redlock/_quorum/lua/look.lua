@@ -2,7 +2,7 @@
 --
 -- KEYS[2..]  lock keys
 -- Returns    {the node's time in ms, {index of the key, kind, deadline, since, limit, owner}...}
---            for each live entry
+--            for each live row
 clock()
 local found = {now}
 for i, text in ipairs(redis.call('HMGET', state, unpack(KEYS, 2))) do

@@ -16,7 +16,7 @@ if ARGV[1] then
   end
 end
 local held = 0
-for _, entry in ipairs(KEYS[3] and load(KEYS[3]) or {}) do
-  if entry.kind ~= 'w' and entry.kind ~= 't' then held = 1 end
+for _, row in ipairs(KEYS[3] and load(KEYS[3]) or {}) do
+  if row.kind ~= 'w' and row.kind ~= 't' then held = 1 end
 end
 return {mark, fresh, held}

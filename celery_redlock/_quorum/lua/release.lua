@@ -7,21 +7,21 @@
 clock()
 for i = 2, #KEYS do
   local key = KEYS[i]
-  local entries = load(key)
-  local before = #entries
+  local rows = load(key)
+  local before = #rows
   for _, owner in ipairs(ARGV) do
-    local mine, index = find(entries, owner)
+    local mine, index = find(rows, owner)
     if mine then
       unset(key, mine)
-      table.remove(entries, index)
+      table.remove(rows, index)
     end
   end
-  if #entries < before then
+  if #rows < before then
     -- Once a script has deleted something, Redis lets it write even when out of memory.
     redis.call('HDEL', state, key)
-    if entries[1] then
-      offer(key, entries)
-      save(key, entries)
+    if rows[1] then
+      offer(key, rows)
+      save(key, rows)
     end
   end
 end

@@ -1,5 +1,5 @@
 -- Runs ahead of release.lua, with its arguments. The usual case is one key whose record has
--- only the owner's line, so that nobody waits.
+-- only the owner's row, so that nobody waits.
 if not KEYS[3] then
   local call, key = redis.call, KEYS[2]
   local record = call('HGET', KEYS[1], key)

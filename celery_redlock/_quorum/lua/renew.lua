@@ -16,12 +16,12 @@ local records, results = {}, {}
 for i = 2, #KEYS do
   local key, slot, limit, age, owner = KEYS[i], string.match(ARGV[i], '^(%d+) (%d+) (%S+) (.*)$')
   slot, limit = slot + 0, limit + 0
-  local entries = records[key] or load(key)
-  local mine, index = find(entries, owner)
+  local rows = records[key] or load(key)
+  local mine, index = find(rows, owner)
   local result = 'm'
   if mine and mine.slot ~= slot then  -- this node was outvoted on the slot
     unset(key, mine)
-    table.remove(entries, index)
+    table.remove(rows, index)
     mine = nil
   end
   if mine then
@@ -34,16 +34,16 @@ for i = 2, #KEYS do
       if mine.kind == 'r' then mine.kind = 'h' end
     end
   elseif (open > now or (age ~= '-1' and open <= now - age))
-      and free_slot(entries, limit, slot, true) == slot
+      and free_slot(rows, limit, slot, true) == slot
       and redis.call('SET', slot_key(key, slot), owner, 'NX', 'PX', ttl) then
-    for _, entry in ipairs(entries) do
-      if entry.kind == 't' and entry.slot == slot then entry.kind = 'w' end
+    for _, row in ipairs(rows) do
+      if row.kind == 't' and row.slot == slot then row.kind = 'w' end
     end
-    entries[#entries + 1] = {kind = 'r', deadline = now + ttl, since = now, slot = slot,
+    rows[#rows + 1] = {kind = 'r', deadline = now + ttl, since = now, slot = slot,
                              limit = limit, owner = owner}
     result = open > now and 'k' or 'r'
   end
-  records[key], results[i - 1] = entries, result
+  records[key], results[i - 1] = rows, result
 end
-for key, entries in pairs(records) do save(key, entries) end
+for key, rows in pairs(records) do save(key, rows) end
 return table.concat(results)
