@@ -30,12 +30,15 @@ from .harness import (
     urls,
 )
 
+_ALONE = "alone"
+
 
 def contended():
     """Eight processes on one key.
 
     Each block adds one to a number in a file, and the total must come out right. Every peer runs
-    twice: polling each 1 ms, and each 100 ms, which lets one process keep the lock to itself.
+    twice: polling each 1 ms, and each 100 ms, which lets one process keep the lock to itself. The
+    control is one process with no rival, which eight that take turns cannot outrun.
     """
     with redis_servers(5) as five, ExitStack() as stack:
         processes = [stack.enter_context(helper()) for _ in range(8)]
@@ -44,8 +47,12 @@ def contended():
             runs = {OURS: partial(race, OURS, None)}
             for name in able(nodes)[1:]:
                 runs |= {f"{name}, {ms} ms": partial(race, name, ms / 1000) for ms in (1, 100)}
-            rows, title = by_quantity(alternate(runs, 3)), f"8 processes, one key, {on(nodes)}"
+            runs[_ALONE] = partial(_race, processes[:1], five[:nodes], OURS, None)
+            results, title = alternate(runs, 3), f"8 processes, one key, {on(nodes)}"
+            control = {OURS: [result["rate"] for result in results.pop(_ALONE)]}
+            rows = by_quantity(results)
             yield Row(title, "locks/s", rows["rate"], at_least(2, BEST))
+            yield Row(f"Control: 1 process, one key, {on(nodes)}", "locks/s", control)
             yield Row(f"{title}: longest wait", "ms", rows["wait"])
             yield Row(f"{title}: least served process", "% of an even share", rows["least"])
             yield Row(f"{title}: most served process", "% of an even share", rows["most"])
