@@ -13,6 +13,7 @@ from celery.signals import worker_process_shutdown
 from celery.utils.dispatch import Signal
 
 from . import __version__, signals
+from ._lease.lease import Lease
 from ._node.node import failure_listeners
 
 try:
@@ -119,7 +120,7 @@ class _Recorder:
         #: By pid, because a fork may copy a mutex that another thread holds.
         self._mutexes: dict[int, threading.Lock] = {}
         #: The span of each run. A loss may be reported from another thread, which has none.
-        self._spans: dict[tuple[str | None, tuple[str, ...]], trace.Span] = {}
+        self._spans: dict[Lease | None, trace.Span] = {}
         self.receivers: dict[Signal, Callable[..., None]] = {
             signals.lock_acquired: self._acquired,
             signals.lock_waiting: self._waiting,
@@ -144,12 +145,10 @@ class _Recorder:
                 _meters_of[key] = _Meters(provider)
             return _meters_of[key]
 
-    def _acquired(
-        self, sender: Any, task_id: str | None, keys: tuple[str, ...], waited: float, **_: Any
-    ) -> None:
+    def _acquired(self, sender: Any, lease: Lease, waited: float, **_: Any) -> None:
         self._meters().wait.record(waited, _labels(sender))
         if (span := trace.get_current_span()).is_recording():
-            self._spans[task_id, keys] = span
+            self._spans[lease] = span
             span.add_event("redlock.acquired", {"redlock.waited": waited})
 
     def _waiting(self, sender: Any, holder: object, waited: float, **_: Any) -> None:
@@ -162,18 +161,14 @@ class _Recorder:
         self._meters().conflicts.count({**_labels(sender), "redlock.outcome": outcome})
         _add_event(trace.get_current_span(), outcome, {})
 
-    def _released(
-        self, sender: Any, task_id: str | None, keys: tuple[str, ...], held: float, **_: Any
-    ) -> None:
-        span = self._spans.pop((task_id, keys), trace.INVALID_SPAN)
+    def _released(self, sender: Any, lease: Lease, held: float, **_: Any) -> None:
+        span = self._spans.pop(lease, trace.INVALID_SPAN)
         self._meters().hold.record(held, _labels(sender))
         _add_event(span, "released", {"redlock.held": held})
 
-    def _lost(
-        self, sender: Any, task_id: str | None, keys: tuple[str, ...], held: float, **_: Any
-    ) -> None:
+    def _lost(self, sender: Any, lease: Lease | None, held: float, **_: Any) -> None:
         self._meters().losses.count(_labels(sender))
-        span = self._spans.get((task_id, keys), trace.INVALID_SPAN)
+        span = self._spans.get(lease, trace.INVALID_SPAN)
         _add_event(span, "lost", {"redlock.held": held})
 
     def _flush(self, **_: Any) -> None:

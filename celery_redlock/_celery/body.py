@@ -57,7 +57,9 @@ class Run:
         current_run.set(self)
         if fresh:
             block.remember(task._context.locker, self._caller, lease)
-            events.send(events.lock_acquired, task, self.task_id, lease.keys, waited=waited)
+            events.send(
+                events.lock_acquired, task, self.task_id, lease.keys, lease=lease, waited=waited
+            )
 
     @contextmanager
     def body(self) -> Iterator[None]:
@@ -125,16 +127,16 @@ class Run:
         current_run.set(self._outer)
 
     def _release(self, *, done: bool) -> None:
-        context = self.task._context
+        task, lease, context = self.task, self.lease, self.task._context
         if done and self._message:
             # A copy can win the lock once one node has our release, and then read the mark from
             # a majority that leaves that node out. So a majority must have the mark first.
             context.mark_done(self._message, context.locker.quorum.size > 1)
-        block.forget(context.locker, self._caller, self.lease)
+        block.forget(context.locker, self._caller, lease)
         # Nothing marks a direct call as finishing, so its caller must see the release done.
-        self.lease._end(wait=self.request is None and self.task._options.rivalled)
+        lease._end(wait=self.request is None and task._options.rivalled)
         held = now() - self._began
-        events.send(events.lock_released, self.task, self.task_id, self.lease.keys, held=held)
+        events.send(events.lock_released, task, self.task_id, lease.keys, lease=lease, held=held)
 
     def _conclude(self, error: BaseException | None) -> None:
         if self.lease.lost:
@@ -154,7 +156,7 @@ class Run:
     def _report_loss(self) -> None:
         if self._fresh and not self._reported:
             self._reported = True
-            events.lost(self.task, self.task_id, self.lease.keys, now() - self._began)
+            events.lost(self.task, self.task_id, self.lease.keys, self.lease, now() - self._began)
 
     def _will_autoretry(self, error: BaseException) -> bool:
         # Then `retry` finishes the run, once the next attempt has taken over the claim.

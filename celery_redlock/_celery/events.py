@@ -6,20 +6,26 @@ from typing import Any
 from celery.utils.dispatch import Signal
 
 from .._base.threads import log
+from .._lease.lease import Lease
 from .._quorum.owner import Holder
 
 Names = tuple[str, ...]
 
+
+def _signal(name: str, *more: str) -> Signal:
+    return Signal(name=name, providing_args={"task_id", "keys", *more})
+
+
 #: The body is about to start. `waited`: seconds since it first had to wait.
-lock_acquired = Signal(name="lock_acquired", providing_args={"task_id", "keys", "waited"})
+lock_acquired = _signal("lock_acquired", "lease", "waited")
 #: An attempt failed and the task waits. `holder`: who has the key, or None.
-lock_waiting = Signal(name="lock_waiting", providing_args={"task_id", "keys", "holder", "waited"})
+lock_waiting = _signal("lock_waiting", "holder", "waited")
 #: The call was dropped, or collapsed into another. `reason`: the text of `DuplicateTask`.
-lock_dropped = Signal(name="lock_dropped", providing_args={"task_id", "keys", "reason"})
+lock_dropped = _signal("lock_dropped", "reason")
 #: The run is over. `held`: seconds.
-lock_released = Signal(name="lock_released", providing_args={"task_id", "keys", "held"})
+lock_released = _signal("lock_released", "lease", "held")
 #: The lease ended before the body did. `held`: seconds.
-lock_lost = Signal(name="lock_lost", providing_args={"task_id", "keys", "held"})
+lock_lost = _signal("lock_lost", "lease", "held")
 
 
 def send(signal: Signal, task: Any, task_id: str | None, keys: Names, **more: Any) -> None:
@@ -44,10 +50,10 @@ def dropped(task: Any, task_id: str | None, keys: Names, reason: str) -> str:
     return text
 
 
-def lost(task: Any, task_id: str | None, keys: Names, held: float) -> None:
-    """Report a lost lease."""
+def lost(task: Any, task_id: str | None, keys: Names, lease: Lease | None, held: float) -> None:
+    """Report a lost lease. A worker's main process has none to show for a child that it lost."""
     _log(logging.WARNING, "lost", task, task_id, keys, f"lost its lock on {_listed(keys)}")
-    send(lock_lost, task, task_id, keys, held=held)
+    send(lock_lost, task, task_id, keys, lease=lease, held=held)
 
 
 def _log(level: int, action: str, task: Any, task_id: str | None, keys: Names, text: str) -> None:

@@ -1,6 +1,9 @@
 import json
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -79,6 +82,19 @@ def test_a_loss_reported_from_another_thread_reaches_the_runs_span(shop, measure
     assert [point["value"] for point in measured("redlock.losses", **JOB)] == [1]
 
 
+def test_direct_calls_that_share_a_key_each_report_to_their_own_span(shop, measured):
+    tracer = TracerProvider(shutdown_on_exit=False).get_tracer("test")
+    task = shop.task("job", partial(threading.Barrier(2).wait, 60), lock_limit=2)
+
+    def call(name):
+        with tracer.start_as_current_span(name) as span:
+            task(7)
+        return [event for event in events(span) if event != "waiting"]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(call, "ab")) == [["acquired", "released"]] * 2
+
+
 def test_node_errors_name_the_node(measured, servers, connect):
     nodes = servers(3)
     locks = connect(nodes, restart_guard=False)
@@ -142,12 +158,12 @@ class Job:
     name = "job"
 
 otel.instrument()
-signals.lock_lost.send(Job(), task_id="1", keys=("k",), held=1)
+signals.lock_lost.send(Job(), task_id="1", keys=("k",), lease=None, held=1)
 if os.fork() == 0:
     reader = InMemoryMetricReader()
     metrics.set_meter_provider(MeterProvider([reader]))
-    signals.lock_lost.send(Job(), task_id="2", keys=("k",), held=1)
-    signals.lock_released.send(Job(), task_id="2", keys=("k",), held=1)
+    signals.lock_lost.send(Job(), task_id="2", keys=("k",), lease=None, held=1)
+    signals.lock_released.send(Job(), task_id="2", keys=("k",), lease=None, held=1)
     print([p.get("value") or p["explicit_bounds"][0] for p in points(reader.get_metrics_data())])
 else:
     os.wait()

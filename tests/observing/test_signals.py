@@ -36,6 +36,8 @@ def test_a_run_is_acquired_and_released(shop, heard):
     assert (acquired.task_id, acquired.keys) == ("one", ("account:7",))
     assert (released.task_id, released.keys) == ("one", ("account:7",))
     assert released.held > 0
+    assert released.lease is acquired.lease
+    assert released.lease.keys == ("account:7",)
 
 
 def test_a_waiter_names_the_holder(shop, heard):

@@ -182,7 +182,7 @@ class LockedRequest(Request):  # type: ignore[misc]
         keys: tuple[str, ...] = ()
         with suppress(RedlockError):
             keys = target_of(self.task, self.args, self.kwargs).names
-        events.lost(self.task, self.id, keys, time.time() - self.time_start)
+        events.lost(self.task, self.id, keys, None, time.time() - self.time_start)
 
     def _was_killed(self) -> bool:
         try:
