@@ -58,6 +58,7 @@ class Room:
         """Unless the room's own thread `listens` for turns, its waiters' threads must `wait`."""
         self._quorum, self._listens = quorum, listens
         self._line = Line(quorum, self._on_turn, self._hurry)
+        #: Turns are heard under the subscription's mutex, so never ping or listen under this one.
         self._mutex = threading.Lock()
         #: The room's thread sleeps on this unless it listens.
         self._rest = threading.Lock()
@@ -88,6 +89,8 @@ class Room:
         keys = {target.keys[key_index]}
         if waiter.wakes >= _IN_LINE:
             keys.update(target.keys[: len(target.names)], target.keys[-1:] if target.linger else ())
+        if not self._running:
+            self._line.ping()  # first, so that a waiter who listens knows that links are coming
         with self._mutex:
             self._admit(waiter, keys)
 
@@ -153,7 +156,6 @@ class Room:
             self._line.silent_since = math.inf
         self._used_at = now()
         if not self._running:
-            self._line.ping()  # first, so that a waiter who listens knows that links are coming
             spawn(self._run, os.getpid())
             self._running = True
 

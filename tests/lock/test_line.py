@@ -3,11 +3,13 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from celery_redlock import ConfigurationError
 from celery_redlock._lease import room
+from celery_redlock._quorum.line import Line
 
 from ..support.looking import FORK, granted, leftovers, lock_key, scripts_run
 from ..support.waiting import until
@@ -182,6 +184,35 @@ def test_a_winner_leaves_the_line_of_a_node_that_refused_it(steady, connect, pre
         waiter.result(10)
     odd_one.release()
     assert granted(connect(steady[2:3]))
+
+
+def test_a_turn_that_is_heard_while_its_waiter_enters_is_no_deadlock(steady, connect, monkeypatch):
+    locks, join, hear, heard = connect(steady[:1]), Line.join, Line._hear, threading.Event()
+    lease, line = locks.try_lock("k"), locks._locker.room._line
+
+    def hearing(self, node, push):
+        if push[0] == b"message":
+            heard.set()
+        hear(self, node, push)
+
+    def joining_a_free_key(self, items):
+        lease.release()
+        join(self, items)
+        assert heard.wait(30)
+
+    # As after an idle spell: the room's thread has ended, and its subscription is still read.
+    line._ears.wiring.on_push = partial(hearing, line)
+    line.ping()
+    until(lambda: steady[0].client.pubsub_channels(line._channel))
+    monkeypatch.setattr(Line, "join", joining_a_free_key)
+    waiter = threading.Thread(target=locks.lock("k").__enter__, daemon=True)
+    waiter.start()
+    waiter.join(30)
+    stuck = waiter.is_alive()
+    if stuck:  # so that the test fails, and does not hang as it is cleared up
+        line._ears.wiring.mutex.release()
+    assert heard.is_set()
+    assert not stuck
 
 
 def granted_after_waiting(locks):
