@@ -64,7 +64,7 @@ class Fanout:
     ) -> Request:
         """Send `command`, and wait until it is `settled`, all have answered or time is up."""
         request = self.start(command, settled, owed_since)
-        if owed_since < _NEVER and _is_reentered():
+        if owed_since < _NEVER and _is_reentered(self):
             return request
         return self.wait(request, timeout)
 
@@ -83,16 +83,15 @@ class Fanout:
     def wait(self, request: Request, timeout: float = _NEVER, until: float = _NEVER) -> Request:
         """Wait for a request that has been started. At `until`, leave with whatever it has."""
         waiting, left = self._waiting, _ABANDONED
-        if self.wiring.mutex.locked() and _is_reentered():
+        if self.wiring.mutex.locked() and _is_reentered(self):
             return request
         try:
             waiting[request] = timeout if timeout < self._timeout else self._timeout
             # Not `while condition`: from Python 3.12 its jump back can lie outside the `try`, and
             # a signal handler that raises there would skip the `finally`.
             while True:
-                if request.done or (
-                    until < _NEVER and (left := min(until - now(), _ABANDONED)) <= 0
-                ):
+                # Those who wait `until` may be thousands, and leave a silent reader to `_tend`.
+                if request.done or (until < _NEVER and (left := until - now()) <= 0):
                     break
                 if self._reader is None:
                     self._reader = request
@@ -136,7 +135,7 @@ class Fanout:
 
     def _send(self, request: Request) -> None:
         wiring = self.wiring
-        if wiring.mutex.locked() and _is_reentered():
+        if wiring.mutex.locked() and _is_reentered(self):
             wiring.leave(request)
             spawn(self._empty_outbox)
         elif len(self._waiting) < _CROWD:
@@ -204,7 +203,8 @@ class Fanout:
             self._check_due = moment + _SLICE / 5
             with wiring.mutex:
                 wiring.check(moment, events)
-                self._expire(moment - _SLICE if events else moment)
+                if not wiring.subscription:  # there, nobody waits for a node's answer
+                    self._expire(moment - _SLICE if events else moment)
 
     def _expire(self, moment: float) -> None:
         for request, timeout in self._waiting.copy().items():
@@ -226,15 +226,15 @@ class Fanout:
             time.sleep(self.settings.poll_interval)
 
 
-def _is_reentered() -> bool:
-    """Say whether a signal handler or a finalizer has called in the middle of a request.
+def _is_reentered(fanout: Fanout) -> bool:
+    """Say whether a signal handler or a finalizer has called in the middle of one of its requests.
 
     It would wait for the mutex or the reading of the very thread that it runs in.
     """
     frame: Any = sys._getframe(1)
     while frame and frame.f_globals is globals():
         frame = frame.f_back
-    while frame and frame.f_globals is not globals():
+    while frame and not (frame.f_globals is globals() and frame.f_locals.get("self") is fanout):
         frame = frame.f_back
     return bool(frame)
 

@@ -18,7 +18,7 @@ from celery_redlock import LockedTask, LockLost, LockTimeout, LockUnavailable, R
 from celery_redlock._lease import locker, room, waiting
 from celery_redlock._lease.room import Waiter
 from celery_redlock._lease.watchdog import keeper, supervisor
-from celery_redlock._node import fanout, wiring
+from celery_redlock._node import fanout, poller, wiring
 from celery_redlock._node.link import Link
 from celery_redlock._node.script import pack
 
@@ -86,6 +86,33 @@ def test_a_signal_handler_may_release(steady, connect):
         while leases:
             granted(locks, "busy")
         until(lambda: all(granted(locks, f"k{n}") for n in range(200)))
+
+    in_a_child(child)
+
+
+def test_a_signal_handler_may_lock_and_release_while_its_thread_waits_in_line(steady, connect):
+    locks, rival = connect(steady[:1]), connect(steady[:1], node_timeout=1)
+
+    def child():
+        lease, mutex = locks.try_lock("k"), locks._locker.quorum.fanout.wiring.mutex
+
+        def as_another_thread_writes(action):
+            mutex.acquire()
+            Timer(0.1, mutex.release).start()
+            return action()
+
+        def handler(_, frame):
+            if frame.f_code.co_filename != poller.__file__ or not locks._locker.room._present:
+                return signal.setitimer(signal.ITIMER_REAL, 0.01)
+            other = as_another_thread_writes(lambda: locks.try_lock("other"))
+            as_another_thread_writes(other.release)
+            assert granted(rival, "other")
+            return lease.release()
+
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        with locks.lock("k", wait=60):
+            assert not lease.held
 
     in_a_child(child)
 
