@@ -63,6 +63,12 @@ def test_a_worker_takes_no_task_until_its_watchdog_is_watching(site, steady):
     assert site.job.delay(3, do="hold_gil").get(30) is True
 
 
+def test_a_worker_does_not_wait_for_a_watchdog_that_has_ended(site):
+    ended = f"{SUPERVISOR}; supervisor._PROGRAM = 'pass'; supervisor._STARTUP = 3600"
+    site.declare({}, ended, job=ONE_KEY).start()
+    assert site.job.delay(3).get(30) == 3
+
+
 def test_a_killed_watchdog_is_replaced_even_under_a_body_stuck_in_c(site):
     worker = site.declare({"redlock_ttl": 6}, job=ONE_KEY).start()
     call = site.job.delay(8, do="hold_gil")

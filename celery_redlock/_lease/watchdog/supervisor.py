@@ -81,10 +81,11 @@ def supervise(where: Path) -> None:
     sleep, pid = native("time", "sleep"), _start(where)
     # A first body that holds the GIL has nobody else to renew its lease.
     end = now() + _STARTUP
-    while not ready_note(where).exists() and now() < end:
-        sleep(0.01)
-
     # `posix` is what `os` was before gevent or eventlet patched it.
+    with suppress(ChildProcessError):
+        while not (ready_note(where).exists() or posix.waitpid(pid, os.WNOHANG)[0] or now() > end):
+            sleep(0.01)
+
     def restart() -> None:
         nonlocal pid
         while where.exists():
