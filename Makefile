@@ -17,6 +17,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+	$(VENV)/bin/tox config -e ALL -k pass_env >/dev/null
 
 chaos: $(VENV)/.test redis
 	$(VENV)/bin/python -m tests.chaos $(ARGS)
