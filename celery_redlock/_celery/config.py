@@ -1,8 +1,9 @@
 """Reading an app's `redlock_*` settings. This module does not import Celery."""
 
+import functools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import ConfigurationError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _LOCK_SETTINGS = ("nodes", "ttl", "prefix", "restart_guard", "node_timeout", "node_options")
 _SETTINGS = [f"redlock_{name}" for name in (*_LOCK_SETTINGS, "unique_ttl")]
+_EAGER = "task_always_eager"
 _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
 _lockers: "weakref.WeakKeyDictionary[Celery, Locker]" = weakref.WeakKeyDictionary()
@@ -40,27 +42,29 @@ def setting(app: "Celery", name: str) -> Any:
     return app.conf.get(name.upper()) if value is None else value
 
 
-def eager_test(app: "Celery") -> Callable[[], bool]:
-    """Return a quick way to read `task_always_eager`, which users change at any time.
+def is_eager(app: "Celery") -> bool:
+    """Read `task_always_eager`, which users change at any time, quickly.
 
     Celery's lookup raises an exception for each place where a setting is absent, which would be
     a tenth of the cost of a duplicate. So it is asked only if some place says yes.
     """
-    name = "task_always_eager"
-    app.conf.get(name)  # the first read loads the settings, and gives them their `maps`
-    spellings = {name, "CELERY_ALWAYS_EAGER"}
-    if app.namespace:
-        spaced = f"{app.namespace.rstrip('_')}_{name}"
-        spellings.add(spaced.upper() if app.namespace.isupper() else spaced.lower())
+    if not app.configured:  # the first read loads the settings, and gives them their `maps`
+        return bool(app.conf[_EAGER])
+    spellings = _spellings_of_eager(app.namespace)
+    for place in app.conf.maps:
+        for spelling in spellings:
+            if place.get(spelling):
+                return bool(app.conf[_EAGER])
+    return False
 
-    def is_eager() -> bool:
-        for place in app.conf.maps:
-            for spelling in spellings:
-                if place.get(spelling):
-                    return bool(app.conf[name])
-        return False
 
-    return is_eager
+@functools.cache
+def _spellings_of_eager(namespace: str | None) -> set[str]:
+    spellings = {_EAGER, "CELERY_ALWAYS_EAGER"}
+    if namespace:
+        spaced = f"{namespace.rstrip('_')}_{_EAGER}"
+        spellings.add(spaced.upper() if namespace.isupper() else spaced.lower())
+    return spellings
 
 
 def _settings(app: "Celery") -> Settings:

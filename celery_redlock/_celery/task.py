@@ -9,7 +9,7 @@ from celery import Celery, Task
 from .._base.values import Duration
 from . import hooks
 from .calls.options import Options
-from .config import eager_test
+from .config import is_eager
 from .context import Context
 from .sending import Sending, delegate_claim
 from .worker import startup  # noqa: F401  # connects to the worker's signals
@@ -91,7 +91,7 @@ class LockedTask(Task):  # type: ignore[misc]
             options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
         if task_id is not None:
             options["task_id"] = task_id
-        if self._is_eager():
+        if is_eager(self.app):
             result = super().apply_async(args, kwargs, **options)
             result.deduplicated = False
             return result
@@ -116,10 +116,6 @@ class LockedTask(Task):  # type: ignore[misc]
         serializers = {self.serializer, *self.app.conf.accept_content}
         pickled = bool(serializers & {"pickle", "application/x-python-serialize"})
         return Options.of(type(self), self, pickled=pickled)
-
-    @functools.cached_property
-    def _is_eager(self) -> Callable[[], bool]:
-        return eager_test(self.app)
 
     @functools.cached_property
     def _context(self) -> Context:

@@ -15,9 +15,10 @@ from celery_redlock import (
     LockLost,
     Redlock,
     RedlockError,
+    SingletonTask,
     current_lease,
 )
-from celery_redlock._celery.config import eager_test
+from celery_redlock._celery.config import is_eager
 
 from ..support.looking import granted
 from ..support.site import results
@@ -208,12 +209,32 @@ def test_eagerness_is_read_as_celery_reads_it(namespace, spelling, source):
     app.config_from_object(sources.get(source, {}), namespace=namespace)
     if source == "defaults":
         app.add_defaults(given)
-    is_eager = eager_test(app)
     if source == "later":
-        assert not is_eager()
+        assert not is_eager(app)
         app.conf.update(given)
-    assert is_eager() == app.conf.task_always_eager
+    assert is_eager(app) == app.conf.task_always_eager
     # Celery 5.5 prefers its own default to an old name that comes after the settings are loaded.
-    assert is_eager() or (spelling == "CELERY_ALWAYS_EAGER" and source in ("defaults", "later"))
+    assert is_eager(app) or (spelling == "CELERY_ALWAYS_EAGER" and source in ("defaults", "later"))
     app.conf.task_always_eager = False
-    assert is_eager() == app.conf.task_always_eager
+    assert is_eager(app) == app.conf.task_always_eager
+
+
+def test_a_call_is_eager_by_the_settings_that_its_task_has_now():
+    class Job(SingletonTask):
+        name = "job"
+
+        def run(self, number):
+            return number
+
+    def make(**conf):
+        app = Celery(broker="memory://", set_as_current=False)
+        app.conf.update(redlock_nodes="memory://", **conf)
+        return app
+
+    job = make().register_task(Job())
+    job.delay(0)
+    job.app.config_from_object({"CELERY_TASK_ALWAYS_EAGER": True}, namespace="CELERY")
+    assert [job.delay(1).deduplicated for _ in range(2)] == [False, False]
+    make().register_task(job).delay(2)
+    make(task_always_eager=True).register_task(job)
+    assert [job.delay(3).deduplicated for _ in range(2)] == [False, False]
