@@ -419,6 +419,35 @@ def test_max_wait_holds_in_an_outage(site, servers, options):
         site.job.delay(1).get(30)
 
 
+#: As under steady traffic: the desk gets to its work late, with acknowledgements to confirm.
+BUSY = """
+import time
+from celery_redlock._celery.worker.desk import Acknowledger, Desk
+Acknowledger.is_due = lambda self: True
+Desk._work = lambda self, work=Desk._work: time.sleep(0.02) or work(self)
+"""
+
+
+def test_max_wait_holds_in_a_busy_worker(site):
+    site.declare({}, BUSY, job={**ONE_KEY, "lock_max_wait": 0.5}).start()
+    with site.locks.lock("k"), pytest.raises(LockTimeout):
+        site.job.delay(1).get(30)
+
+
+#: A child's way to the node takes longer than an attempt may wait for it.
+FAR_NODE = """
+import time
+from celery_redlock._node.dial import Dialer
+Dialer.dial = lambda *args, dial=Dialer.dial: time.sleep(1.4) or dial(*args)
+"""
+
+
+def test_children_that_each_run_one_task_connect_before_its_time_limit_begins(site):
+    conf = {"worker_max_tasks_per_child": 1, "redlock_node_timeout": 10}
+    site.declare(conf, FAR_NODE, job={"time_limit": 4}).start(concurrency=1)
+    assert site.job.delay(1).get(30) == 1
+
+
 def test_a_time_limit_that_is_no_number_does_not_end_the_worker(site):
     site.declare(job={}).start("threads")
     assert results(site.job.apply_async([1], time_limit=odd) for odd in ([30], "soon")) == [1, 1]

@@ -208,7 +208,9 @@ class Desk:
             # Looking costs time for each waiter, so many are looked at less often.
             time.sleep((_ROUND if len(self.parking) else 0.2) + len(self.pending) * 5e-5)
             outlive(self._keep_claims)
-            if (acknowledger := self.acknowledger) and acknowledger.is_due() and not self._posted:
+            if self._posted:  # asked once, or the first chore would crowd out the second
+                continue
+            if (acknowledger := self.acknowledger) and acknowledger.is_due():
                 self.post(acknowledger.confirm)
-            if (len(self.parking) or self.consumer.restart_count > 0) and not self._posted:
+            if len(self.parking) or self.consumer.restart_count > 0:
                 self.post(self._review)
