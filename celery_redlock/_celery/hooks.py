@@ -84,17 +84,24 @@ def _after_return(task: "LockedTask", status: str, *args: Any, **kwargs: Any) ->
         _of_class(task, "after_return")(status, *args, **kwargs)
     finally:
         # On a hard time limit Celery calls this in the main process, which has no run.
-        if run := own_run(task):
-            run.end(done=_is_final(task, status))
+        _end_run(task, status)
 
 
 @signals.task_postrun.connect(weak=False)  # type: ignore[untyped-decorator]
 def _after_any_outcome(task: Any, task_id: str, state: str | None, **_: Any) -> None:
     """Release where Celery skips `after_return`: Retry, Ignore, Reject and BaseException."""
-    if run := own_run(task):
-        run.end(done=_is_final(task, state))
+    try:
+        _end_run(task, state)
+    except BaseException:  # a time limit, which Celery would swallow; and no later hook releases
+        _end_run(task, state)
+        raise
     if task.request.replaced_task_nesting and state in states.READY_STATES:
         end_delegated_claim(task.app, task_id)
+
+
+def _end_run(task: Any, state: str | None) -> None:
+    if run := own_run(task):
+        run.end(done=_is_final(task, state))
 
 
 def _is_final(task: Any, state: str | None) -> bool:

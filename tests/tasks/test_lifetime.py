@@ -1,6 +1,7 @@
 """Promises 5 and 6: the lock lives as long as the body, and the body no longer than the lock."""
 
 import os
+import re
 import signal
 import tempfile
 from contextlib import suppress
@@ -325,6 +326,29 @@ def test_a_new_worker_removes_the_folder_of_a_dead_host_and_no_other(site):
     assert (live.exists(), dead.exists()) == (True, False)
 
 
+#: The soft time limit lands while the first run's mark is being written.
+LIMIT_IN_THE_RELEASE = """
+import os, signal
+from celery_redlock._celery.context import Context
+def mark_done(*args, mark_done=Context.mark_done):
+    if not app.witness.events("limit"):
+        app.witness.note("limit")
+        os.kill(os.getpid(), signal.SIGUSR1)
+    mark_done(*args)
+Context.mark_done = mark_done
+"""
+
+
+@pytest.mark.parametrize("deed", [None, "ignore", "retry_once"])
+def test_a_soft_time_limit_that_lands_in_the_release_keeps_no_lock(site, deed):
+    options = {**ONE_KEY, "acks_late": True}
+    site.declare({}, LIMIT_IN_THE_RELEASE, job=options).start(concurrency=1)
+    site.job.delay(1, do=deed)
+    site.witness.wait("limit")
+    until(lambda: site.is_free("k"), PROMPTLY)
+    assert site.redis.client.keys("*:done:*")
+
+
 #: Holds the main process between finding one child dead and going through the pool's jobs.
 SLOW_REAPER = """
 from celery.concurrency.asynpool import AsynPool
@@ -369,3 +393,36 @@ def test_a_child_that_dies_while_another_is_reaped_fails_its_task(site, rival):
         call.get(15)
     assert len(site.witness.events("start", task="job")) == 1
     lease.release()
+
+
+NOTE_REPORTS = """
+from billiard.pool import READY
+from billiard.queues import _SimpleQueue
+def put(queue, message, put=_SimpleQueue.put):
+    put(queue, message)
+    if message and message[0] == READY:
+        app.witness.note("reported")
+_SimpleQueue.put = put
+"""
+
+
+def test_a_child_that_dies_while_another_is_reaped_keeps_the_result_that_it_sent(site):
+    worker = site.declare(sabotage=SLOW_REAPER + NOTE_REPORTS, job={}).start(concurrency=2)
+    inspect = site.app.control.inspect(timeout=30, limit=1)
+    for n in range(2):
+        site.job.delay(n, gate=n + 1)
+    starts = {start.pid: start for start in (site.witness.wait("start", key=n) for n in range(2))}
+    (stats,) = inspect.stats().values()
+    first, last = stats["pool"]["processes"]
+    until(lambda: len(inspect.active()["w0@test"]) == 2)
+
+    os.kill(first, signal.SIGKILL)
+    site.witness.wait("reaping")
+    site.witness.open(starts[last].key + 1)
+    site.witness.wait("reported", pid=last)
+    os.kill(last, signal.SIGKILL)
+    until(lambda: is_dead(last))
+    site.witness.open("reap")
+
+    until(lambda: not inspect.active()["w0@test"])
+    assert len(set(re.findall(r"exited prematurely.* Job: (\d+)", worker.logs()))) == 1

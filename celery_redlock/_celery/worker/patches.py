@@ -44,8 +44,7 @@ def hear_dead_children() -> None:
 
     @functools.wraps(give_to_another)
     def on_partial_read(pool: Any, job: Any, child: Any) -> Any:
-        if not job.accepted():
-            pool.process_flush_queues(child)
+        pool.process_flush_queues(child)
         return give_to_another(pool, job, child)
 
     AsynPool.on_partial_read = on_partial_read
