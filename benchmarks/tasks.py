@@ -39,7 +39,7 @@ def rate():
             terms[f"{kind}, 5 nodes"] = kind, broker, five
         with workers(**terms) as started:
             runs = {name: partial(_batch, each, name != PLAIN) for name, each in started.items()}
-            rows = by_quantity(alternate(runs))
+            rows = by_quantity(alternate(runs, 9))
     yield Row("Empty tasks, worker alone", "tasks/s", rows["run"], at_least(0.9, PLAIN))
     yield Row("Empty tasks, sent and run", "tasks/s", rows["both"], at_least(0.9, PLAIN))
     yield Row("Empty tasks: CPU of the worker's main process", "µs a task", rows["main"])
