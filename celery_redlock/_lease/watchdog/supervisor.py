@@ -100,7 +100,8 @@ def supervise(where: Path) -> None:
 
 def _start(where: Path) -> int:
     command = [sys.executable, "-c", _PROGRAM, str(where), *sys.path]
+    environment = {**os.environ, "MALLOC_ARENA_MAX": "1"}  # a heap for each thread costs 1 MB
     # Its own process group lets it outlive a kill of the worker's, and free the keys at once.
     return posix.posix_spawn(
-        sys.executable, command, os.environ, setpgroup=0, setsigmask=_STOP_SIGNALS
+        sys.executable, command, environment, setpgroup=0, setsigmask=_STOP_SIGNALS
     )
