@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Protocol
 from .._base import clock
 from .._base.errors import LockUnavailable, RedlockError
 from .._node.script import Argument
-from .owner import Holder
+from .owner import Holder, quoted
 from .votes import Quorum, commonest, script, votes
 
 _ACQUIRE = script("acquire_unused", "records", "acquire")
 RELEASE = script("release_alone", "records", "release")
 _RENEW = script("records", "renew")
-_FINISH = script("records", "finish")
+_FINISH = script("records", "finishing", "finish")
+_FINISH_TASKS = script("records", "finishing", "finish_tasks")
 _FENCE = script("records", "fence")
 _SWEEP = script("records", "sweep")
 
@@ -145,6 +146,11 @@ class Locking:
     def finish(self, bid: Bid) -> None:
         """Make sure that no majority shows this holder as running."""
         self._fanout.ask(_FINISH((self._state, *bid.keys), bid.owner), self._quorum.answered)
+
+    def finish_tasks(self, task_ids: Sequence[str]) -> None:
+        """Do the same for whatever these tasks hold, in any process."""
+        command = _FINISH_TASKS([self._state], *map(quoted, task_ids))
+        self._fanout.ask(command, self._quorum.answered)
 
     def renew(self, leases: Sequence[Renewable]) -> bool:
         """Extend leases, or end those that are lost. Say whether the nodes decided them all."""

@@ -24,7 +24,7 @@ class Holder(NamedTuple):
     def label(cls, task: str | None = None, task_id: str | None = None, host: str = "") -> bytes:
         """Describe this process, and the task that it runs, for `new_owner`."""
         host = host or socket.gethostname()
-        return f"[{_quoted(host)}, {os.getpid()}, {_quoted(task)}, {_quoted(task_id)}]".encode()
+        return f"[{quoted(host)}, {os.getpid()}, {quoted(task)}, {quoted(task_id)}]".encode()
 
     @classmethod
     def of(cls, owner: bytes) -> "Holder":
@@ -32,7 +32,8 @@ class Holder(NamedTuple):
         return cls(*json.loads(owner.partition(b" ")[2])[: len(cls._fields)])
 
 
-def _quoted(text: str | None) -> str:
+def quoted(text: str | None) -> str:
+    """Write text as it stands in an owner."""
     return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
 
 

@@ -122,6 +122,26 @@ def test_a_replacement_keeps_duplicates_out_until_it_is_done(site):
     assert not collapses(site, first)
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 6), reason="only the task's own worker stores REVOKED")
+def test_a_terminated_run_swallows_no_call_though_its_own_worker_hears_last(site):
+    site.declare(job=UNIQUE, single={"base": "singleton"}).start()
+    calls = [task.delay(1, gate="never") for task in (site.job, site.single)]
+    site.witness.wait("start", 2)
+    other = site.start(args=("-Q", "elsewhere")).name()
+    ids = [call.id for call in calls]
+    site.app.control.revoke(ids, terminate=True, destination=[f"{other}@test"])
+    for call in calls:
+        with pytest.raises(TaskRevokedError):
+            call.get(30)
+
+    again = [site.job.delay(1), site.single.delay(1, gate="never")]
+    assert not any(call.deduplicated for call in again)
+    site.witness.wait("waiting", id=again[1].id)
+    site.app.control.revoke(ids, terminate=True)
+    site.witness.open("never")
+    assert results(again) == [1, 1]
+
+
 def test_a_claim_ends_with_its_call_however_that_ends(site):
     site.declare(job={**UNIQUE, "autoretry_for": (ValueError,), "max_retries": 0}).start()
 

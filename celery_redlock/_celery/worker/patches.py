@@ -12,13 +12,16 @@ def follow_revokes() -> None:
     """Wrap Celery's revoke commands: neither waiters nor claims are requests that it knows."""
     from celery.worker.control import Panel  # noqa: PLC0415
 
-    def following(command: Callable[..., Any], *, by_id: bool) -> Callable[..., Any]:
+    def following(name: str, command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
         def revoke(state: Any, *args: Any, **kwargs: Any) -> Any:
             desk = getattr(state.consumer, "_redlock_desk", None)
-            if desk and by_id:
-                # First, because Celery stores REVOKED at once, and a new call may follow that.
-                desk.context.claims.end_for(maybe_list(kwargs.get("task_id") or args[:1]))
+            if desk and "headers" not in name:
+                # First, because any worker stores REVOKED at once, and a new call may follow that.
+                task_ids = maybe_list(kwargs.get("task_id") or args[:1])
+                desk.context.claims.end_for(task_ids)
+                if name == "terminate" or kwargs.get("terminate"):
+                    desk.context.locker.locking.finish_tasks(task_ids)
             try:
                 return command(state, *args, **kwargs)
             finally:
@@ -28,7 +31,7 @@ def follow_revokes() -> None:
         return revoke
 
     for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
-        Panel.data[name] = following(Panel.data[name], by_id="headers" not in name)
+        Panel.data[name] = following(name, Panel.data[name])
 
 
 @functools.cache
