@@ -1,12 +1,11 @@
 """Deciding, before a body starts, whether it runs, waits or is dropped."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from celery import canvas, states
+from celery import canvas
 from celery._state import get_current_worker_task
 from celery.exceptions import SoftTimeLimitExceeded
 
@@ -20,6 +19,7 @@ from .._lease.waiting import acquire, timeout_error
 from .._quorum.locking import Refusal
 from .._quorum.marks import Reading
 from .._quorum.owner import Holder
+from .._quorum.votes import Kind
 from . import events, ticket
 from .body import Run
 from .call import call_name, target_of
@@ -187,7 +187,7 @@ class Admission:
         # Whichever queued call has the claim is superseded now, and must not swallow later ones.
         context.claims.clear(header.call)
 
-    def _read(self, kind: str) -> Reading:
+    def _read(self, kind: Kind) -> Reading:
         key = self._context.key(kind, self._header.call)
         return self._context.marks.read(key, timeout=self._ticket.patience)
 
@@ -211,14 +211,7 @@ class Admission:
     def _end_claim(self, *, wait: bool) -> None:
         # By the header, not our options: in a rolling deploy the producer's may be newer.
         if self._header.call:
-            self._context.claims.end(self._header.claim, wait=wait)
-
-
-def record_start(task: "LockedTask", request: Any) -> None:
-    """Store STARTED as `track_started` does, but only for an attempt that has the lock."""
-    if not (task.ignore_result or request.ignore_result):
-        meta = {"pid": os.getpid(), "hostname": request.hostname}
-        task.backend.store_result(request.id, meta, states.STARTED, request=request)
+            self._context.claims.end(self._header.claim, wait=wait, timeout=self._ticket.patience)
 
 
 def _own_ids(request: Any) -> set[str]:

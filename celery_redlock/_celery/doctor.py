@@ -10,9 +10,8 @@ from celery import Celery
 from .._base.errors import ConfigurationError
 from .._quorum.inspection.health import Fault, Finding, Health, NodeHealth, sentence
 from .._quorum.votes import Quorum
-from .calls.options import NAMES
+from .calls.options import NAMES, check_task
 from .task import LockedTask
-from .worker.startup import check_task
 
 
 @dataclass(frozen=True)

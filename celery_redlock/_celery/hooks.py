@@ -2,18 +2,22 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from celery import signals, states
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore
 
 from .._lease.lease import Lease, opened
-from .admission import Admission, admit_in_place, record_start
+from .._quorum.claims import DELEGATED
+from .admission import Admission, admit_in_place
 from .body import Run, current_run
-from .sending import end_delegated_claim
+from .context import Context
+from .header import Header
 from .ticket import Ticket
-from .worker.strategy import start_strategy
 
 if TYPE_CHECKING:
     from .task import LockedTask
@@ -44,6 +48,8 @@ def own_run(task: "LockedTask") -> Run | None:
 
 
 def _start_strategy(task: "LockedTask", *args: Any, **kwargs: Any) -> Any:
+    from .worker.strategy import start_strategy  # noqa: PLC0415  # producers need no worker
+
     return start_strategy(task, _of_class(task, "start_strategy"), *args, **kwargs)
 
 
@@ -56,7 +62,7 @@ def _before_start(task: "LockedTask", task_id: str, args: Any, kwargs: Any) -> N
         raise outcome.with_traceback(None) from None
     try:
         if task._tracks_started and not request.is_eager:
-            record_start(task, request)
+            _record_start(task, request)
         _of_class(task, "before_start")(task_id, args, kwargs)
     except BaseException:
         run.finish()
@@ -96,7 +102,7 @@ def _after_any_outcome(task: Any, task_id: str, state: str | None, **_: Any) -> 
         _end_run(task, state)
         raise
     if task.request.replaced_task_nesting and state in states.READY_STATES:
-        end_delegated_claim(task.app, task_id)
+        _end_delegated_claim(task.app, task_id)
 
 
 def _end_run(task: Any, state: str | None) -> None:
@@ -142,3 +148,26 @@ def _guarded(task: "LockedTask") -> Callable[..., Any]:
     return functools.wraps(body)(
         guarded_coroutine if inspect.iscoroutinefunction(body) else guarded
     )
+
+
+def _record_start(task: "LockedTask", request: Any) -> None:
+    """Store STARTED as `track_started` does, but only for an attempt that has the lock."""
+    if not (task.ignore_result or request.ignore_result):
+        meta = {"pid": os.getpid(), "hostname": request.hostname}
+        task.backend.store_result(request.id, meta, states.STARTED, request=request)
+
+
+def delegate_claim(task: "LockedTask", request: Any) -> None:
+    """Keep equal calls out while the task that replaces this one is pending."""
+    header = Header.read(request.headers, request.id)
+    shares_results = not isinstance(task.backend, DisabledBackend | RPCBackend)
+    if header and header.call and shares_results and not request.ignore_result:
+        context = task._context
+        if isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int):
+            context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
+
+
+def _end_delegated_claim(app: Any, task_id: str) -> None:
+    """End the claim of the task, if any, that the finished one with this id replaced."""
+    if context := Context.in_use(app):
+        context.claims.end_for([task_id])

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from celery import VERSION
 from celery._state import get_current_worker_task
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from .._base.chance import dice, new_name
@@ -18,7 +16,6 @@ from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, Claim, Rival
 from . import events
 from .body import current_run
 from .call import call_name
-from .context import Context
 from .header import Header, message_name
 
 if TYPE_CHECKING:
@@ -185,19 +182,3 @@ def _is_member(options: Mapping[str, Any]) -> bool:
     sender = get_current_worker_task()
     ends_chord = sender and (sender.request.chord or sender.name == "celery.chord_unlock")
     return options.get("group_index") is None or bool(ends_chord)
-
-
-def delegate_claim(task: "LockedTask", request: Any) -> None:
-    """Keep equal calls out while the task that replaces this one is pending."""
-    header = Header.read(request.headers, request.id)
-    shares_results = not isinstance(task.backend, DisabledBackend | RPCBackend)
-    if header and header.call and shares_results and not request.ignore_result:
-        context = task._context
-        if isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int):
-            context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
-
-
-def end_delegated_claim(app: Any, task_id: str) -> None:
-    """End the claim of the task, if any, that the finished one with this id replaced."""
-    if context := Context.in_use(app):
-        context.claims.end_for([task_id])

@@ -11,7 +11,7 @@ from . import hooks
 from .calls.options import Options
 from .config import is_eager
 from .context import Context
-from .sending import Sending, delegate_claim
+from .sending import Sending
 from .worker import startup  # noqa: F401  # connects to the worker's signals
 
 KeyForm = str | Sequence[str] | Callable[..., Any]
@@ -70,6 +70,7 @@ class LockedTask(Task):  # type: ignore[misc]
             cls._tracks_started, cls.track_started = True, False
         return bound
 
+    # Celery calls these two hooks, and so `hooks`' wrappers, only if the class overrides them.
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
         """Run under the lock, before the body. Not called for an attempt that must wait."""
         super().before_start(task_id, args, kwargs)
@@ -108,7 +109,7 @@ class LockedTask(Task):  # type: ignore[misc]
     def replace(self, sig: Any) -> Any:
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
         if self._options.unique == "until_done" and not self.request.is_eager:
-            delegate_claim(self, self.request)
+            hooks.delegate_claim(self, self.request)
         return super().replace(sig)
 
     @functools.cached_property

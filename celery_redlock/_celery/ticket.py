@@ -45,10 +45,10 @@ class Waiting(Ignore):  # type: ignore[misc]
     """The body did not start. The main process keeps the message, unacknowledged."""
 
     def __init__(
-        self, target: Target, key_index: int, outage: str, guarded_for: float, droppable: bool
+        self, target: Target, key_index: int, outage: str, guarded_for: float, recheck: bool
     ) -> None:
-        super().__init__(target, key_index, outage, guarded_for, droppable)
-        self.target, self.key_index, self.droppable = target, key_index, droppable
+        super().__init__(target, key_index, outage, guarded_for, recheck)
+        self.target, self.key_index, self.recheck = target, key_index, recheck
         self.outage, self.guarded_for = outage, guarded_for
 
     def __str__(self) -> str:

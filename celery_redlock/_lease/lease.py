@@ -11,7 +11,7 @@ from .._quorum.locking import Locking
 from .target import Target
 from .watchdog.ledger import Card
 
-#: The leases that the running task body has opened and not released. They end with it.
+#: The leases that a task's body, or its admission, has opened and not released. They end with it.
 opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
 
 _OPEN, _ENDING, _ENDED = "open", "ending", "ended"

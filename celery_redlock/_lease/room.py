@@ -14,11 +14,12 @@ from itertools import count, filterfalse
 
 from .._base.clock import now
 from .._base.threads import outlive, spawn
-from .._quorum.line import Call, Item, Line
+from .._quorum.line import Item, Line, Wakeup
 from .._quorum.votes import Quorum
 from .target import Target
 
 _IN_LINE = 2
+_PASSED_OVER = 2
 _REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
 _SOON = 0.02
 _BATCH = 500
@@ -87,7 +88,7 @@ class Room:
         target = waiter.target
         # One that is passed over while it goes from key to key starts to keep its turns.
         keys = {target.keys[key_index]}
-        if waiter.wakes >= _IN_LINE:
+        if waiter.wakes >= _PASSED_OVER:
             keys.update(target.keys[: len(target.names)], target.keys[-1:] if target.linger else ())
         if not self._running:
             self._line.ping()  # first, so that a waiter who listens knows that links are coming
@@ -99,9 +100,9 @@ class Room:
 
         The caller hears of its turn itself, which spares each hand-off a change of thread.
         """
-        waiter.wake = call = Call()
+        waiter.wake = wakeup = Wakeup()
         self.enter(waiter, key_index)
-        self._line.listen_for(call, until)
+        self._line.listen_for(wakeup, until)
         self.step_out(waiter)
 
     def leave(self, waiter: Waiter) -> None:

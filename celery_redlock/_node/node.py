@@ -50,12 +50,12 @@ class Node:
         self._host = host
         self._index = index
         self._ttl, self._timeout = host.settings.ttl, host.settings.timeout
-        self._proof_lasts, self._subscribed = self._ttl / 6, bool(host.subscription)
+        self._proof_lasts, self._subscribed = host.settings.renew_interval, bool(host.subscription)
         self.dialer = Dialer(address, host.settings)
         self.link: Link | None = None
         #: Why the node is down. While this is set, nobody waits for it.
         self.error: RedlockError | None = None
-        #: Requests that wait for a link or a proof, and releases owed to a node that is down.
+        #: Requests that wait for a link or a proof, and those owed to a node that is down.
         self.backlog: deque[Request] = deque(maxlen=_MOST_OWED)
         #: When the server was last known to be the primary; infinite if it has no replica.
         self._proved_at = math.inf

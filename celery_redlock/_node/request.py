@@ -20,7 +20,8 @@ class Request:
     ) -> None:
         """With no `nodes`, nobody listens for the replies."""
         self.command = command
-        #: A release is owed to every node that has been up since the lease's first request.
+        #: It is repeated to every node that has been up since then: for a release, since the
+        #: lease's first request. `-inf` means every node, and `inf` none.
         self.owed_since = owed_since
         self.done = not nodes
         #: No vote in `replies` is older than this, so a lease is timed from it.

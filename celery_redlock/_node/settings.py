@@ -78,6 +78,11 @@ class Settings:
         return min(0.1, self.ttl / 40)
 
     @property
+    def renew_interval(self) -> float:
+        """How often leases are renewed."""
+        return self.ttl / 6
+
+    @property
     def grace(self) -> float:
         """How long before a lease expires its holder is told to stop."""
         return min(2.0, self.ttl / 5)

@@ -1,4 +1,4 @@
-"""The process's one link to each node, and the mutex under which they are written and read.
+"""One link to each node for all threads, and the mutex under which they are written and read.
 
 One link bounds the process's connections, and keeps its commands in order: a release cannot
 overtake its acquire, and the next acquire sees the release.

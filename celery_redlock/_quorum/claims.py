@@ -64,7 +64,7 @@ class Claims:
         Args:
             claim: What to claim.
             due: When the call is to run, in seconds since 1970, or 0 for at once.
-            sender: The id of the running task that sends the call, if any.
+            sender: The id of the running task that sends the call, or "-".
             overrule: The nonce of a claim that is known to be over.
             wait: Whether to wait for the outcome of a rival's publish.
         """
@@ -103,12 +103,12 @@ class Claims:
         """Confirm that the call is in the broker, for this many seconds more."""
         self._fanout.tell(self._settle(claim, kind, math.ceil(max(lasts, 0.001) * 1000)))
 
-    def end(self, claim: Claim, *, wait: bool) -> None:
+    def end(self, claim: Claim, *, wait: bool, timeout: float = math.inf) -> None:
         """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
         command = self._settle(claim, "", 0)
         request = self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
         if wait:
-            self._quorum.answers(self._fanout.wait(request).replies)
+            self._quorum.answers(self._fanout.wait(request, timeout).replies)
 
     def clear(self, call: str) -> None:
         """End the claim on a call, whoever has it."""

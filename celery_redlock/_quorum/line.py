@@ -21,7 +21,7 @@ Item = tuple[bytes, int, int, int]
 Turn = tuple[int, int, bytes]
 
 
-class Call:
+class Wakeup:
     """Ends one thread's `listen_for`. It is a request that no node is sent."""
 
     def __init__(self) -> None:
@@ -85,9 +85,9 @@ class Line:
         """Report the turns that are announced within `timeout`."""
         self._ears.listen(timeout)
 
-    def listen_for(self, call: Call, until: float) -> None:
-        """Report turns, or let another thread do that, until the call comes or time is up."""
-        self._ears.wait(call.request, until=until)
+    def listen_for(self, wakeup: Wakeup, until: float) -> None:
+        """Report turns, or let another thread do that, until the wake-up comes or time is up."""
+        self._ears.wait(wakeup.request, until=until)
 
     def _command(self, items: Sequence[Item]) -> bytes:
         keys = [self._quorum.state_key, *(item[0] for item in items)]

@@ -1,11 +1,16 @@
 """Counting: a majority is always of the configured nodes, never of those that answer."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._node.fanout import Fanout
 from .._node.script import Script, pack
+
+#: Every kind of key but the state hash. docs/architecture.md says what each holds.
+Kind = Literal[
+    "lock", "run", "message", "cooldown", "claim", "task", "done", "latest", "began", "beat"
+]
 
 
 def script(*files: str) -> Script:
@@ -34,7 +39,7 @@ class Quorum:
         self.root = fanout.settings.root
         self.state_key = fanout.settings.state_key
 
-    def key(self, kind: str, name: str) -> bytes:
+    def key(self, kind: Kind, name: str) -> bytes:
         """Name a Redis key."""
         return self.root + f"{kind}:{name}".encode("utf-8", "surrogatepass")
 

@@ -238,3 +238,10 @@ def test_a_call_is_eager_by_the_settings_that_its_task_has_now():
     make().register_task(job).delay(2)
     make(task_always_eager=True).register_task(job)
     assert [job.delay(3).deduplicated for _ in range(2)] == [False, False]
+
+
+def test_a_producer_loads_nothing_of_celerys_worker():
+    program = (
+        "import sys; from celery_redlock import LockedTask; print('celery.worker' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"False\n"

@@ -39,7 +39,7 @@ class Options:
     interrupt: bool
     #: Whether some call could be dropped or collapsed in favour of a run of this task.
     rivalled: bool
-    #: Whether a call that meets a queue can only wait, and its key needs none of the user's code.
+    #: Whether a call that meets a line can only wait, and its key needs none of the user's code.
     predictable: bool
 
     @classmethod
@@ -112,3 +112,21 @@ class Options:
 
 def _is_method(value: object) -> bool:
     return inspect.isfunction(value) and list(inspect.signature(value).parameters)[:1] == ["self"]
+
+
+def is_locked(task: Any) -> bool:
+    """Say whether it is a `LockedTask`, for the modules that `LockedTask` itself imports."""
+    return hasattr(type(task), "_singleton")
+
+
+def check_task(task: Any) -> None:
+    """Raise if the task's lock options are bad, or would be ignored."""
+    if is_locked(task):
+        _ = task._options
+        return
+    if task.name.startswith("celery."):  # an annotation for "*" reaches Celery's own tasks too
+        return
+    own, *bases = type(task).__mro__
+    for option in NAMES:
+        if "_decorated" in vars(own) and option in vars(own) and not hasattr(bases[0], option):
+            raise ConfigurationError(f"Task {task.name} sets {option} but lacks base=LockedTask")

@@ -64,7 +64,7 @@ class Parking:
         if not self._room.has_queue(target.keys[0]):
             return None
         events.waiting(request.task, request.id, target.names, None, 0.0)
-        return Waiting(target, 0, "", 0.0, droppable=False)
+        return Waiting(target, 0, "", 0.0, recheck=False)
 
     def park(self, delivery: Delivery, waiting: Waiting) -> None:
         """Keep a message until its turn, or until something else is due for it."""
@@ -99,7 +99,7 @@ class Parking:
     def review(self) -> None:
         """Do what has come due."""
         moment = now()
-        if self._room.cut_off_for() > self._context.locker.settings.ttl / 6:
+        if self._room.cut_off_for() > self._context.locker.settings.renew_interval:
             for spot in list(self._spots.values()):
                 if not spot.delivery.broadcast:
                     self._rotate(spot.delivery)
@@ -150,7 +150,7 @@ class Parking:
         agenda.append((leave_at, self._rotate))
         if waiting.outage:
             agenda.append((moment + _REST, lambda d: self._room.enter(d.waiter, 0)))  # type: ignore[arg-type]
-        if waiting.droppable:  # a holder may yet show, and no turn would tell us
+        if waiting.recheck:  # a holder may yet show, and no turn would tell us
             agenda.append((moment + back_off, self._attempt))
         if (limit := request.task._options.max_wait) is not None:
             # Past its limit and back here, it is a copy that waits for its original.

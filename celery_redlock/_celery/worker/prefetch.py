@@ -1,4 +1,4 @@
-"""Making room in the worker's prefetch count, so that waiters keep no other task out."""
+"""Widening the worker's prefetch count, so that waiters keep no other task out."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ class Prefetch:
         self._bytes = 0
 
     def widen(self, delivery: "Delivery") -> bool:
-        """Make room for the delivery if that is possible. Say whether it has room."""
+        """Raise the count for the delivery if that is possible. Say whether it is raised."""
         if delivery.serial in self._sizes:
             return True
         qos, size = self._consumer.qos, len(delivery.message.body)
@@ -41,7 +41,7 @@ class Prefetch:
         return True
 
     def narrow(self, delivery: "Delivery") -> None:
-        """Take back the delivery's room, if it had any."""
+        """Lower the count again, if it was raised for the delivery."""
         size = self._sizes.pop(delivery.serial, None)
         if size is not None:
             self._bytes -= size

@@ -13,7 +13,7 @@ from celery.concurrency import get_implementation
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
 from .. import ticket
-from ..calls.options import NAMES
+from ..calls.options import check_task, is_locked
 from ..config import setting
 from ..context import Context
 from . import patches
@@ -48,7 +48,7 @@ class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
         if locker.settings.in_memory:
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
         else:
-            locker.keeper.join_worker()  # the watchdog stays while this process has a ledger
+            locker.keeper.share_ledger()  # the watchdog stays while this process has a ledger
             supervisor.supervise(folder)
 
 
@@ -60,7 +60,7 @@ class DeskStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def include_if(self, consumer: Any) -> bool:
         """Stay out of workers without locked tasks."""
-        return any(map(_is_locked, consumer.app.tasks.values()))
+        return any(map(is_locked, consumer.app.tasks.values()))
 
     def start(self, consumer: Any) -> None:
         """Open the desk."""
@@ -108,12 +108,8 @@ def _unless_waiting(_record: logging.LogRecord) -> bool:
 logging.getLogger("celery.app.trace").addFilter(_unless_waiting)
 
 
-def _is_locked(task: Any) -> bool:
-    return hasattr(type(task), "_singleton")
-
-
 def _uses_locks(app: Any) -> bool:
-    return any(map(_is_locked, app.tasks.values())) or setting(app, "redlock_nodes") is not None
+    return any(map(is_locked, app.tasks.values())) or setting(app, "redlock_nodes") is not None
 
 
 def _refuse_unshared_memory(worker: Any) -> None:
@@ -124,16 +120,3 @@ def _refuse_unshared_memory(worker: Any) -> None:
             "children would overlap. Use Redis, or the memory:// broker with the solo or "
             "threads pool."
         )
-
-
-def check_task(task: Any) -> None:
-    """Raise if the task's lock options are bad, or would be ignored."""
-    if _is_locked(task):
-        _ = task._options
-        return
-    if task.name.startswith("celery."):  # an annotation for "*" reaches Celery's own tasks too
-        return
-    own, *bases = type(task).__mro__
-    for option in NAMES:
-        if "_decorated" in vars(own) and option in vars(own) and not hasattr(bases[0], option):
-            raise ConfigurationError(f"Task {task.name} sets {option} but lacks base=LockedTask")

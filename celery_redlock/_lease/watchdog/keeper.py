@@ -45,7 +45,7 @@ class Keeper:
                 spawn(self._run, self._ledger)
                 self.watched = self._ledger
 
-    def join_worker(self) -> None:
+    def share_ledger(self) -> None:
         """Make sure of a ledger in the worker's folder, even if locks were used earlier."""
         ledger = self.ledger()
         if isinstance(ledger, PrivateLedger):
@@ -75,7 +75,7 @@ class Keeper:
     def _run(self, ledger: Ledger) -> None:
         """Renew in this process: outside a worker, or while its watchdog process is missing."""
         settings, renewal = self._settings, Renewal(self._quorum, ledger.live)
-        patience = min(settings.ttl / 6, LOCAL_GUARD / 2)
+        patience = min(settings.renew_interval, LOCAL_GUARD / 2)
         while ledger is self._ledger and self._pid == os.getpid():  # a greenlet outlives a fork
             if (left := patience - ledger.unattended_for()) < 0:
                 outlive(renewal.step)

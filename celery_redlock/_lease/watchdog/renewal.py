@@ -23,8 +23,8 @@ class Renewal:
         self._greetings = 0
 
     def step(self) -> None:
-        """Do what is due. Call this every tick."""
-        began, interval = now(), self._settings.ttl / 6
+        """Do what is due. Call this each poll interval."""
+        began, interval = now(), self._settings.renew_interval
         if began >= self._due or self._greetings != self._fanout.wiring.greetings:
             self._greetings = self._fanout.wiring.greetings
             decided = self._renew(began)

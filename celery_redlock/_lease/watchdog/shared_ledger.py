@@ -147,7 +147,7 @@ class SharedLedger:
         except IndexError:
             at = self._grow(size)
         words, checksum, start = self._words, zlib.crc32(data), (at + _BID) * 8
-        words[at] = len(data) << 32 | size
+        words[at + _SHAPE] = len(data) << 32 | size
         self._memory[start : start + len(data)] = data
         words[at + _STAMP] = checksum << 8
         return SharedCard(words, at, checksum, bid, free)
@@ -163,7 +163,7 @@ class SharedLedger:
                 raise ConfigurationError("This process holds too many leases: 256 MiB of them")
             # A full disk is an error here, but a crash through the map.
             os.pwrite(self._fd, bytes(size * 8), at * 8)
-            self._words[at] = size
+            self._words[at + _SHAPE] = size
             self._words[_END] = at + size
         return at
 
@@ -225,11 +225,11 @@ class SharedLedger:
         at, end = words[_START], words[_END]
         while at < end:
             yield at
-            at += words[at] & 0xFFFFFFFF
+            at += words[at + _SHAPE] & 0xFFFFFFFF
 
     def _read(self, at: int, stamp: int) -> SharedCard | None:
         words, start, checksum = self._words, (at + _BID) * 8, stamp >> 8
-        data = self._memory[start : start + (words[at] >> 32)]
+        data = self._memory[start : start + (words[at + _SHAPE] >> 32)]
         if not data or zlib.crc32(data) != checksum:
             return None  # the holder is rewriting the cell
         card = SharedCard(words, at, checksum, Bid(*marshal.loads(data)))  # noqa: S302

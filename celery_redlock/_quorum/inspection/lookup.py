@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ..._node.fanout import Fanout
 from ..._node.script import pack
 from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED
-from ..votes import Quorum, script, votes
+from ..votes import Quorum, script
 from .states import (
     WAITING,
     ClaimState,
@@ -139,7 +139,7 @@ class Lookup:
                 }
             )
             latest |= replies
-            self._need_majority(list(latest.values()))
+            self._quorum.answers(list(latest.values()))
             pages = {i: reply for i, reply in replies.items() if type(reply) is list}
             cursors = {i: at for i, (at, _) in pages.items() if at != b"0"}
             yield from (page for _, page in pages.values())
@@ -147,17 +147,12 @@ class Lookup:
     def _poll(self, command: bytes) -> tuple[list[Any], Tally]:
         quorum = self._quorum
         replies = list(self._ask(dict.fromkeys(range(quorum.size), command)).values())
-        self._need_majority(replies)
-        answers = votes(replies)
+        answers = quorum.answers(replies)
         return answers, Tally(quorum.size, quorum.majority, quorum.size - len(answers))
 
     def _ask(self, commands: dict[int, bytes]) -> dict[int, Any]:
         started = {i: self._nodes[i].start(command) for i, command in commands.items()}
         return {i: self._nodes[i].wait(request).replies[0] for i, request in started.items()}
-
-    def _need_majority(self, replies: list[Any]) -> None:
-        if not self._quorum.answered(replies):
-            raise self._quorum.outage(replies)
 
 
 def _literal(text: bytes) -> bytes:

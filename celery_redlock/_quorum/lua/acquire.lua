@@ -40,7 +40,7 @@ for i = 2, #KEYS do
       return {0, i - 2, 0, ''}
     end
     rows[#rows + 1] = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
-                             limit = ARGV[3 * i - 3], owner = owner}
+                       limit = ARGV[3 * i - 3], owner = owner}
     save(KEYS[i], rows)
   end
 end

@@ -6,7 +6,7 @@
 --          d  it replaced itself with another task, which will not end the claim
 -- KEYS[3]  the lock key that a run of this call holds
 -- ARGV     nonce, task id, due in ms since 1970 or 0, ms until an unconfirmed claim lapses,
---          the id of the task that sends this call or '', a claim's nonce to overrule or ''
+--          the id of the task that sends this call or '-', a claim's nonce to overrule or ''
 -- Returns  the node's time in µs                  claimed
 --          "<kind> <nonce> <task id>", "h <owner>"  another call has the claim, or is running
 local nonce, task_id, due, sender = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[5]

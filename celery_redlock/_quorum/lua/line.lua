@@ -27,9 +27,9 @@ for i = 2, #KEYS do
         youngest = row
       end
     end
-    youngest.kind, youngest.deadline = 'w', now + 5000
+    youngest.kind, youngest.deadline = 'w', now + PLACE_MS
   end
-  mine.deadline = now + (mine.kind == 't' and 750 or 5000)
+  mine.deadline = now + (mine.kind == 't' and TURN_MS or PLACE_MS)
   if open <= now then offer(key, rows, channel) end
   save(key, rows)
   results[i - 1] = mine.kind

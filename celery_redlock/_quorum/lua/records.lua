@@ -10,6 +10,7 @@
 -- w  a waiter in the line          t  a waiter whose turn it is; it reserves a slot
 local state = KEYS[1]
 local now
+local TURN_MS, PLACE_MS = 750, 5000  -- how long each lasts unless its waiter asks again
 
 local function clock()
   local time = redis.call('TIME')
@@ -24,7 +25,7 @@ local function parse(text)
       string.gmatch(text or '', '(.) (%d+)( (%d+) (%d+) (%d+) ([^\n]*)\n)') do
     if deadline + 0 >= now then
       rows[#rows + 1] = {kind = kind, deadline = deadline, tail = tail, since = since,
-                               slot = slot + 0, limit = limit + 0, owner = owner}
+                         slot = slot + 0, limit = limit + 0, owner = owner}
     end
   end
   return rows
@@ -68,21 +69,21 @@ end
 -- Any two holders differ in slot, and each one's slot is below the other's limit. That rule is
 -- about pairs, so any shared node enforces it, and it keeps the count within the least limit.
 local function free_slot(rows, limit, first, ignore_turns)
-  local taken, room = {}, limit
+  local taken, capacity = {}, limit
   for _, row in ipairs(rows) do
     if row.kind ~= 'w' and not (ignore_turns and row.kind == 't') then
       if row.slot >= limit then return nil end
       taken[row.slot] = true
-      room = math.min(room, row.limit)
+      capacity = math.min(capacity, row.limit)
     end
   end
-  for step = 0, room - 1 do
-    local slot = (first + step) % room
+  for step = 0, capacity - 1 do
+    local slot = (first + step) % capacity
     if not taken[slot] then return slot end
   end
 end
 
--- Give turns to the oldest waiters while there is room. A waiter is "<channel> <serial>", and
+-- Give turns to the oldest waiters while a slot is free. A waiter is "<channel> <serial>", and
 -- one that nobody hears for is dead, unless it belongs to `caller`.
 local function offer(key, rows, caller)
   while true do
@@ -98,7 +99,7 @@ local function offer(key, rows, caller)
     if redis.pcall('PUBLISH', channel, serial .. ' ' .. key) == 0 and channel ~= caller then
       table.remove(rows, index)
     else
-      oldest.kind, oldest.deadline = 't', now + 750
+      oldest.kind, oldest.deadline = 't', now + TURN_MS
       if slot ~= oldest.slot then oldest.slot, oldest.tail = slot, nil end
     end
   end

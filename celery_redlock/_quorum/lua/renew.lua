@@ -40,7 +40,7 @@ for i = 2, #KEYS do
       if row.kind == 't' and row.slot == slot then row.kind = 'w' end
     end
     rows[#rows + 1] = {kind = 'r', deadline = now + ttl, since = now, slot = slot,
-                             limit = limit, owner = owner}
+                       limit = limit, owner = owner}
     result = open > now and 'k' or 'r'
   end
   records[key], results[i - 1] = rows, result
