@@ -66,6 +66,7 @@ class Admission:
         self._options, self._context, self._header = task._options, task._context, given.header
         #: Set if another copy of the message may be about.
         self._message = given.message if now() >= given.exposed_at else ""
+        self._give_up_at = now() + given.patience
         self._waited = max(wall() - self._header.since, 0) if self._header.since else 0.0
 
     def admit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
@@ -107,7 +108,7 @@ class Admission:
             self._yield_to_later_run()
         label = Holder.label(self._task.name, request.id, request.hostname)
         outcome = self._context.locker.attempt(
-            self._target, label, given.place, options.max_hold, given.patience
+            self._target, label, given.place, options.max_hold, self._patience()
         )
         if isinstance(outcome, Refusal):
             self._refused(outcome)
@@ -153,7 +154,7 @@ class Admission:
         """Stop if a copy of the message has run. Otherwise return its `Context.progress`."""
         if not self._message or self._header.ambiguous:
             return ""
-        progress = self._context.progress(self._message, self._ticket.patience)
+        progress = self._context.progress(self._message, self._patience())
         if progress == "done":
             name, task_id = self._task.name, self._request.id
             log.info("Task %s[%s] has run already; skipping this copy", name, task_id)
@@ -187,9 +188,12 @@ class Admission:
         # Whichever queued call has the claim is superseded now, and must not swallow later ones.
         context.claims.clear(header.call)
 
+    def _patience(self) -> float:
+        return self._give_up_at - now()
+
     def _read(self, kind: Kind) -> Reading:
         key = self._context.key(kind, self._header.call)
-        return self._context.marks.read(key, timeout=self._ticket.patience)
+        return self._context.marks.read(key, timeout=self._patience())
 
     def _drop(self, reason: str) -> NoReturn:
         task, request = self._task, self._request
@@ -211,7 +215,7 @@ class Admission:
     def _end_claim(self, *, wait: bool) -> None:
         # By the header, not our options: in a rolling deploy the producer's may be newer.
         if self._header.call:
-            self._context.claims.end(self._header.claim, wait=wait, timeout=self._ticket.patience)
+            self._context.claims.end(self._header.claim, wait=wait, timeout=self._patience())
 
 
 def _own_ids(request: Any) -> set[str]:

@@ -24,7 +24,7 @@ class Ticket(NamedTuple):
     exposed_at: float
     #: Its place in the line, if it has waited.
     place: bytes
-    #: How long to wait for the nodes. A hard time limit must not fail a task that never ran.
+    #: How long to wait for the nodes in all. A hard time limit must not fail a task that never ran.
     patience: float
 
     @staticmethod

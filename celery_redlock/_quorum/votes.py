@@ -57,10 +57,6 @@ class Quorum:
             raise self.outage(replies)
         return votes(replies)
 
-    def connect(self, timeout: float) -> None:
-        """Give a majority this long to be connected, so that the next request finds it so."""
-        self.fanout.ask(pack((b"PING",)), self.answered, timeout=timeout)
-
     def verify(self) -> None:
         """Raise if any node is unfit for locks. One that is merely down may come back."""
         for reply in self.fanout.ask(pack((b"HGET", self.state_key, b"open"))).replies:

@@ -434,17 +434,39 @@ def test_max_wait_holds_in_a_busy_worker(site):
         site.job.delay(1).get(30)
 
 
-#: A child's way to the node takes longer than an attempt may wait for it.
+#: Connecting takes over a third of the time limit.
 FAR_NODE = """
 import time
 from celery_redlock._node.dial import Dialer
-Dialer.dial = lambda *args, dial=Dialer.dial: time.sleep(1.4) or dial(*args)
+Dialer.dial = lambda *args, dial=Dialer.dial: time.sleep(3.1) or dial(*args)
 """
 
 
-def test_children_that_each_run_one_task_connect_before_its_time_limit_begins(site):
+def test_a_new_child_has_time_to_connect_within_its_tasks_time_limit(site):
     conf = {"worker_max_tasks_per_child": 1, "redlock_node_timeout": 10}
-    site.declare(conf, FAR_NODE, job={"time_limit": 4}).start(concurrency=1)
+    site.declare(conf, FAR_NODE, job={"time_limit": 9}).start(concurrency=1)
+    assert site.job.delay(1).get(30) == 1
+    assert not waiters(site)
+
+
+#: Each reading of a mark takes a while, and as long as it may if that is less.
+SLOW_MARKS = """
+import time
+from celery_redlock import LockUnavailable
+from celery_redlock._quorum.marks import Marks
+def read(*args, timeout, read=Marks.read):
+    if not app.witness.events("waiting"):
+        time.sleep(max(min(1.3, timeout), 0))
+        if timeout < 1.3:
+            raise LockUnavailable("slow")
+    return read(*args)
+Marks.read = read
+"""
+
+
+def test_slow_answers_do_not_add_up_to_a_time_limit(site):
+    site.declare({}, SLOW_MARKS, job={"base": "singleton", "acks_late": True, "time_limit": 4})
+    site.start(concurrency=1)
     assert site.job.delay(1).get(30) == 1
 
 

@@ -19,9 +19,6 @@ from ..context import Context
 from . import patches
 from .bell import Bell
 
-#: Half of the time that Celery gives a new child to come up.
-_CONNECTING = 2.0
-
 
 class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
     """Refuses to start on a bad set-up, and starts the watchdog process before the pool."""
@@ -38,11 +35,6 @@ class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
         locker.quorum.verify()
         if locker.settings.in_memory:
             _refuse_unshared_memory(worker)
-        if worker.max_tasks_per_child == 1:
-            # Every attempt is a child's first, and has only a share of its task's time limit.
-            signals.worker_process_init.connect(
-                lambda **_: locker.quorum.connect(_CONNECTING), weak=False
-            )
         folder = supervisor.make_folder()
         Bell.of(folder)
         if locker.settings.in_memory:
