@@ -1,5 +1,6 @@
 """Promises 5 and 6: the lock lives as long as the body, and the body no longer than the lock."""
 
+import math
 import os
 import re
 import signal
@@ -15,6 +16,8 @@ from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery_redlock import LockLost, Redlock
 from celery_redlock._base.clock import now
 from celery_redlock._lease.watchdog import shared_ledger
+from celery_redlock._node.settings import Settings
+from celery_redlock._quorum.locking import Bid
 
 from ..support.looking import FORK, granted
 from ..support.proxy import Proxy
@@ -426,3 +429,15 @@ def test_a_child_that_dies_while_another_is_reaped_keeps_the_result_that_it_sent
 
     until(lambda: not inspect.active()["w0@test"])
     assert len(set(re.findall(r"exited prematurely.* Job: (\d+)", worker.logs()))) == 1
+
+
+def test_a_lease_does_not_inherit_the_deadline_of_its_cells_last_one(tmp_path):
+    ledger = shared_ledger.SharedLedger.create(tmp_path, Settings.parse("memory://"))
+    # The same bid twice stands for two whose checksums agree, as one pair in 8 million does.
+    bid = Bid(b"owner", (b"k",), (1,), (0,), 0.0)
+    first = ledger.enter(bid)
+    first.valid_until = 1.0
+    first.strike()
+    second = ledger.enter(bid)
+    second.grant(30.0, math.inf)
+    assert (second.at, second.valid_until) == (first.at, 30.0)

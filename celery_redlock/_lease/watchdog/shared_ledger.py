@@ -149,6 +149,7 @@ class SharedLedger:
         words, checksum, start = self._words, zlib.crc32(data), (at + _BID) * 8
         words[at + _SHAPE] = len(data) << 32 | size
         self._memory[start : start + len(data)] = data
+        words[at + _VERDICT] = 0  # the last lease's tag may happen to be this one's
         words[at + _STAMP] = checksum << 8
         return SharedCard(words, at, checksum, bid, free)
 
