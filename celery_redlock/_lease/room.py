@@ -7,13 +7,18 @@ however many wait behind it, and the second is in place when the first takes its
 import bisect
 import math
 import os
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, filterfalse
 
 from .._base.clock import now
+from .._base.errors import LockUnavailable
 from .._base.threads import outlive, spawn
+from .._node.fanout import Fanout
 from .._quorum.line import Item, Line, Wakeup
 from .._quorum.votes import Quorum
 from .target import Target
@@ -23,6 +28,7 @@ _PASSED_OVER = 2
 _REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
 _SOON = 0.02
 _BATCH = 500
+_LONGEST_HELD = 1.0  # another thread would have let go of a mutex by then
 _serials = count(1)
 
 
@@ -74,6 +80,19 @@ class Room:
     def place(self, waiter: Waiter) -> bytes:
         """Name the waiter for its attempt, so that it may use its turn."""
         return self._line.place(waiter.serial)
+
+    def refuse_reentry(self) -> None:
+        """Raise if the caller has interrupted its own thread under a mutex that waiting needs."""
+        for mutex in (self._mutex, *self._line.mutexes()):
+            if mutex.locked() and _has_interrupted():
+                end = now() + _LONGEST_HELD
+                while mutex.locked():
+                    if now() > end:
+                        raise LockUnavailable(
+                            "A signal handler or finalizer cannot wait for a lock just now: "
+                            "it has interrupted its own thread's use of the lock nodes"
+                        )
+                    time.sleep(0.001)
 
     def cut_off_for(self) -> float:
         """Say for how long no majority of nodes has answered this room."""
@@ -247,3 +266,11 @@ class Room:
                 turns = self._line.refresh(items) if items else list
             for turn in turns():
                 self._on_turn(*turn, announced=False)
+
+
+def _has_interrupted() -> bool:
+    """Say whether the caller of a room's method is itself inside a room or a fan-out."""
+    frames = traceback.walk_stack(sys._getframe(2))
+    return any(
+        frame.f_globals.get("__name__") in (__name__, Fanout.__module__) for frame, _ in frames
+    )

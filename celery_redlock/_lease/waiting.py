@@ -43,6 +43,7 @@ def acquire(
     attempt = attempt or partial(locker.attempt, target, b"")
     end = began + (math.inf if wait is None else wait)
     room = locker.room
+    room.refuse_reentry()
     # One who holds a lease goes first. A waiter for several keys may be keeping this key's
     # turn while it waits for that very lease.
     me = caller()

@@ -44,7 +44,6 @@ class Request:
                 self.rouse()
 
     def rouse(self) -> None:
-        """Wake the asker, if it sleeps."""
+        """Wake the asker, if it sleeps. It may be done twice."""
         if (wake := self.wake) is not None:
-            self.wake = None
             wake(self)

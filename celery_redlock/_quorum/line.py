@@ -1,6 +1,7 @@
 """The line for a key. It is advisory: losing it costs time, never safety or a waiter."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,7 +29,9 @@ class Wakeup:
         self.request = Request(b"", 1, math.inf, None, math.inf)
 
     def __call__(self) -> None:
-        self.request.answer(0, True)
+        # If an interrupt lands in here, the waiter stays in line and its turn is found again.
+        self.request.done = True
+        self.request.rouse()
 
 
 class Line:
@@ -46,6 +49,10 @@ class Line:
         #: Since when refreshes have found no majority.
         self.silent_since = math.inf
         self._ears = Fanout(quorum.settings, pack((b"SUBSCRIBE", self._channel)), self._hear)
+
+    def mutexes(self) -> tuple[threading.Lock, threading.Lock]:
+        """Return those that lining up and listening take."""
+        return self._quorum.fanout.wiring.mutex, self._ears.wiring.mutex
 
     def place(self, serial: int) -> bytes:
         """Name a waiter as the nodes know it."""

@@ -20,7 +20,9 @@ from celery_redlock._lease.room import Waiter
 from celery_redlock._lease.watchdog import keeper, supervisor
 from celery_redlock._node import fanout, poller, wiring
 from celery_redlock._node.link import Link
+from celery_redlock._node.request import Request
 from celery_redlock._node.script import pack
+from celery_redlock._quorum.line import Line
 
 from ..support.looking import FORK, granted
 from ..support.waiting import until
@@ -184,6 +186,68 @@ def test_an_interrupt_while_it_wakes_another_waiter_blocks_nobody(steady, connec
         other.result(30)
     assert not locks._locker.room._queues
     until(lambda: granted(rival, "theirs"))
+
+
+@pytest.mark.parametrize(
+    "step", [(Request, "rouse"), (fanout.Fanout, "_wake")], ids=["rouse", "wake"]
+)
+def test_nor_does_one_that_lands_just_before_the_other_is_woken(steady, connect, monkeypatch, step):
+    locks, real = connect(steady[:1]), getattr(*step)
+    ours, theirs, waiters = locks.try_lock("ours"), locks.try_lock("theirs"), locks._locker.room
+    ears, hit = waiters._line._ears, []
+
+    def interrupted(*args):
+        if args[-1].done and not args[-1].command and not hit:
+            hit.append(True)
+            raise Stop
+        return real(*args)
+
+    def wait_behind_the_reader():
+        until(lambda: waiters.has_queue(ours.target.keys[0]) and ears._reader in ears._waiting)
+        Timer(0.3, theirs.release).start()
+        with locks.lock("theirs", wait=60):
+            pass
+
+    monkeypatch.setattr(*step, interrupted)
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(wait_behind_the_reader)
+        with suppress(Stop, LockTimeout), locks.lock("ours", wait=3):
+            pass
+        other.result(20)
+    assert hit
+
+
+@pytest.mark.parametrize("key", ["free", "k"])
+def test_a_signal_handler_that_would_wait_for_its_own_thread_is_told(
+    steady, connect, monkeypatch, key
+):
+    locks = connect(steady[:1])
+
+    def child():
+        main, write, told = get_ident(), Link.write, []
+
+        def handle_a_signal(link, command):
+            if get_ident() == main:
+                monkeypatch.undo()
+                with pytest.raises(LockUnavailable, match="signal handler"), locks.lock(key):
+                    pass
+                told.append(True)
+            return write(link, command)
+
+        def about_to_join(line, items):
+            monkeypatch.undo()
+            monkeypatch.setattr(Link, "write", handle_a_signal)
+            line.join(items)
+            Timer(0, lease.release).start()
+
+        lease = locks.try_lock("k")
+        with pytest.raises(LockTimeout), locks.lock("k", wait=0.1):
+            pass
+        monkeypatch.setattr(Line, "join", about_to_join)
+        with locks.lock("k"):
+            assert told
+
+    in_a_child(child)
 
 
 def test_the_callers_own_timeout_error_ends_its_wait(steady, connect):
