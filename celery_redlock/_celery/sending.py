@@ -9,7 +9,8 @@ from celery import VERSION
 from celery._state import get_current_worker_task
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from .._base.chance import dice, new_name
+from .._base import forks
+from .._base.chance import new_name
 from .._base.clock import wall
 from .._base.errors import ConfigurationError, RedlockError
 from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, Claim, Rival
@@ -41,6 +42,7 @@ class Sending:
         options: dict[str, Any],
         publish: Callable[..., Any],
     ) -> None:
+        forks.notice()
         self._task, self._args, self._kwargs = task, args, kwargs
         self._options, self._publish = options, publish
         self._task_id, self._nonce = _new_task_id(), new_name()
@@ -168,7 +170,7 @@ class Sending:
 
 def _new_task_id() -> str:
     """Make a version 4 UUID. The `uuid` module would be a twentieth of the cost of a duplicate."""
-    x = dice.getrandbits(128).to_bytes(16, "big").hex()
+    x = new_name(16)
     return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-a{x[17:20]}-{x[20:]}"
 
 

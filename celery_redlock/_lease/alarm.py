@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from .._base import forks
 from .._base.errors import LockLost
 from .._base.threads import green_library, original
 from . import sentry
@@ -28,7 +29,7 @@ def _after_fork() -> None:
     _on_main_thread.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+forks.on_fork(_after_fork)
 
 
 class Alarm:

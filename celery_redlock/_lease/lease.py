@@ -5,6 +5,7 @@ import time
 from contextvars import ContextVar
 from types import TracebackType
 
+from .._base import forks
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._quorum.locking import Locking
@@ -15,16 +16,7 @@ from .watchdog.ledger import Card
 opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
 
 _OPEN, _ENDING, _ENDED = "open", "ending", "ended"
-_pid = os.getpid()
-
-
-def _after_fork() -> None:
-    global _pid  # noqa: PLW0603
-    _pid = os.getpid()
-    opened.set(None)
-
-
-os.register_at_fork(after_in_child=_after_fork)
+forks.on_fork(lambda: opened.set(None))
 
 
 class Lease:
@@ -37,7 +29,7 @@ class Lease:
 
     def __init__(self, locking: Locking, target: Target, card: Card) -> None:
         self._locking, self.target, self._card = locking, target, card
-        self._pid, self._lost, self._token = _pid, False, 0
+        self._pid, self._lost, self._token = forks.pid, False, 0
         self._state = _OPEN
         self._body = body = opened.get()
         if body is not None:
@@ -124,7 +116,7 @@ class Lease:
 
     @property
     def _ours(self) -> bool:
-        return self._pid == _pid and self._state is _OPEN
+        return self._pid == forks.pid and self._state is _OPEN
 
     def _arm(self, *, armed: bool, killable: bool = False) -> None:
         if self._ours:
@@ -135,7 +127,7 @@ class Lease:
             self._locking.finish(self._card.bid)
 
     def _end(self, wait: bool) -> None:
-        if self._pid != _pid or self._state is _ENDED:
+        if self._pid != os.getpid() or self._state is _ENDED:
             return
         card, moment = self._card, now()
         if moment >= card.valid_until or moment >= card.hold_until:

@@ -1,13 +1,13 @@
 """A process's use of one set of nodes: its links, its leases and its waiters."""
 
 import math
-import os
 import time
 import weakref
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import ClassVar
 
+from .._base import forks
 from .._base.chance import dice
 from .._base.clock import now
 from .._base.threads import log
@@ -66,6 +66,7 @@ class Locker:
         timeout: float = math.inf,
     ) -> Lease | Refusal:
         """Try to take the target, waiting for nobody."""
+        forks.notice()
         keeper, locking = self.keeper, self.locking
         ledger, slots, tries = keeper.watched or keeper.ledger(), (0,) * len(target.keys), 1
         while True:
@@ -116,4 +117,4 @@ def _after_fork() -> None:
         locker._reset()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+forks.on_fork(_after_fork)

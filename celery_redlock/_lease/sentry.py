@@ -1,9 +1,9 @@
 """Noticing, in the holder's own process, that a lease has been lost."""
 
-import os
 import time
 from collections.abc import Callable
 
+from .._base import forks
 from .._base.clock import now
 from .._base.threads import native, outlive, spawn, spawn_native
 from .lease import Lease
@@ -17,7 +17,7 @@ class Sentry:
     def __init__(self, *, unpatched: bool) -> None:
         self._unpatched = unpatched
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        forks.on_fork(self._reset)
 
     def _reset(self) -> None:
         self._watched: dict[Callable[[], object], Lease] = {}

@@ -6,7 +6,6 @@ Each system call hands the GIL to another thread, which costs more than the call
 
 import atexit
 import math
-import os
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._base import forks
 from .._base.clock import now
 from .._base.errors import LockUnavailable
 from .._base.threads import outlive, spawn
@@ -134,6 +134,7 @@ class Fanout:
             self.listen(0.001)
 
     def _send(self, request: Request) -> None:
+        forks.notice()
         wiring = self.wiring
         if wiring.mutex.locked() and _is_reentered(self):
             wiring.leave(request)
@@ -251,8 +252,9 @@ def _after_fork() -> None:
 
 @atexit.register
 def _before_exit() -> None:
+    forks.notice()
     for fanout in list(_everyone):
         fanout.drain()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+forks.on_fork(_after_fork)

@@ -1,0 +1,70 @@
+"""A web server such as uWSGI forks from C, and runs none of Python's hooks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from celery_redlock._base.chance import dice, new_name
+
+from ..support.processes import ROOT
+from ..support.witness import Witness
+
+PROGRAM = """
+import json, os, sys
+from celery import Celery
+from tests.support.witness import Witness
+
+os.register_at_fork = lambda **_: None
+from celery_redlock import LockedTask, Redlock
+
+url, prefix, folder, used, first = sys.argv[1:]
+app, witness = Celery(broker="memory://"), Witness(folder)
+app.conf.update(redlock_nodes=url, redlock_prefix=prefix)
+locks = Redlock.for_app(app)
+kept = locks.lock("kept", wait=30).__enter__() if used == "used" else None
+
+@app.task(base=LockedTask, lock_unique="until_done")
+def job(n): ...
+
+def serve(n):
+    if kept:
+        kept.release()
+    steps = {"send": lambda: job.delay(n).id, "lock": lambda: locks.try_lock("k")}
+    done = {name: steps[name]() for name in sorted(steps, key=first.__ne__)}
+    link = locks._locker.quorum.fanout.wiring.nodes[0].link
+    port = link._socket.getsockname()[1]
+    witness.note("served", id=done["send"], granted=bool(done["lock"]), port=port)
+    witness.wait("served", 2)
+
+for n in range(2):
+    if not os.fork():
+        serve(n)
+        os._exit(0)
+    witness.wait("served", n + 1)
+os.wait(), os.wait()
+print(json.dumps(kept is None or locks.try_lock("kept") is None))
+"""
+
+
+@pytest.mark.parametrize("first", ["lock", "send"])
+@pytest.mark.parametrize("parent", ["imported", "used"])
+def test_children_share_no_name_link_or_lease(steady, connect, prefix, tmp_path, parent, first):
+    with connect(steady[:1]).lock("ready", wait=30):
+        pass
+    command = [sys.executable, "-c", PROGRAM, steady[0].url, prefix, tmp_path, parent, first]
+    assert json.loads(subprocess.check_output(command, cwd=ROOT, timeout=90)) is True
+
+    one, other = Witness(tmp_path).events("served")
+    assert (one.granted, other.granted) == (True, False)
+    assert one.id != other.id
+    assert one.port != other.port
+
+
+def test_copies_of_one_process_that_keep_its_pid_make_different_names():
+    snapshot, names = dice.getstate(), set()
+    for _ in range(100):
+        dice.setstate(snapshot)
+        names.add(new_name())
+    assert len(names) == 100
