@@ -1,5 +1,6 @@
 """The cost of keeping leases alive."""
 
+import ctypes
 import time
 from contextlib import ExitStack
 
@@ -65,10 +66,17 @@ def run():
     yield Row("Watchdog process: resident memory", "MiB", memory)
 
 
+def _cpu_seconds(pid):
+    """Read a process's CPU clock. `cpu_times` counts in 10 ms, more than 1,000 leases take."""
+    clock = ctypes.c_int()
+    check(ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0, "a holder is gone")
+    return time.clock_gettime(clock.value)
+
+
 def _period(holders, nodes):
     def seconds_used(place):
         redis = nodes[place].client.info("cpu")
-        ours = sum(sum(process.cpu_times()[:2]) for process in holders[place])
+        ours = sum(_cpu_seconds(process.pid) for process in holders[place])
         return ours, redis["used_cpu_user"] + redis["used_cpu_sys"]
 
     start, before = now(), {place: seconds_used(place) for place in holders}
