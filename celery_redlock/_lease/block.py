@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from types import TracebackType
 
+from .._base import forks
 from .._base.errors import ConfigurationError
 from .._base.threads import caller
 from .lease import Lease
@@ -63,6 +64,7 @@ class Block:
 
 def reenter(locker: Locker, who: Hashable, target: Target) -> tuple[Lease | None, Target]:
     """Return a lease that the caller has on the target, and what is left to take."""
+    forks.notice()
     if not any((who, key) in locker.entered for key in target.keys):
         return None, target
     outer, left = None, []

@@ -215,7 +215,10 @@ class Fanout:
 
     def _tend(self, wiring: Wiring) -> None:
         """Read what nobody waits for, for as long as a lease taken here could be live."""
-        while wiring is self.wiring:  # a greenlet outlives a fork
+        while True:
+            forks.notice()  # a greenlet outlives a fork, and must not read the parent's replies
+            if wiring is not self.wiring:
+                return
             outlive(lambda: self.listen(0))
             with wiring.mutex:
                 moment = now()

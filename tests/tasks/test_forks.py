@@ -62,6 +62,38 @@ def test_children_share_no_name_link_or_lease(steady, connect, prefix, tmp_path,
     assert one.port != other.port
 
 
+HOOKLESS = """
+import os, sys, time
+os.register_at_fork = lambda **_: None
+from celery_redlock import LockTimeout, Redlock
+from tests.support.waiting import until
+
+locks = Redlock(sys.argv[1], prefix=sys.argv[2])
+with locks.lock("k", wait=30):
+    inherited = locks._locker.quorum.fanout.wiring
+    if not os.fork():
+        {child}
+        os._exit(0)
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("patch", "child"),
+    [
+        ("", "import pytest; pytest.raises(LockTimeout, locks.lock('k', wait=0).__enter__)"),
+        (
+            "import gevent.monkey; gevent.monkey.patch_all()",
+            "until(lambda: locks._locker.quorum.fanout.wiring is not inherited, 10)",
+        ),
+    ],
+    ids=["enters no lease", "has no greenlet that reads on"],
+)
+def test_a_child_that_has_not_locked_yet(steady, prefix, patch, child):
+    command = [sys.executable, "-c", patch + HOOKLESS.format(child=child), steady[0].url, prefix]
+    subprocess.run(command, cwd=ROOT, timeout=90, check=True)
+
+
 def test_copies_of_one_process_that_keep_its_pid_make_different_names():
     snapshot, names = dice.getstate(), set()
     for _ in range(100):
