@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
@@ -147,10 +148,12 @@ class Locking:
         """Make sure that no majority shows this holder as running."""
         self._fanout.ask(_FINISH((self._state, *bid.keys), bid.owner), self._quorum.answered)
 
-    def finish_tasks(self, task_ids: Sequence[str]) -> None:
+    def finish_tasks(self, task_ids: Sequence[str], timeout: float) -> None:
         """Do the same for whatever these tasks hold, in any process."""
-        command = _FINISH_TASKS([self._state], *map(quoted, task_ids))
-        self._fanout.ask(command, self._quorum.answered)
+        ids = list(map(quoted, task_ids))
+        asked = self._quorum.key("terminated", sha256("".join(ids).encode()).hexdigest()[:32])
+        command = _FINISH_TASKS((self._state, asked), *ids)
+        self._fanout.ask(command, self._quorum.answered, timeout=timeout)
 
     def renew(self, leases: Sequence[Renewable]) -> bool:
         """Extend leases, or end those that are lost. Say whether the nodes decided them all."""

@@ -9,8 +9,9 @@ from .._node.script import Script, pack
 
 #: Every kind of key but the state hash. docs/architecture.md says what each holds.
 Kind = Literal[
-    "lock", "run", "message", "cooldown", "claim", "task", "done", "latest", "began", "beat"
-]
+    "lock", "run", "message", "cooldown", "claim", "task",
+    "done", "latest", "began", "terminated", "beat",
+]  # fmt: skip
 
 
 def script(*files: str) -> Script:

@@ -6,6 +6,8 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 
+from ..._quorum.claims import PATIENCE
+
 
 @functools.cache
 def follow_revokes() -> None:
@@ -21,7 +23,7 @@ def follow_revokes() -> None:
                 task_ids = maybe_list(kwargs.get("task_id") or args[:1])
                 desk.context.claims.end_for(task_ids)
                 if name == "terminate" or kwargs.get("terminate"):
-                    desk.context.locker.locking.finish_tasks(task_ids)
+                    desk.context.locker.locking.finish_tasks(task_ids, PATIENCE)
             try:
                 return command(state, *args, **kwargs)
             finally:

@@ -1,7 +1,9 @@
 -- Show the bodies of some tasks as ended. Their keys are not known, so it reads every record.
 --
+-- KEYS[2]  names this set of tasks. Every worker asks at once, and one reading serves them all
 -- ARGV     the ids of the tasks, as JSON strings: a task's owner ends with its id
 -- Returns  1
+if not redis.pcall('SET', KEYS[2], '', 'NX', 'PX', 1000) then return 1 end
 clock()
 local wanted, cursor = {}, 0
 for _, id in ipairs(ARGV) do wanted[id] = true end
