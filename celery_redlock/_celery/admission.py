@@ -66,7 +66,7 @@ class Admission:
         self._options, self._context, self._header = task._options, task._context, given.header
         #: Set if another copy of the message may be about.
         self._message = given.message if now() >= given.exposed_at else ""
-        self._give_up_at = now() + given.patience
+        self._killed_at = now() + given.time_limit
         self._waited = max(wall() - self._header.since, 0) if self._header.since else 0.0
 
     def admit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
@@ -130,8 +130,11 @@ class Admission:
         if self._droppable and holder and holder.task_id not in _own_ids(request):
             self._drop(_held(self._target, refusal))
         if max_wait is not None and self._waited >= max_wait:
-            with suppress(LockUnavailable):
+            try:
                 self._forgo()
+            except LockUnavailable:  # the call fails all the same, and must swallow no other
+                with suppress(LockUnavailable):
+                    self._end_claim(wait=True)
             raise timeout_error(self._target, max_wait, holder) from refusal.outage
         self._wait(refusal)
 
@@ -189,7 +192,8 @@ class Admission:
         context.claims.clear(header.call)
 
     def _patience(self) -> float:
-        return self._give_up_at - now()
+        """Say how long a request may take. A time limit must not fail a task that never ran."""
+        return (self._killed_at - now()) / 2
 
     def _read(self, kind: Kind) -> Reading:
         key = self._context.key(kind, self._header.call)

@@ -24,8 +24,8 @@ class Ticket(NamedTuple):
     exposed_at: float
     #: Its place in the line, if it has waited.
     place: bytes
-    #: How long to wait for the nodes in all. A hard time limit must not fail a task that never ran.
-    patience: float
+    #: The hard one, in seconds.
+    time_limit: float
 
     @staticmethod
     def of(request: Any) -> "Ticket | None":

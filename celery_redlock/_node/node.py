@@ -196,7 +196,8 @@ class Node:
 
     def _refuse(self, request: Request, error: RedlockError, *, repeat: bool = False) -> None:
         request.answer(self._index, error)
-        if request.owed_since <= self._up_until and now() - request.since < 2 * self._ttl:
+        owed_for = max(request.owed_for, 2 * self._ttl)
+        if request.owed_since <= self._up_until and now() - request.since < owed_for:
             self.backlog.append(request)
             if self._hung and not repeat:
                 with suppress(OSError):

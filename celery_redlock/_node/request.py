@@ -11,7 +11,7 @@ class Request:
     """Gathers one reply from each node. A node that cannot give one gives an error instead."""
 
     __slots__ = (
-        *("command", "done", "left", "owed_since"),
+        *("command", "done", "left", "owed_for", "owed_since"),
         *("replies", "sent_at", "settled", "since", "wake"),
     )
 
@@ -23,6 +23,8 @@ class Request:
         #: It is repeated to every node that has been up since then: for a release, since the
         #: lease's first request. `-inf` means every node, and `inf` none.
         self.owed_since = owed_since
+        #: For how long, if that is to be more than two TTLs.
+        self.owed_for = 0.0
         self.done = not nodes
         #: No vote in `replies` is older than this, so a lease is timed from it.
         self.since = self.sent_at = moment

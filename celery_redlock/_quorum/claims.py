@@ -22,6 +22,7 @@ _UNCONFIRMED = 2.0
 _UNCONFIRMED_MS = b"%d" % (_UNCONFIRMED * 1000)
 #: How long a producer waits for nodes that do not answer.
 PATIENCE = 1.0
+_LONGEST_OUTAGE = 3600.0
 
 #: Not yet confirmed; in the broker; there, but may expire unrun; replaced by another task.
 PUBLISHING, QUEUED, EXPIRING, DELEGATED = "p", "q", "e", "d"
@@ -107,8 +108,9 @@ class Claims:
         """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
         command = self._settle(claim, "", 0)
         request = self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
-        if wait:
-            self._quorum.answers(self._fanout.wait(request, timeout).replies)
+        if wait and not self._quorum.answered(self._fanout.wait(request, timeout).replies):
+            request.owed_for = _LONGEST_OUTAGE  # unlike a lease, a claim outlasts the TTL
+            raise self._quorum.outage(request.replies)
 
     def clear(self, call: str) -> None:
         """End the claim on a call, whoever has it."""

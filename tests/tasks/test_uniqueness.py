@@ -11,12 +11,13 @@ from celery.exceptions import TaskRevokedError
 from celery.signals import before_task_publish
 from kombu.exceptions import EncodeError
 
-from celery_redlock import DuplicateTask
+from celery_redlock import DuplicateTask, LockTimeout
 from celery_redlock._base.clock import now
 from celery_redlock._celery.header import Header
 
 from ..support.app import build
 from ..support.looking import FORK, leftovers
+from ..support.proxy import Proxy
 from ..support.site import results
 from ..support.waiting import throughout, until
 
@@ -140,6 +141,23 @@ def test_a_terminated_run_swallows_no_call_though_its_own_worker_hears_last(site
     site.app.control.revoke(ids, terminate=True)
     site.witness.open("never")
     assert results(again) == [1, 1]
+
+
+def test_a_call_that_gives_up_in_a_long_outage_leaves_no_claim(site, servers, stack):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    conf = {"redlock_nodes": proxy.url, "redlock_ttl": 3}
+    site.declare(conf, job={**UNIQUE, "lock_max_wait": 0.3}).start(args=("-Q", "elsewhere"))
+    call, stem = site.job.delay(), f"{site.app.conf.redlock_prefix}:*:claim:*"
+    until(lambda: [key for key in node.client.keys(stem) if node.client.ttl(key) > 60])
+    proxy.refusing = True
+    proxy.cut()
+    site.app.control.add_consumer(site.app.conf.task_default_queue)
+    with pytest.raises(LockTimeout):
+        call.get(30)
+    throughout(7, lambda: node.client.keys(stem))  # a release would be given up after two TTLs
+    proxy.heal()
+    until(lambda: not node.client.keys(stem), 15)
 
 
 def test_a_claim_ends_with_its_call_however_that_ends(site):

@@ -4,6 +4,7 @@ import datetime
 import os
 import shutil
 import signal
+import time
 
 import pytest
 from celery import chain
@@ -456,7 +457,7 @@ from celery_redlock import LockUnavailable
 from celery_redlock._quorum.marks import Marks
 def read(*args, timeout, read=Marks.read):
     if not app.witness.events("waiting"):
-        time.sleep(max(min(1.3, timeout), 0))
+        time.sleep(min(1.3, timeout))
         if timeout < 1.3:
             raise LockUnavailable("slow")
     return read(*args)
@@ -467,6 +468,17 @@ Marks.read = read
 def test_slow_answers_do_not_add_up_to_a_time_limit(site):
     site.declare({}, SLOW_MARKS, job={"base": "singleton", "acks_late": True, "time_limit": 4})
     site.start(concurrency=1)
+    assert site.job.delay(1).get(30) == 1
+
+
+def slow_key(key):
+    time.sleep(3.2)
+    return "k"
+
+
+def test_a_slow_key_leaves_the_attempt_time_for_the_nodes(site, steady, stack):
+    conf = {"redlock_nodes": stack.enter_context(Proxy(steady[0].port, 0.05)).url}
+    site.declare(conf, job={"lock_key": slow_key, "time_limit": 6}).start(concurrency=1)
     assert site.job.delay(1).get(30) == 1
 
 

@@ -99,8 +99,8 @@ class Delivery:
         request, worker = self.request, self.desk.consumer.controller
         limit = request.time_limits[0] or request.task.time_limit or worker.time_limit
         # Celery passes on whatever the sender wrote.
-        patience = limit / 2 if isinstance(limit, int | float) and limit > 0 else math.inf
-        ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place, patience)
+        limit = limit if isinstance(limit, int | float) and limit > 0 else math.inf
+        ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place, limit)
         fields = request.request_dict
         fields["properties"] = ticket.added_to(fields["properties"])
 
