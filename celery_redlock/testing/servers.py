@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import redis
@@ -77,14 +77,17 @@ class RedisServer:
         self._cleanup.close()
 
     def start(self) -> None:
-        """Start the server, empty, and wait until it listens. A running one is left alone."""
+        """Start the server, empty, and wait until it serves. A running one is left alone."""
         if self._process is not None and self._process.poll() is None:
             return
         self._process = process = subprocess.Popen(self._command, cwd=self.folder)  # noqa: S603
+        address = "127.0.0.1", self.port
         for _ in range(int(_STARTUP / 0.005)):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
-                    return
+            with suppress(OSError), socket.create_connection(address, _STARTUP) as probe:
+                # It listens here before it opens its other ports, and hangs up only once it serves.
+                probe.shutdown(socket.SHUT_WR)
+                probe.recv(1)
+                return
             if process.poll() is not None:
                 break
             time.sleep(0.005)

@@ -15,7 +15,7 @@ from celery_redlock import (
     Redlock,
     current_lease,
 )
-from celery_redlock.testing import isolated
+from celery_redlock.testing import RedisServer, isolated
 
 from ..support.processes import ROOT
 from ..support.waiting import until
@@ -111,3 +111,19 @@ def test_the_helpers_reach_a_task_in_a_worker(site, redlock_hold, redlock_lose):
     redlock_lose(site.job)
     with pytest.raises(LockLost):
         call.get(30)
+
+
+def test_a_server_has_opened_all_its_listeners_once_it_has_started(tmp_path):
+    # As Redis does, but slowly: its TCP port first, then the others, and then it serves.
+    slow = tmp_path / "slow"
+    slow.write_text(
+        "import socket, sys, time\n"
+        "first = socket.create_server(('127.0.0.1', int(sys.argv[1])))\n"
+        "time.sleep(0.3)\n"
+        "open('ready', 'w')\n"
+        "while True: first.accept()[0].close()\n"
+    )
+    server = RedisServer()
+    server._command = [sys.executable, slow, str(server.port)]
+    with server:
+        assert (server.folder / "ready").exists()
