@@ -127,6 +127,7 @@ class Lease:
             self._locking.finish(self._card.bid)
 
     def _end(self, wait: bool) -> None:
+        # Not `forks.pid`: a release may be a child's first act, before anything notices the fork.
         if self._pid != os.getpid() or self._state is _ENDED:
             return
         card, moment = self._card, now()

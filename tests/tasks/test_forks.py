@@ -8,6 +8,7 @@ import pytest
 
 from celery_redlock._base.chance import dice, new_name
 
+from ..support.looking import await_guards
 from ..support.processes import ROOT
 from ..support.witness import Witness
 
@@ -51,8 +52,7 @@ print(json.dumps(kept is None or locks.try_lock("kept") is None))
 @pytest.mark.parametrize("first", ["lock", "send"])
 @pytest.mark.parametrize("parent", ["imported", "used"])
 def test_children_share_no_name_link_or_lease(steady, connect, prefix, tmp_path, parent, first):
-    with connect(steady[:1]).lock("ready", wait=30):
-        pass
+    await_guards(connect(steady[:1]))
     command = [sys.executable, "-c", PROGRAM, steady[0].url, prefix, tmp_path, parent, first]
     assert json.loads(subprocess.check_output(command, cwd=ROOT, timeout=90)) is True
 
@@ -63,7 +63,7 @@ def test_children_share_no_name_link_or_lease(steady, connect, prefix, tmp_path,
 
 
 HOOKLESS = """
-import os, sys, time
+import os, sys
 os.register_at_fork = lambda **_: None
 from celery_redlock import LockTimeout, Redlock
 from tests.support.waiting import until

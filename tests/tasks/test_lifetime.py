@@ -364,17 +364,23 @@ AsynPool.process_flush_queues = flush
 """
 
 
-@pytest.mark.parametrize("rival", [False, True], ids=["key free", "key taken"])
-def test_a_child_that_dies_while_another_is_reaped_fails_its_task(site, rival):
-    worker = site.declare(sabotage=SLOW_REAPER, job=ONE_KEY).start(concurrency=2)
+def occupy_both_children(site, task):
+    """Return an inspector, the children's pids, and the gate at which the last one waits."""
     inspect = site.app.control.inspect(timeout=30, limit=1)
     for n in range(2):
-        site.plain.delay(n, gate=n + 1)
-    starts = {start.pid: start for start in (site.witness.wait("start", key=n) for n in range(2))}
+        task.delay(n, gate=n + 1)
+    gates = {site.witness.wait("start", key=n).pid: n + 1 for n in range(2)}
     (stats,) = inspect.stats().values()
     # The pool looks at its last child first, and must find that one alive.
     first, last = stats["pool"]["processes"]
-    site.witness.open(starts[last].key + 1)
+    return inspect, first, last, gates[last]
+
+
+@pytest.mark.parametrize("rival", [False, True], ids=["key free", "key taken"])
+def test_a_child_that_dies_while_another_is_reaped_fails_its_task(site, rival):
+    worker = site.declare(sabotage=SLOW_REAPER, job=ONE_KEY).start(concurrency=2)
+    inspect, first, last, gate_of_last = occupy_both_children(site, site.plain)
+    site.witness.open(gate_of_last)
     until(lambda: [task["worker_pid"] for task in inspect.active()["w0@test"]] == [first])
 
     os.kill(last, signal.SIGSTOP)
@@ -411,17 +417,12 @@ _SimpleQueue.put = put
 
 def test_a_child_that_dies_while_another_is_reaped_keeps_the_result_that_it_sent(site):
     worker = site.declare(sabotage=SLOW_REAPER + NOTE_REPORTS, job={}).start(concurrency=2)
-    inspect = site.app.control.inspect(timeout=30, limit=1)
-    for n in range(2):
-        site.job.delay(n, gate=n + 1)
-    starts = {start.pid: start for start in (site.witness.wait("start", key=n) for n in range(2))}
-    (stats,) = inspect.stats().values()
-    first, last = stats["pool"]["processes"]
+    inspect, first, last, gate_of_last = occupy_both_children(site, site.job)
     until(lambda: len(inspect.active()["w0@test"]) == 2)
 
     os.kill(first, signal.SIGKILL)
     site.witness.wait("reaping")
-    site.witness.open(starts[last].key + 1)
+    site.witness.open(gate_of_last)
     site.witness.wait("reported", pid=last)
     os.kill(last, signal.SIGKILL)
     until(lambda: is_dead(last))
