@@ -20,6 +20,7 @@ from .lease import Lease
 from .room import Room
 from .target import Target, named
 from .watchdog.keeper import Keeper
+from .watchdog.ledger import Card
 
 _SPLIT_VOTE_TRIES = 4
 
@@ -40,6 +41,7 @@ class Locker:
         self.locking = Locking(self.quorum)
         #: From a user's key or keys, and perhaps a limit, to what an attempt takes.
         self.target: Callable[..., Target] = partial(named, self.quorum.key("lock", ""))
+        self._stale = settings.refill_time / 2
         self._reset()
 
     def _reset(self) -> None:
@@ -81,7 +83,11 @@ class Locker:
                         draft.strike(forget=True)
                     card.bid.place = place
                     card.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
-                    return Lease(locking, target, card)
+                    if now() - began < self._stale or self._confirm(card):
+                        return Lease(locking, target, card)
+                    card.strike()
+                    locking.release(bid)  # with its lingering key, which would refuse the next try
+                    outcome = Refusal(retry_slots=slots)
             except BaseException:  # a time limit or Ctrl-C: the nodes may have granted
                 card.strike()
                 locking.release(card.bid)
@@ -94,6 +100,13 @@ class Locker:
                 return outcome
             time.sleep(dice.random() * tries * (now() - began))
             slots, tries = outcome.retry_slots, tries + 1
+
+    def _confirm(self, card: Card) -> bool:
+        """Renew a grant that was slow to reach the ledger. Say whether it still stands.
+
+        Until it was there nobody would put it back, and a restart guard may have come and gone.
+        """
+        return self.locking.renew([card]) and now() < card.valid_until
 
     def is_brief(self, refusal: Refusal) -> bool:
         """Whether only the short guard of a fresh local Redis is in the way."""

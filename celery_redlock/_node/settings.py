@@ -1,5 +1,6 @@
 """Everything that the users of one set of locks agree on."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,11 @@ class Settings:
     def grace(self) -> float:
         """How long before a lease expires its holder is told to stop."""
         return min(2.0, self.ttl / 5)
+
+    @property
+    def refill_time(self) -> float:
+        """How long holders have to put their leases back: the shortest guard, if there is one."""
+        return min(self.guard(address, promoted=False) for address in self.nodes) or math.inf
 
     def guard(self, address: Address, *, promoted: bool) -> float:
         """Say how long a node that may have forgotten leases must grant nothing."""

@@ -19,6 +19,7 @@ _FINISH = script("records", "finishing", "finish")
 _FINISH_TASKS = script("records", "finishing", "finish_tasks")
 _FENCE = script("records", "fence")
 _SWEEP = script("records", "sweep")
+_IS_GUARDED = script("guarded")
 
 _REFUSED, _GRANTED, _GUARDED = 0, 1, 2
 _KEPT, _REFILLED = b"kr"
@@ -179,6 +180,10 @@ class Locking:
         """Remove one page of dead records. Say whether there were any."""
         request = self._fanout.ask(_SWEEP([self._state]), self._quorum.answered)
         return any(votes(request.replies))
+
+    def is_guarded(self, timeout: float) -> bool:
+        """Say whether any node has forgotten leases, and lets their holders put them back."""
+        return 1 in self._fanout.ask(_IS_GUARDED([self._state]), timeout=timeout).replies
 
     def _fence(self, bid: Bid, token: int) -> list[int]:
         command = _FENCE((self._state, *bid.keys), bid.owner, token, self._quorum.size)

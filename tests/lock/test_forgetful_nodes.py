@@ -3,8 +3,9 @@
 import pytest
 
 from celery_redlock import ConfigurationError, LockUnavailable, Redlock
+from celery_redlock._lease.watchdog import ledger
 
-from ..support.looking import granted, holders, lock_key
+from ..support.looking import granted, holders, lock_key, scripts_run
 from ..support.proxy import Proxy
 from ..support.waiting import throughout, until
 
@@ -45,6 +46,57 @@ def test_a_flush_counts_as_a_restart(servers, connect):
         locks.try_lock("other")
     until(lambda: locks._locker.attempt(locks._locker.target("k")).outage is None)
     assert lease.held
+
+
+def test_a_flush_that_only_a_rival_has_met_causes_no_overlap(servers, connect, stack, prefix):
+    (node,) = servers(1)
+    # With this TTL, no renewal falls due by itself.
+    rival = connect([node], ttl=600)
+    lease = connect([stack.enter_context(Proxy(node.port))], ttl=600).try_lock("k")
+    throughout(0.5, lambda: lease.held)  # the first renewal is over
+    node.client.flushall()
+    until(lambda: granted(rival, "other"))
+    assert not granted(rival)
+    assert lease.held
+
+
+def test_a_restart_between_a_grant_and_its_record_causes_no_overlap(servers, connect, monkeypatch):
+    (node,) = servers(1)
+    locks, grant = connect([node], ttl=600), ledger._PrivateCard.grant
+
+    def grant_late(card, *deadlines):
+        monkeypatch.undo()
+        node.restart()
+        until(lambda: scripts_run(node))  # the greeting
+        throughout(0.4, lambda: not card.live)  # the renewal that it sets off finds no lease
+        grant(card, *deadlines)
+
+    monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+    lease = locks.try_lock("k")
+    until(lambda: granted(locks, "other"))
+    assert not granted(locks)
+    assert lease.held
+
+
+@pytest.mark.parametrize("restart", [True, False])
+def test_a_caller_that_stalls_for_a_whole_guard_checks_its_grant(
+    servers, connect, monkeypatch, restart
+):
+    (node,) = servers(1)
+    locks, grant, rivals = connect([node], ttl=600), ledger._PrivateCard.grant, []
+
+    def grant_late(card, *deadlines):
+        monkeypatch.undo()
+        if restart:
+            node.restart()
+        throughout(2, lambda: not card.live)
+        rivals.append(locks.try_lock("k"))
+        grant(card, *deadlines)
+
+    monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+    lease = locks.try_lock("k")
+    assert (bool(lease), bool(*rivals)) == (not restart, restart)
+    assert (lease or rivals[0]).held
 
 
 def test_a_holder_whose_key_was_flushed_and_used_is_told(servers, connect, stack, prefix):

@@ -105,7 +105,7 @@ def test_a_limit_is_reached_and_never_passed_as_a_minority_fails(servers, connec
 
 def test_the_hundredth_holder_needs_one_round_trip_like_the_first(servers, connect):
     nodes = servers(3)
-    locks = connect(nodes, ttl=600)
+    locks = connect(nodes, ttl=600, restart_guard=False)
     until(lambda: granted(locks))
     before = scripts_run(nodes[0])
     leases = [locks.try_lock("k", limit=100) for _ in range(100)]

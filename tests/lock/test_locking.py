@@ -44,7 +44,7 @@ def test_a_process_always_sees_its_own_release(locks):
 
 def test_an_acquire_is_one_round_trip(servers, connect):
     (node,) = servers(1)
-    locks = connect([node], ttl=600)
+    locks = connect([node], ttl=600, restart_guard=False)
     until(lambda: granted(locks))
     before = scripts_run(node)
     leases = [locks.try_lock(f"k{n}") for n in range(100)]

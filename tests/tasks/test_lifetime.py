@@ -300,14 +300,31 @@ def test_continue_only_reports_the_loss(site, cut_off):
     worker.assert_log_exists("lost its lock on 'k'")
 
 
-def test_a_restart_of_the_node_interrupts_no_task(site, servers):
+#: The watchdog finds a child's ledger only after it has seen the node come back.
+LATE_LEDGER = """
+import os, pathlib, threading, time
+def rename(path, target, rename=pathlib.Path.rename, worker=os.getpid()):
+    def later():
+        while not app.witness.is_open("restarted"):
+            time.sleep(0.005)
+        time.sleep(0.4)
+        rename(path, target)
+    rename(path, target) if os.getpid() == worker else threading.Thread(target=later).start()
+pathlib.Path.rename = rename
+"""
+
+
+@pytest.mark.parametrize("sabotage", ["", LATE_LEDGER], ids=["plain", "late-ledger"])
+def test_a_restart_of_the_node_interrupts_no_task(site, servers, sabotage):
     (node,) = servers(1)
-    site.declare({"redlock_nodes": node.url}, job=ONE_KEY).start()
+    site.declare({"redlock_nodes": node.url}, sabotage, job=ONE_KEY).start()
     first = site.job.delay(do="token", gate="go")
     site.witness.wait("start")
     node.restart()
+    site.witness.open("restarted")
     second = site.job.delay(do="token")
     with site.locks.lock("other"):
+        assert not site.is_free("k")
         assert len(site.witness.events("start")) == 1
     site.witness.open("go")
     assert first.get(30) < second.get(30)

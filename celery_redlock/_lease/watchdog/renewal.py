@@ -12,21 +12,23 @@ _BATCH = 500  # one batch keeps Redis busy for a few milliseconds
 
 
 class Renewal:
-    """Renews every live card each sixth of the TTL, and at once when a node comes back."""
+    """Renews every live card each sixth of the TTL, and all through a short restart guard."""
 
     def __init__(self, quorum: Quorum, cards: Callable[[], Iterable[Card]]) -> None:
         self._fanout = quorum.fanout
         self._settings = quorum.settings
         self._locking = Locking(quorum)
         self._cards = cards
-        self._due = self._sweep_due = 0.0
+        self._due = self._sweep_due = self._look_due = 0.0
         self._greetings = 0
+        self._look_interval = self._settings.refill_time / 4
 
     def step(self) -> None:
         """Do what is due. Call this each poll interval."""
         began, interval = now(), self._settings.renew_interval
-        if began >= self._due or self._greetings != self._fanout.wiring.greetings:
-            self._greetings = self._fanout.wiring.greetings
+        greetings = self._fanout.wiring.greetings
+        if began >= self._due or self._greetings != greetings or self._meets_guard(began):
+            self._greetings, self._look_due = greetings, began + self._look_interval
             decided = self._renew(began)
             # Undecided leases are tried again until their deadline, at a pace that leaves CPU.
             self._due = began + (
@@ -34,6 +36,17 @@ class Renewal:
             )
         elif began >= self._sweep_due:
             self._sweep_due = began if self._locking.sweep() else began + interval
+
+    def _meets_guard(self, moment: float) -> bool:
+        """Look for a guard that could end between two renewals.
+
+        The renewal after a greeting is not enough. A lease that the old server granted may reach
+        its ledger, or the ledger its watchdog, only afterwards; and a flush breaks no link.
+        """
+        if moment < self._look_due:
+            return False
+        self._look_due = moment + self._look_interval
+        return any(self._cards()) and self._locking.is_guarded(self._look_interval)
 
     def _renew(self, began: float) -> bool:
         cards = (card for card in self._cards() if card.valid_until > began < card.hold_until)
