@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._base.chance import dice
+from .._node.request import Request
 from .._node.script import pack
 from .owner import Holder
 from .votes import Quorum, commonest, script, votes
@@ -106,10 +107,8 @@ class Claims:
 
     def end(self, claim: Claim, *, wait: bool, timeout: float = math.inf) -> None:
         """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
-        command = self._settle(claim, "", 0)
-        request = self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
-        if wait and not self._quorum.answered(self._fanout.wait(request, timeout).replies):
-            request.owed_for = _LONGEST_OUTAGE  # unlike a lease, a claim outlasts the TTL
+        request = self._start_end(self._settle(claim, "", 0))
+        if wait and not self._await_ends([request], timeout):
             raise self._quorum.outage(request.replies)
 
     def clear(self, call: str) -> None:
@@ -118,11 +117,20 @@ class Claims:
 
     def end_for(self, task_ids: Sequence[str]) -> None:
         """End whatever claims these tasks have, and wait for the nodes that are up."""
-        commands = [_SETTLE([self._key("task", task_id)], "", "", 0) for task_id in task_ids]
-        for command in commands[:-1]:
-            self._fanout.tell(command)
-        for command in commands[-1:]:
-            self._fanout.ask(command, self._quorum.answered, timeout=PATIENCE)
+        commands = (_SETTLE([self._key("task", task_id)], "", "", 0) for task_id in task_ids)
+        if requests := list(map(self._start_end, commands)):
+            self._await_ends(requests, PATIENCE)
+
+    def _start_end(self, command: bytes) -> Request:
+        return self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
+
+    def _await_ends(self, requests: list[Request], timeout: float) -> bool:
+        """Say whether a majority has answered. Nodes answer in order, so the last request tells."""
+        if self._quorum.answered(self._fanout.wait(requests[-1], timeout).replies):
+            return True
+        for request in requests:
+            request.owed_for = _LONGEST_OUTAGE  # unlike a lease, a claim outlasts the TTL
+        return False
 
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
         keys = (self._key("task", claim.task_id), self._key("claim", claim.call))

@@ -143,7 +143,8 @@ def test_a_terminated_run_swallows_no_call_though_its_own_worker_hears_last(site
     assert results(again) == [1, 1]
 
 
-def test_a_call_that_gives_up_in_a_long_outage_leaves_no_claim(site, servers, stack):
+@pytest.mark.parametrize("end", [LockTimeout, TaskRevokedError])
+def test_a_call_that_ends_in_a_long_outage_leaves_no_claim(site, servers, stack, end):
     (node,) = servers(1)
     proxy = stack.enter_context(Proxy(node.port))
     conf = {"redlock_nodes": proxy.url, "redlock_ttl": 3}
@@ -152,8 +153,12 @@ def test_a_call_that_gives_up_in_a_long_outage_leaves_no_claim(site, servers, st
     until(lambda: [key for key in node.client.keys(stem) if node.client.ttl(key) > 60])
     proxy.refusing = True
     proxy.cut()
-    site.app.control.add_consumer(site.app.conf.task_default_queue)
-    with pytest.raises(LockTimeout):
+    if end is LockTimeout:
+        site.app.control.add_consumer(site.app.conf.task_default_queue)
+    else:
+        assert site.app.control.revoke(call.id, reply=True, limit=1, timeout=30)
+        site.app.backend.mark_as_revoked(call.id)  # as Celery does itself from 5.6
+    with pytest.raises(end):
         call.get(30)
     throughout(7, lambda: node.client.keys(stem))  # a release would be given up after two TTLs
     proxy.heal()
