@@ -124,6 +124,7 @@ class Lease:
 
     def _finish(self) -> None:
         if self._ours:
+            self._card.finished = True
             self._locking.finish(self._card.bid)
 
     def _end(self, wait: bool) -> None:

@@ -83,11 +83,10 @@ class Locker:
                         draft.strike(forget=True)
                     card.bid.place = place
                     card.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
-                    if now() - began < self._stale or self._confirm(card):
-                        return Lease(locking, target, card)
-                    card.strike()
-                    locking.release(bid)  # with its lingering key, which would refuse the next try
-                    outcome = Refusal(retry_slots=slots)
+                    if now() - began > self._stale:
+                        if refusal := self._confirm(bid, card, target, outcome, timeout / 2):
+                            return refusal
+                    return Lease(locking, target, card)
             except BaseException:  # a time limit or Ctrl-C: the nodes may have granted
                 card.strike()
                 locking.release(card.bid)
@@ -101,12 +100,19 @@ class Locker:
             time.sleep(dice.random() * tries * (now() - began))
             slots, tries = outcome.retry_slots, tries + 1
 
-    def _confirm(self, card: Card) -> bool:
-        """Renew a grant that was slow to reach the ledger. Say whether it still stands.
+    def _confirm(
+        self, bid: Bid, card: Card, target: Target, grant: Grant, timeout: float
+    ) -> Refusal | None:
+        """Ask again for a grant that was slow to reach the ledger, and give it up if refused.
 
         Until it was there nobody would put it back, and a restart guard may have come and gone.
         """
-        return self.locking.renew([card]) and now() < card.valid_until
+        again = self.locking.acquire(bid, card.bid.place, target.linger, timeout)
+        if isinstance(again, Grant) and again.slots == grant.slots and now() < card.valid_until:
+            return None
+        card.strike()
+        self.locking.release(bid)  # a renewal may have put it back meanwhile
+        return again if isinstance(again, Refusal) else Refusal()
 
     def is_brief(self, refusal: Refusal) -> bool:
         """Whether only the short guard of a fresh local Redis is in the way."""

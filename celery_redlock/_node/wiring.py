@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from .._base import forks
 from .._base.clock import now
 from .node import Node
 from .poller import Events, Poller
@@ -84,6 +85,7 @@ class Wiring:
             self.changed = True
             time.sleep(0.001)
             events = [(fileno, 0) for fileno in links]
+        forks.notice()  # a greenlet may have slept through a fork: these are the parent's replies
         with self.mutex:
             for fileno, _ in events:
                 node, link = links[fileno]
@@ -111,9 +113,11 @@ class Wiring:
 
     def close(self) -> None:
         """Close the links; in a forked child, only its copies of them."""
+        self.outbox.clear()
         for node in self.nodes:
             if node.link:
                 node.link.close()
+                node.link = None
 
     def _write_outbox(self) -> None:
         try:

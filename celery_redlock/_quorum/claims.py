@@ -55,7 +55,7 @@ class Claims:
     def __init__(self, quorum: Quorum) -> None:
         self._quorum = quorum
         self._fanout = quorum.fanout
-        self._key = quorum.key
+        self._key, self._ttl_ms = quorum.key, quorum.ttl_ms
         self._claim_stem, self._run_stem = quorum.key("claim", ""), quorum.key("run", "")
 
     def take(
@@ -73,9 +73,10 @@ class Claims:
         quorum, due_ms, pause, paused = self._quorum, b"%d" % (due * 1000), 0.001, 0.0
         call = claim.call.encode("utf-8", "surrogatepass")
         keys = (quorum.state_key, self._claim_stem + call, self._run_stem + call)
+        terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender)
         while True:
-            terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender, overrule)
-            replies = self._fanout.ask(_CLAIM(keys, *terms), self._agreed, timeout=PATIENCE).replies
+            command = _CLAIM(keys, *terms, overrule, self._ttl_ms)
+            replies = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
             if type(agreed := replies[0]) is not bytes or replies.count(agreed) < quorum.size:
                 stamps = [reply for reply in replies if type(reply) is int]
                 if len(stamps) >= quorum.majority:

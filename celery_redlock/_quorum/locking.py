@@ -73,6 +73,10 @@ class Renewable(Protocol):
     def live(self) -> bool:
         """False from just before the holder sends its release."""
 
+    @property
+    def finished(self) -> bool:
+        """True from just before the holder sends its `finish`."""
+
 
 def _tokens(replies: list[Any]) -> list[int]:
     return [vote for vote in votes(replies) if vote]
@@ -93,7 +97,7 @@ class Locking:
         self._state = quorum.state_key
         self._now = now
         ttl = quorum.settings.ttl
-        self._ttl_ms = b"%d" % math.ceil(ttl * 1000)
+        self._ttl_ms = quorum.ttl_ms
         self._acquire_one = _ACQUIRE.template([self._state, ...], ..., ..., 1, 0, self._ttl_ms)
         self._release_one = RELEASE.template([self._state, ...], ...)
         #: The TTL, less what the nodes' clocks may gain on ours and the holder's time to stop.
@@ -183,7 +187,8 @@ class Locking:
 
     def is_guarded(self, timeout: float) -> bool:
         """Say whether any node has forgotten leases, and lets their holders put them back."""
-        return 1 in self._fanout.ask(_IS_GUARDED([self._state]), timeout=timeout).replies
+        command = _IS_GUARDED([self._state])
+        return 1 in self._fanout.ask(command, lambda got: 1 in got, timeout=timeout).replies
 
     def _fence(self, bid: Bid, token: int) -> list[int]:
         command = _FENCE((self._state, *bid.keys), bid.owner, token, self._quorum.size)
@@ -197,8 +202,9 @@ class Locking:
             bid = lease.bid
             age = math.ceil((moment - lease.valid_until + self.validity) * 1000) if refill else -1
             keys += bid.keys
+            kind = b"f" if lease.finished else b"h"
             for index, slot in enumerate(bid.slots):
-                items.append(b"%d %d %d %b" % (slot, bid.limits[index], age, bid.owner))
+                items.append(b"%b %d %d %d %b" % (kind, slot, bid.limits[index], age, bid.owner))
         all_kept = b"k" * (len(keys) - 1)
         command = _RENEW(keys, self._ttl_ms, *items)
         request = self._fanout.ask(command, lambda got: got.count(all_kept) >= self._majority)

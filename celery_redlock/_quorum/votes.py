@@ -39,6 +39,7 @@ class Quorum:
         self.majority = self.size // 2 + 1
         self.root = fanout.settings.root
         self.state_key = fanout.settings.state_key
+        self.ttl_ms = b"%d" % math.ceil(fanout.settings.ttl * 1000)
 
     def key(self, kind: Kind, name: str) -> bytes:
         """Name a Redis key."""

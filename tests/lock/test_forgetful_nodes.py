@@ -1,11 +1,13 @@
 """Promises 7 and 8: restarts, flushes and eviction cause no overlap, and tokens only rise."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from celery_redlock import ConfigurationError, LockUnavailable, Redlock
 from celery_redlock._lease.watchdog import ledger
 
-from ..support.looking import granted, holders, lock_key, scripts_run
+from ..support.looking import granted, holders, leftovers, lock_key, scripts_run
 from ..support.proxy import Proxy
 from ..support.waiting import throughout, until
 
@@ -97,6 +99,53 @@ def test_a_caller_that_stalls_for_a_whole_guard_checks_its_grant(
     lease = locks.try_lock("k")
     assert (bool(lease), bool(*rivals)) == (not restart, restart)
     assert (lease or rivals[0]).held
+
+
+def test_a_stalled_caller_does_not_take_the_place_of_a_later_holder(servers, connect, monkeypatch):
+    (node,) = servers(1)
+    locks, grant, rivals = connect([node], ttl=600), ledger._PrivateCard.grant, []
+
+    def grant_late(card, *deadlines):
+        monkeypatch.undo()
+        node.restart()
+        rivals.append(until(lambda: granted(locks, "other") and locks.try_lock("k")))
+        node.client.flushall()
+        grant(card, *deadlines)
+
+    monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+    assert not (granted(locks) and rivals[0].held)
+
+
+def test_a_hung_node_does_not_delay_the_news_of_a_guard(servers, connect):
+    nodes = servers(3)
+    locking = connect(nodes, ttl=600, node_timeout=200)._locker.locking
+    assert not locking.is_guarded(600)
+    nodes[0].freeze()
+    nodes[1].client.flushall()
+    with ThreadPoolExecutor() as pool:
+        try:
+            assert pool.submit(locking.is_guarded, 600).result(30)
+        finally:
+            nodes[0].thaw()
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_snapshot_of_an_earlier_holder_costs_the_present_one_nothing(
+    servers, connect, prefix, limit
+):
+    (node,) = servers(1)
+    locks = connect([node], ttl=600)
+    kept = [locks.try_lock("k", limit=limit) for _ in range(limit - 1)]
+    with locks.lock("k", limit=limit):
+        node.client.save()
+    kept.append(locks.try_lock("k", limit=limit))
+    node.restart()
+    until(lambda: granted(locks, "other"))
+    assert not granted(locks, limit=limit)
+    assert all(lease.held for lease in kept)
+    for lease in kept:
+        lease.release()
+    assert not leftovers(node, prefix)
 
 
 def test_a_holder_whose_key_was_flushed_and_used_is_told(servers, connect, stack, prefix):

@@ -49,6 +49,7 @@ class Holding:
     start: float
     released_at: float = math.inf
     live: bool = True
+    finished: bool = False
     renewals: int = 0
     token: int | None = None
     fenced_from: float = 0.0

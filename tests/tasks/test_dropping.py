@@ -7,6 +7,7 @@ from celery import chain, chord, group
 
 from celery_redlock import DuplicateTask
 
+from ..support.looking import await_guards
 from ..support.site import results
 from ..support.waiting import until
 
@@ -75,6 +76,41 @@ def test_a_call_sent_after_get_is_not_dropped_as_the_finished_run(site, sabotage
     until(lambda: second.ready() or site.witness.events("waiting"))
     site.witness.open("hook")
     assert isinstance(second.get(30, propagate=False), DuplicateTask) == dropped
+
+
+def test_nor_as_one_that_was_put_back_on_a_restarted_node(site, servers):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job={**DROP, "base": "hooked"}).start()
+    site.job.delay().get(30)  # its on_success still holds the lock
+    node.restart()
+    await_guards(site.locks)
+    second = site.job.delay()
+    until(lambda: second.ready() or site.witness.events("waiting"))
+    site.witness.open("hook")
+    assert second.get(30) == 0
+
+
+@pytest.mark.parametrize("moment", ["queued", "running"])
+def test_nor_as_one_that_a_snapshot_brings_back(site, servers, moment):
+    (node,) = servers(1)
+    conf = {"redlock_nodes": node.url, "redlock_ttl": 12}
+    site.declare(conf, job={"base": "singleton"})
+    await_guards(site.locks)
+    first = site.job.delay(gate="go")
+    until(lambda: any(node.client.ttl(key) > 60 for key in node.client.keys("*:claim:*")))
+    if moment == "queued":
+        node.client.save()
+    site.start(concurrency=1)
+    site.witness.wait("start")
+    if moment == "running":
+        node.client.save()
+    site.witness.open("go")
+    first.get(30)
+    until(lambda: not node.client.keys("*:lock:*"))
+    node.restart()
+    await_guards(site.locks)
+    second = site.job.delay(gate="go")
+    assert (second.deduplicated, second.get(30)) == (False, 0)
 
 
 def test_nor_as_a_run_that_was_killed_or_timed_out(site):

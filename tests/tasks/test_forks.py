@@ -10,6 +10,7 @@ from celery_redlock._base.chance import dice, new_name
 
 from ..support.looking import await_guards
 from ..support.processes import ROOT
+from ..support.proxy import Proxy
 from ..support.witness import Witness
 
 PROGRAM = """
@@ -91,6 +92,34 @@ with locks.lock("k", wait=30):
 )
 def test_a_child_that_has_not_locked_yet(steady, prefix, patch, child):
     command = [sys.executable, "-c", patch + HOOKLESS.format(child=child), steady[0].url, prefix]
+    subprocess.run(command, cwd=ROOT, timeout=90, check=True)
+
+
+#: A greenlet waits for a reply at the fork. The parent then blocks until the child has ended.
+SLEEPS_THROUGH = """
+import gevent.monkey; gevent.monkey.patch_all()
+import os, posix, sys, time
+os.register_at_fork = lambda **_: None
+from celery_redlock import Redlock
+
+locks = Redlock(sys.argv[1], prefix=sys.argv[2], ttl=600, restart_guard=False, node_timeout=10)
+locks.try_lock("ready").release()
+time.sleep(1)  # past the first sweep
+asking = gevent.spawn(locks.try_lock, "taken")
+time.sleep(0.002)  # a tenth of its round trip
+if not (child := os.fork()):
+    time.sleep(1)
+    os._exit(0)
+posix.waitpid(child, 0)
+free = gevent.spawn(locks.try_lock, "free")
+sys.exit(bool(asking.get()) or not free.get())
+"""
+
+
+def test_a_greenlet_that_sleeps_through_a_fork_takes_no_reply(steady, connect, prefix, stack):
+    stack.enter_context(connect(steady[:1], ttl=600).lock("taken"))
+    proxy = stack.enter_context(Proxy(steady[0].port, 0.01))
+    command = [sys.executable, "-c", SLEEPS_THROUGH, proxy.url, prefix]
     subprocess.run(command, cwd=ROOT, timeout=90, check=True)
 
 

@@ -411,6 +411,33 @@ def test_a_hung_node_does_not_use_up_a_time_limit(site, servers, conf, options):
     assert call.get(30) == 1
 
 
+#: The first grant is slow enough to be asked for again, and the node hangs just then.
+HANG_AFTER_A_SLOW_GRANT = """
+import os, signal, time
+from celery_redlock._quorum.locking import Locking
+def acquire(*args, acquire=Locking.acquire):
+    outcome = acquire(*args)
+    if not app.witness.events("granted"):
+        app.witness.note("granted")
+        os.kill({pid}, signal.SIGSTOP)
+        time.sleep(1.1)
+    return outcome
+Locking.acquire = acquire
+"""
+
+
+def test_nor_does_one_that_hangs_after_a_slow_grant(site, servers):
+    (node,) = servers(1)
+    conf = {"redlock_nodes": node.url, "redlock_node_timeout": 10}
+    sabotage = HANG_AFTER_A_SLOW_GRANT.format(pid=node._process.pid)
+    site.declare(conf, sabotage, job={"time_limit": 6}).start(concurrency=1)
+    call = site.job.delay(1)
+    until(lambda: site.witness.events("waiting") or call.ready())
+    node.thaw()
+    assert call.get(30) == 1
+    assert site.witness.events("waiting")
+
+
 @pytest.mark.parametrize("options", [{"lock_conflict": "drop"}, {"lock_cooldown": 1}], ids=str)
 def test_max_wait_holds_in_an_outage(site, servers, options):
     (node,) = servers(1)

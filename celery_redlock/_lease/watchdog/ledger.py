@@ -15,6 +15,8 @@ class Card(Protocol):
     valid_until: float
     #: When `lock_max_hold` ends the lease.
     hold_until: float
+    #: Whether its body has ended. A node that has forgotten the lease is told that too.
+    finished: bool
 
     @property
     def live(self) -> bool:
@@ -66,10 +68,11 @@ class PrivateLedger:
 
 
 class _PrivateCard:
-    __slots__ = ("_ledger", "bid", "hold_until", "live", "valid_until")
+    __slots__ = ("_ledger", "bid", "finished", "hold_until", "live", "valid_until")
 
     def __init__(self, ledger: dict[Card, None], bid: Bid) -> None:
-        self._ledger, self.bid, self.live = ledger, bid, False
+        self._ledger, self.bid = ledger, bid
+        self.live = self.finished = False
 
     def grant(self, valid_until: float, hold_until: float) -> None:
         self.valid_until, self.hold_until, self.live = valid_until, hold_until, True

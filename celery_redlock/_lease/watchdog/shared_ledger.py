@@ -33,8 +33,9 @@ from ..._base.errors import ConfigurationError
 from ..._node.settings import Settings
 from ..._quorum.locking import Bid
 
-#: The watchdog renews it; a body wants a signal when it ends; the process may then be killed.
-LIVE, ARMED, KILLABLE = 1, 2, 4
+#: The watchdog renews it; a body wants a signal when it ends; the process may then be killed;
+#: its body has ended.
+LIVE, ARMED, KILLABLE, FINISHED = 1, 2, 4, 8
 
 _BYTES = 256 * 2**20  # address space only: a page costs memory once a cell uses it
 _START, _END, _PID, _HEARTBEAT, _HEADER = range(5)
@@ -71,6 +72,15 @@ class SharedCard:
         return stamp >> 8 == self.checksum and stamp & LIVE != 0
 
     @property
+    def finished(self) -> bool:
+        """Whether its body has ended."""
+        return self._words[self.at + _STAMP] & FINISHED != 0
+
+    @finished.setter
+    def finished(self, finished: bool) -> None:
+        self.flags |= FINISHED * finished
+
+    @property
     def valid_until(self) -> float:
         """When the holder must stop."""
         verdict = self._words[self.at + _VERDICT]
@@ -91,9 +101,9 @@ class SharedCard:
 
     def arm(self, armed: bool, killable: bool) -> None:
         """Say whether a body wants a signal when the lease ends, and may then be killed."""
-        self._words[self.at + _STAMP] = (
-            self.checksum << 8 | LIVE | ARMED * armed | KILLABLE * killable
-        )
+        words, at = self._words, self.at + _STAMP
+        flags = LIVE | ARMED * armed | KILLABLE * killable | words[at] & FINISHED
+        words[at] = self.checksum << 8 | flags
 
     def strike(self, forget: bool = False) -> None:
         """Stop renewal. The bid stays readable, in case the process dies before its release."""

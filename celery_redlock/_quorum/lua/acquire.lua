@@ -20,10 +20,10 @@ for i = 2, #KEYS do
   local mine = find(rows, owner)  -- the same request, sent again
   local slot = mine and mine.slot or free_slot(rows, limit, tonumber(ARGV[3 * i - 2]))
   if not slot then
-    local firm, lowest = 1, nil
+    local firm, lowest, born = 1, nil, birth()
     for _, row in ipairs(rows) do
       if row.kind ~= 'w' then
-        if row.kind ~= 'h' then firm = 0 end
+        if row.kind ~= 'h' or is_inherited(row, born, ARGV[5]) then firm = 0 end
         if not lowest or row.slot < lowest.slot then lowest = row end
       end
     end

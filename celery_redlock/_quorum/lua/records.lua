@@ -55,6 +55,17 @@ local function find(rows, owner)
   end
 end
 
+-- When this server first met the prefix. A restart or a promotion sets it anew.
+local function birth()
+  return tonumber(redis.call('HGET', state, 'born') or 0)
+end
+
+-- Whether a row is older than the server, and not renewed since. A snapshot or a lagging replica
+-- may have brought it back after its release.
+local function is_inherited(row, born, ttl)
+  return row.since + 0 < born and row.deadline - ttl < born
+end
+
 -- The key that a holder sets with NX and a TTL.
 local function slot_key(key, slot)
   return slot == 0 and key or state .. ':' .. slot .. ':' .. key

@@ -1,8 +1,9 @@
 -- Extend a batch of leases, and put back those that this node lacks where that is safe.
 --
 -- KEYS[2..]  one lock key for each item
--- ARGV       ttl in ms, then for each item "<slot> <limit> <age> <owner>". Its age is the ms since
---            it was last confirmed, or -1 to put it back only under the guard
+-- ARGV       ttl in ms, then for each item "<kind> <slot> <limit> <age> <owner>". Its kind is h or
+--            f. Its age is the ms since it was last confirmed, or -1 to put it back only where it
+--            finds room under the guard
 -- Returns    a character for each item:
 --            k  kept, or put back while the guard shut everyone else out
 --            r  put back on an open node that has forgotten nothing since the confirmation
@@ -12,9 +13,21 @@ local open = tonumber(redis.call('HGET', state, 'open'))
 if not open then return redis.error_reply('FLUSHED the marker is gone') end
 clock()
 
+-- A slot has one live holder. Whoever else a snapshot shows there has released it since.
+local function displace_inherited(key, rows, slot)
+  for index, row in ipairs(rows) do
+    if row.slot == slot and row.kind ~= 'w' and row.kind ~= 't'
+        and is_inherited(row, birth(), ttl) then
+      unset(key, row)
+      return table.remove(rows, index)
+    end
+  end
+end
+
 local records, results = {}, {}
 for i = 2, #KEYS do
-  local key, slot, limit, age, owner = KEYS[i], string.match(ARGV[i], '^(%d+) (%d+) (%S+) (.*)$')
+  local key = KEYS[i]
+  local kind, slot, limit, age, owner = string.match(ARGV[i], '^(.) (%d+) (%d+) (%S+) (.*)$')
   slot, limit = slot + 0, limit + 0
   local rows = records[key] or load(key)
   local mine, index = find(rows, owner)
@@ -24,6 +37,7 @@ for i = 2, #KEYS do
     table.remove(rows, index)
     mine = nil
   end
+  if not mine and open > now and age ~= '-1' then displace_inherited(key, rows, slot) end
   if mine then
     if mine.kind ~= 'x' then
       -- PEXPIRE comes first: after it, Redis lets the script write even when out of memory.
@@ -31,7 +45,7 @@ for i = 2, #KEYS do
         redis.call('SET', slot_key(key, slot), owner, 'PX', ttl)
       end
       mine.deadline, result = now + ttl, 'k'
-      if mine.kind == 'r' then mine.kind = 'h' end
+      if mine.kind == 'r' then mine.kind = kind end
     end
   elseif (open > now or (age ~= '-1' and open <= now - age))
       and free_slot(rows, limit, slot, true) == slot
