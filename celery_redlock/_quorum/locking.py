@@ -207,7 +207,12 @@ class Locking:
                 items.append(b"%b %d %d %d %b" % (kind, slot, bid.limits[index], age, bid.owner))
         all_kept = b"k" * (len(keys) - 1)
         command = _RENEW(keys, self._ttl_ms, *items)
-        request = self._fanout.ask(command, lambda got: got.count(all_kept) >= self._majority)
+
+        def agreed(replies: list[Any]) -> bool:
+            return replies.count(all_kept) >= self._majority
+
+        # What a node lacks is asked for again, and a hung one must not delay that past a guard.
+        request = self._fanout.ask(command, agreed if refill else self._quorum.answered)
         answers, moment = votes(request.replies), self._now()
         # A late renewal counts for nothing: it would hide a time in which another may have run.
         valid_until = request.since + self.validity

@@ -148,6 +148,32 @@ def test_a_snapshot_of_an_earlier_holder_costs_the_present_one_nothing(
     assert not leftovers(node, prefix)
 
 
+def test_nor_does_one_of_a_holder_with_another_limit(servers, connect):
+    (node,) = servers(1)
+    locks = connect([node], ttl=600)
+    earlier = [locks.try_lock("k", limit=3) for _ in range(3)]
+    node.client.save()
+    for lease in earlier:
+        lease.release()
+    lease = locks.try_lock("k")
+    node.restart()
+    until(lambda: granted(locks, "other"))
+    assert lease.held
+
+
+def test_nor_when_another_node_hangs(servers, connect, prefix):
+    nodes = servers(3)
+    locks = connect(nodes, ttl=600, node_timeout=10)
+    with locks.lock("k"):
+        until(lambda: holders(nodes, prefix, "k") == 3)
+        nodes[1].client.save()
+    lease = locks.try_lock("k")
+    nodes[0].freeze()
+    nodes[1].restart()
+    until(lambda: nodes[1].client.get(lock_key(prefix, "k")) == lease._card.bid.owner, 8)
+    assert lease.held
+
+
 def test_a_holder_whose_key_was_flushed_and_used_is_told(servers, connect, stack, prefix):
     (node,) = servers(1)
     proxy = stack.enter_context(Proxy(node.port))

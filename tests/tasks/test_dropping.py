@@ -78,10 +78,16 @@ def test_a_call_sent_after_get_is_not_dropped_as_the_finished_run(site, sabotage
     assert isinstance(second.get(30, propagate=False), DuplicateTask) == dropped
 
 
-def test_nor_as_one_that_was_put_back_on_a_restarted_node(site, servers):
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_nor_as_one_that_was_put_back_on_a_restarted_node(site, servers, snapshot):
     (node,) = servers(1)
     site.declare({"redlock_nodes": node.url}, job={**DROP, "base": "hooked"}).start()
-    site.job.delay().get(30)  # its on_success still holds the lock
+    first = site.job.delay(gate="go")
+    site.witness.wait("start")
+    if snapshot:
+        node.client.save()
+    site.witness.open("go")
+    first.get(30)  # its on_success still holds the lock
     node.restart()
     await_guards(site.locks)
     second = site.job.delay()
@@ -111,6 +117,18 @@ def test_nor_as_one_that_a_snapshot_brings_back(site, servers, moment):
     await_guards(site.locks)
     second = site.job.delay(gate="go")
     assert (second.deduplicated, second.get(30)) == (False, 0)
+
+
+def test_a_cooldown_that_outlives_a_restart_still_drops(site, servers):
+    (node,) = servers(1)
+    conf = {"redlock_nodes": node.url, "redlock_ttl": 600}
+    site.declare(conf, job={**DROP, "lock_cooldown": 300}).start(concurrency=1)
+    site.job.delay().get(30)
+    until(lambda: not node.client.keys("*:lock:*"))
+    node.client.save()
+    node.restart()
+    with pytest.raises(DuplicateTask, match="cooling down"):
+        site.job.delay().get(30)
 
 
 def test_nor_as_a_run_that_was_killed_or_timed_out(site):

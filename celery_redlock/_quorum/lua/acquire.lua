@@ -20,10 +20,12 @@ for i = 2, #KEYS do
   local mine = find(rows, owner)  -- the same request, sent again
   local slot = mine and mine.slot or free_slot(rows, limit, tonumber(ARGV[3 * i - 2]))
   if not slot then
-    local firm, lowest, born = 1, nil, birth()
+    -- A key with a ttl of its own lingers: it is neither renewed nor released, so never stale.
+    local ttl = ARGV[3 * i - 1]
+    local firm, lowest, born = 1, nil, ttl == ARGV[5] and birth() or 0
     for _, row in ipairs(rows) do
       if row.kind ~= 'w' then
-        if row.kind ~= 'h' or is_inherited(row, born, ARGV[5]) then firm = 0 end
+        if row.kind ~= 'h' or is_inherited(row, born, ttl) then firm = 0 end
         if not lowest or row.slot < lowest.slot then lowest = row end
       end
     end

@@ -13,13 +13,14 @@ local open = tonumber(redis.call('HGET', state, 'open'))
 if not open then return redis.error_reply('FLUSHED the marker is gone') end
 clock()
 
--- A slot has one live holder. Whoever else a snapshot shows there has released it since.
-local function displace_inherited(key, rows, slot)
-  for index, row in ipairs(rows) do
-    if row.slot == slot and row.kind ~= 'w' and row.kind ~= 't'
-        and is_inherited(row, birth(), ttl) then
+-- A holder that a snapshot shows in the way of a live one has released its lock since.
+local function displace_inherited(key, rows, slot, limit)
+  for index = #rows, 1, -1 do
+    local row = rows[index]
+    if (row.slot == slot or row.slot >= limit or slot >= row.limit)
+        and row.kind ~= 'w' and row.kind ~= 't' and is_inherited(row, birth(), ttl) then
       unset(key, row)
-      return table.remove(rows, index)
+      table.remove(rows, index)
     end
   end
 end
@@ -37,7 +38,7 @@ for i = 2, #KEYS do
     table.remove(rows, index)
     mine = nil
   end
-  if not mine and open > now and age ~= '-1' then displace_inherited(key, rows, slot) end
+  if not mine and open > now and age ~= '-1' then displace_inherited(key, rows, slot, limit) end
   if mine then
     if mine.kind ~= 'x' then
       -- PEXPIRE comes first: after it, Redis lets the script write even when out of memory.
@@ -45,7 +46,7 @@ for i = 2, #KEYS do
         redis.call('SET', slot_key(key, slot), owner, 'PX', ttl)
       end
       mine.deadline, result = now + ttl, 'k'
-      if mine.kind == 'r' then mine.kind = kind end
+      if mine.kind == 'r' or kind == 'f' then mine.kind = kind end
     end
   elseif (open > now or (age ~= '-1' and open <= now - age))
       and free_slot(rows, limit, slot, true) == slot
