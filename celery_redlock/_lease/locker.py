@@ -41,6 +41,7 @@ class Locker:
         self.locking = Locking(self.quorum)
         #: From a user's key or keys, and perhaps a limit, to what an attempt takes.
         self.target: Callable[..., Target] = partial(named, self.quorum.key("lock", ""))
+        #: A grant that reaches the ledger within this time leaves the watchdog time to put it back.
         self._stale = settings.refill_time / 2
         self._reset()
 

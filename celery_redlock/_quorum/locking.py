@@ -19,7 +19,7 @@ _FINISH = script("records", "finishing", "finish")
 _FINISH_TASKS = script("records", "finishing", "finish_tasks")
 _FENCE = script("records", "fence")
 _SWEEP = script("records", "sweep")
-_IS_GUARDED = script("guarded")
+_IS_GUARDED = script("records", "guarded")
 
 _REFUSED, _GRANTED, _GUARDED = 0, 1, 2
 _KEPT, _REFILLED = b"kr"

@@ -50,7 +50,7 @@ def test_a_flush_counts_as_a_restart(servers, connect):
     assert lease.held
 
 
-def test_a_flush_that_only_a_rival_has_met_causes_no_overlap(servers, connect, stack, prefix):
+def test_a_flush_that_only_a_rival_has_met_causes_no_overlap(servers, connect, stack):
     (node,) = servers(1)
     # With this TTL, no renewal falls due by itself.
     rival = connect([node], ttl=600)
@@ -62,18 +62,28 @@ def test_a_flush_that_only_a_rival_has_met_causes_no_overlap(servers, connect, s
     assert lease.held
 
 
-def test_a_restart_between_a_grant_and_its_record_causes_no_overlap(servers, connect, monkeypatch):
-    (node,) = servers(1)
-    locks, grant = connect([node], ttl=600), ledger._PrivateCard.grant
+def stall_next_grant(monkeypatch, meanwhile):
+    """Call `meanwhile(card)` after the nodes have granted, and before the ledger knows."""
+    grant = ledger._PrivateCard.grant
 
     def grant_late(card, *deadlines):
         monkeypatch.undo()
-        node.restart()
-        until(lambda: scripts_run(node))  # the greeting
-        throughout(0.4, lambda: not card.live)  # the renewal that it sets off finds no lease
+        meanwhile(card)
         grant(card, *deadlines)
 
     monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+
+
+def test_a_restart_between_a_grant_and_its_record_causes_no_overlap(servers, connect, monkeypatch):
+    (node,) = servers(1)
+    locks = connect([node], ttl=600)
+
+    def meanwhile(card):
+        node.restart()
+        until(lambda: scripts_run(node))  # the greeting
+        throughout(0.4, lambda: not card.live)  # the renewal that it sets off finds no lease
+
+    stall_next_grant(monkeypatch, meanwhile)
     lease = locks.try_lock("k")
     until(lambda: granted(locks, "other"))
     assert not granted(locks)
@@ -85,17 +95,15 @@ def test_a_caller_that_stalls_for_a_whole_guard_checks_its_grant(
     servers, connect, monkeypatch, restart
 ):
     (node,) = servers(1)
-    locks, grant, rivals = connect([node], ttl=600), ledger._PrivateCard.grant, []
+    locks, rivals = connect([node], ttl=600), []
 
-    def grant_late(card, *deadlines):
-        monkeypatch.undo()
+    def meanwhile(card):
         if restart:
             node.restart()
         throughout(2, lambda: not card.live)
         rivals.append(locks.try_lock("k"))
-        grant(card, *deadlines)
 
-    monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+    stall_next_grant(monkeypatch, meanwhile)
     lease = locks.try_lock("k")
     assert (bool(lease), bool(*rivals)) == (not restart, restart)
     assert (lease or rivals[0]).held
@@ -103,16 +111,14 @@ def test_a_caller_that_stalls_for_a_whole_guard_checks_its_grant(
 
 def test_a_stalled_caller_does_not_take_the_place_of_a_later_holder(servers, connect, monkeypatch):
     (node,) = servers(1)
-    locks, grant, rivals = connect([node], ttl=600), ledger._PrivateCard.grant, []
+    locks, rivals = connect([node], ttl=600), []
 
-    def grant_late(card, *deadlines):
-        monkeypatch.undo()
+    def meanwhile(card):
         node.restart()
         rivals.append(until(lambda: granted(locks, "other") and locks.try_lock("k")))
         node.client.flushall()
-        grant(card, *deadlines)
 
-    monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+    stall_next_grant(monkeypatch, meanwhile)
     assert not (granted(locks) and rivals[0].held)
 
 
