@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from celery import Celery
 
 _LOCK_SETTINGS = ("nodes", "ttl", "prefix", "restart_guard", "node_timeout", "node_options")
-_SETTINGS = [f"redlock_{name}" for name in (*_LOCK_SETTINGS, "unique_ttl")]
+_SETTINGS = [f"redlock_{name}" for name in (*_LOCK_SETTINGS, "unique_ttl", "scope")]
 _EAGER = "task_always_eager"
 _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 
