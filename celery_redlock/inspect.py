@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery
 
 from ._base.errors import ConfigurationError, LockUnavailable
-from ._celery.call import call_name, target_of
+from ._celery.call import call_name, target_of, usual_scope
 from ._celery.config import locker_for
 from ._celery.doctor import Report, examine
 from ._celery.task import LockedTask
@@ -89,7 +89,7 @@ class Inspector:
         claim, pending = None, []
         if options.unique:
             # The claim is read first: a run takes its lease before it ends its claim.
-            name = call_name(task, args, kwargs)
+            name = call_name(task, args, kwargs, usual_scope(task, args, kwargs, queued=True))
             claim = next(lookup.claims([name]), None)
             pending = [run.task_id for run in lookup.runs(name) if run.state == "running"]
         holders = {h.lease_id: h for key in keys for h in standing(key.holders)}

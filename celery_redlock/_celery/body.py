@@ -1,7 +1,7 @@
 """A run: the time for which one call holds its lock, with the body in the middle."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -54,6 +54,8 @@ class Run:
         self._fresh, self._message = fresh, message
         self._pid, self._caller, self._outer = os.getpid(), caller(), current_run.get()
         self._began = now()
+        #: Publishes the retry that the broker would not take.
+        self.unsent_retry: Callable[[], None] | None = None
         current_run.set(self)
         if fresh:
             block.remember(task._context.locker, self._caller, lease)
@@ -93,12 +95,23 @@ class Run:
         for lease in list(leases):
             lease.release()
         try:
+            self.send_retry()
             self._conclude(error)
         except BaseException as outcome:
             if not self._will_autoretry(outcome):
                 self.finish()
             raise
         self.finish()
+
+    def follow(self) -> None:
+        """Go on in a thread that the body was handed to."""
+        current_run.set(self)
+
+    def send_retry(self) -> None:
+        """Wait for the broker, if a retry is left to publish. Only after the body has ended."""
+        if send := self.unsent_retry:
+            self.unsent_retry = None
+            send()
 
     def enclosing(self) -> Iterator["Run"]:
         """Go through the runs that this one is inside, innermost first."""

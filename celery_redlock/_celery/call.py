@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._base.chance import new_name
 from .._base.errors import ConfigurationError
 from .._lease.target import LONGEST_KEY, MOST_HOLDERS, Target
 from .._quorum.locking import drift
+from .calls.scope import Route
 
 if TYPE_CHECKING:
     from .task import LockedTask
@@ -14,12 +16,27 @@ if TYPE_CHECKING:
 _START_JITTER = 0.02
 
 
-def call_name(task: "LockedTask", args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """Name a call so that equal calls of one task, and no others, have the same name."""
-    name = f"{task.name} {task._options.unique_key(args, kwargs).removeprefix(f'{task.name}:')}"
-    if len(name) > LONGEST_KEY:
+def call_name(
+    task: "LockedTask", args: Sequence[Any], kwargs: Mapping[str, Any], scope: str
+) -> str:
+    """Name a call so that equal calls of one task in one scope, and no others, have that name."""
+    key = task._options.unique_key(args, kwargs).removeprefix(f"{task.name}:")
+    if len(task.name) + len(key) >= LONGEST_KEY:
         raise ConfigurationError(f"lock_unique_key may give at most {LONGEST_KEY} characters")
-    return name
+    return f"{task.name}@{scope} {key}" if scope else f"{task.name} {key}"
+
+
+def usual_scope(
+    task: "LockedTask", args: Sequence[Any], kwargs: Mapping[str, Any], *, queued: bool
+) -> str:
+    """Name the scope that the call would have if it were sent from here with no options.
+
+    A priority matters only while it is `queued`.
+    """
+    scopes, route = task._context.scopes, Route.of_call(task, args, kwargs, {})
+    if (tenant := scopes.tenant(None)) is None:
+        return new_name()
+    return scopes.name(tenant, route.address, route.priority if queued else 0)
 
 
 def target_of(
@@ -28,6 +45,7 @@ def target_of(
     kwargs: Mapping[str, Any],
     call: str = "",
     message: str = "",
+    also: Sequence[str] = (),
 ) -> Target:
     """Return what a run must hold: its lock keys, and those that its options add.
 
@@ -37,9 +55,12 @@ def target_of(
         kwargs: Likewise.
         call: Its call's name, if equal calls are to collapse into this run.
         message: Its message's name, if a copy of the message may be about.
+        also: Further lock keys.
     """
     options, context = task._options, task._context
     target = context.locker.target(options.key(args, kwargs), options.limit)
+    if also:
+        target = context.locker.target([*target.names, *also], options.limit)
     if call:
         target = target.also(context.key("run", call), MOST_HOLDERS)
     if message:

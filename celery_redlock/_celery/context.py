@@ -4,9 +4,12 @@ import math
 import weakref
 from typing import TYPE_CHECKING, ClassVar
 
+from .._quorum.cancellations import Cancellations
 from .._quorum.claims import Claims
 from .._quorum.marks import Marks
-from .config import locker_for, unique_ttl
+from .calls.options import is_locked
+from .calls.scope import Scopes
+from .config import locker_for, setting, unique_ttl
 
 if TYPE_CHECKING:
     from celery import Celery
@@ -29,10 +32,21 @@ class Context:
         """Return the app's context, unless this process has no use for locks."""
         return cls._all.get(app)
 
+    @classmethod
+    def is_wanted(cls, app: "Celery") -> bool:
+        """Say whether the app shows any sign of using locks."""
+        return (
+            app in cls._all
+            or setting(app, "redlock_nodes") is not None
+            or any(map(is_locked, app.tasks.values()))
+        )
+
     def __init__(self, app: "Celery") -> None:
         self.locker = locker_for(app)
         self.key = self.locker.quorum.key
         self.claims = Claims(self.locker.quorum)
+        self.cancellations = Cancellations(self.locker.quorum)
+        self.scopes = Scopes(app)
         self.marks = Marks(self.locker.quorum)
         self.unique_ttl = unique_ttl(app)
         transport = app.conf.broker_transport_options or {}

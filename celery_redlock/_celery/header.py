@@ -1,6 +1,7 @@
 """The `redlock` message header. It is a stored format: fields may be added, never changed."""
 
 import json
+import re
 from collections.abc import Mapping
 from itertools import compress
 from operator import ne
@@ -10,6 +11,7 @@ from .._quorum.claims import Claim
 
 NAME = "redlock"
 _VERSION = 1
+_NONCE = re.compile(r"[!-~]{1,2048}")
 
 
 class Header(NamedTuple):
@@ -32,6 +34,12 @@ class Header(NamedTuple):
     ambiguous: bool = False
     #: Set by the scheduler, whose repeated send must keep both the task id and the nonce.
     tick: bool = False
+    #: A digest of its tenant, where an option needs that: "" for none, None if it is not known.
+    tenant: str | None = None
+    #: The exchange and routing key that it was sent with, once it has been published again.
+    route: list[str] | None = None
+    #: Further lock keys, which the task's own code has turned out to need for this call.
+    also: list[str] | None = None
 
     @classmethod
     def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> "Header | None":
@@ -41,9 +49,20 @@ class Header(NamedTuple):
             for unknown in fields.keys() - _FIELDS:
                 del fields[unknown]
             header = cls(**fields)
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             return None
-        return header if header.task_id == task_id else None
+        return header if header.task_id == task_id and header._is_sound() else None
+
+    def _is_sound(self) -> bool:
+        return (
+            all(map(isinstance, self, _TYPES))
+            and bool(_NONCE.fullmatch(self.nonce))
+            and 0 <= self.stamp < 2**53
+            and 0 <= self.since < 2**53
+            and 0 <= self.rotated < 2**53
+            and list(map(type, self.route or "")) in ([], [str, str])
+            and all(type(key) is str and key for key in self.also or ())
+        )
 
     def added_to(self, headers: Mapping[str, Any] | None) -> dict[str, Any]:
         """Return a copy of `headers` with this one in it."""
@@ -56,6 +75,10 @@ class Header(NamedTuple):
         return Claim(self.call, self.nonce, self.task_id)
 
 
+_TYPES = (
+    *(str, str, bool | None, str, int, int | float, int | float),
+    *(bool, bool, str | None, list | None, list | None),
+)
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))
 

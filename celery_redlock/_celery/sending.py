@@ -1,28 +1,36 @@
 """Publishing a call: its header, its claim, and collapsing it into an equal one."""
 
 import datetime
+import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery import VERSION
+from celery import VERSION, states
 from celery._state import get_current_worker_task
+from celery.backends.rpc import RPCBackend
+from celery.result import EagerResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from .._base import forks
 from .._base.chance import new_name
 from .._base.clock import wall
-from .._base.errors import ConfigurationError, RedlockError
-from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, Claim, Rival
-from . import events
+from .._base.errors import ConfigurationError, DuplicateTask, LockLost, RedlockError
+from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
+from . import broker, events
 from .body import current_run
 from .call import call_name
+from .calls.scope import Route
 from .header import Header, message_name
 
 if TYPE_CHECKING:
     from .task import LockedTask
 
 _WORKFLOW_OPTIONS = ("link", "link_error", "chord", "parent_id")
+#: A worker that has fetched a message shortens its claim within this time.
+_FETCHED_WITHIN, _IN_TRANSIT = 2.0, 0.05
 
 
 class Sending:
@@ -30,6 +38,7 @@ class Sending:
 
     # What holds for a call without options.
     _inherited_call = ""
+    _tenant: str | None = None
     _retry = _member = _tick = False
     #: Whether nobody can be waiting for this call by its own id.
     _collapsible = True
@@ -45,7 +54,7 @@ class Sending:
         forks.notice()
         self._task, self._args, self._kwargs = task, args, kwargs
         self._options, self._publish = options, publish
-        self._task_id, self._nonce = _new_task_id(), new_name()
+        self._task_id, self._nonce = str(uuid.uuid4()), new_name()
         if options:
             self._read(options)
 
@@ -57,22 +66,51 @@ class Sending:
         if given_id := options.get("task_id"):
             self._task_id = str(given_id)
             if inherited := Header.read(options.get("headers"), given_id):
-                self._inherited_call = inherited.call
+                self._inherited_call, self._tenant = inherited.call, inherited.tenant
                 if inherited.tick and "retries" not in options:
                     self._tick, self._nonce = True, inherited.nonce
         self._collapsible = not (self._member or self._retry or (given_id and not self._tick))
 
     def send(self) -> Any:
         """Publish unless an equal call is pending. Return an `AsyncResult` either way."""
-        task_options = self._task._options
-        if task_options.unique:
+        run = current_run.get()
+        if not (self._retry and run and run.task_id == self._task_id):
+            return self._send_once()
+        # Celery gives a task up if its retry is not published, and the broker may be down with
+        # the lock nodes. The run sends it again, once nothing can interrupt that.
+        try:
+            return self._send_once()
+        except Exception as error:
+            if not (isinstance(error, LockLost) or broker.is_outage(self._task.app, error)):
+                raise
+        run.unsent_retry = partial(broker.persist, self._task.app, self._send_once)
+        return self._task.AsyncResult(self._task_id)
+
+    def _send_once(self) -> Any:
+        options = self._task._options
+        if self._tenant is None and (options.unique or options.debounce or options.drop):
+            self._tenant = self._task._context.scopes.tenant(self._options.get("headers"))
+        if self._tenant is not None and options.unique:
             return self._send_unique()
-        if task_options.debounce and self._collapsible and not self._due():
-            return self._send_debounced(task_options.debounce)
+        if self._tenant is not None and options.debounce and self._collapsible and not self._due():
+            return self._send_debounced(options.debounce)
         return self._send()
 
+    def _call_name(self) -> str:
+        task = self._task
+        self._route = route = Route.of_call(task, self._args, self._kwargs, self._options)
+        if task.app.amqp.router.routes:
+            self._options = {**self._options, **route.options}
+        scope = task._context.scopes.name(self._tenant or "", route.address, route.priority)
+        return call_name(task, self._args, self._kwargs, scope)
+
     def _send(self, call: str = "", stamp: int = 0, **more: Any) -> Any:
-        header = Header(self._task_id, self._nonce, self._member, call, stamp, tick=self._tick)
+        tenant = self._tenant
+        if tenant == "" and not self._task._context.scopes.has_tenants:
+            tenant = None
+        header = Header(
+            self._task_id, self._nonce, self._member, call, stamp, tick=self._tick, tenant=tenant
+        )
         headers = header.added_to(self._options.get("headers"))
         options = {**self._options, "task_id": header.task_id, "headers": headers, **more}
         if self._task._options.unique and not self._task.ignore_result:
@@ -85,7 +123,7 @@ class Sending:
         task, context = self._task, self._task._context
         # A retry is the same call still, whatever arguments it goes on with.
         same = self._retry and task._options.unique == "until_done"
-        call = (same and self._inherited_call) or call_name(task, self._args, self._kwargs)
+        call = (same and self._inherited_call) or self._call_name()
         claim = Claim(call, self._nonce, self._task_id)
         if self._options.get("ignore_result") is False and task.ignore_result:
             self._collapsible = False
@@ -113,14 +151,31 @@ class Sending:
         claims, run = self._task._context.claims, current_run.get()
         sender = run.sender_id() if run else "-"
         outcome = claims.take(claim, due, sender, wait=self._collapsible)
-        if isinstance(outcome, Rival) and outcome.kind in (EXPIRING, DELEGATED):
-            if outcome.kind == EXPIRING:  # it might take a call that must run with it
-                overrule = self._expires is None
-            else:  # the worker that ran the replacement may know nothing of claims
-                overrule = self._task.AsyncResult(outcome.task_id).ready()
-            if overrule:
-                return claims.take(claim, due, sender, outcome.nonce, wait=self._collapsible)
+        if isinstance(outcome, Rival) and self._is_unreliable(outcome):
+            return claims.take(claim, due, sender, outcome.nonce, wait=self._collapsible)
+        if self._collapsible and self._is_unattended(outcome):
+            if broker.is_empty(self._task.app, self._route):
+                # Its message has gone, unless a worker is fetching it at this moment.
+                time.sleep(_IN_TRANSIT)
+                outcome = claims.take(claim, due, sender)
+                if isinstance(outcome, Rival) and self._is_unattended(outcome):
+                    return claims.take(claim, due, sender, outcome.nonce)
         return outcome
+
+    def _is_unreliable(self, rival: Rival) -> bool:
+        if rival.kind == EXPIRING:  # it might take a call that must run with it
+            return self._expires is None
+        # The worker that ran the replacement may know nothing of claims.
+        return rival.kind == DELEGATED and self._task.AsyncResult(rival.task_id).ready()
+
+    def _is_unattended(self, outcome: int | Rival | None) -> bool:
+        """Say whether it is the claim of a call that is due, and that no worker has fetched."""
+        context = self._task._context
+        return (
+            isinstance(outcome, Rival)
+            and outcome.kind == QUEUED
+            and context.locker.settings.ttl < outcome.left < context.unique_ttl - _FETCHED_WITHIN
+        )
 
     def _has_run(self) -> bool:
         """Say whether this tick was sent before and has started. Then it must claim nothing."""
@@ -130,9 +185,13 @@ class Sending:
 
     def _collapse(self, rival: Rival) -> Any:
         task = self._task
-        if events.lock_dropped.receivers:
-            reason = f"{task.name} was not sent: the equal call {rival.task_id} is pending"
-            events.send(events.lock_dropped, task, None, (), reason=reason)
+        reason = f"{task.name} was not sent: the equal call {rival.task_id} is pending"
+        events.send(events.lock_dropped, task, None, (), reason=reason)
+        if isinstance(task.backend, RPCBackend) and not task.ignore_result:
+            error = DuplicateTask(f"{reason}, and rpc:// gives its result only to its own caller")
+            result = EagerResult(rival.task_id, error, states.FAILURE)
+            result.deduplicated = True
+            return result
         result = task.AsyncResult(rival.task_id)
         result.ignored, result.deduplicated = task.ignore_result, True
         # Before 5.7, Celery tells only the first object that waits for an id.
@@ -142,7 +201,7 @@ class Sending:
 
     def _send_debounced(self, quiet: float) -> Any:
         context = self._task._context
-        call = call_name(self._task, self._args, self._kwargs)
+        call = self._call_name()
         key, stamp = context.key("latest", call), 0
         with suppress(RedlockError):
             stamp = context.marks.read(key, timeout=PATIENCE).fresh_stamp
@@ -166,12 +225,6 @@ class Sending:
         if isinstance(when, str | datetime.datetime):
             return float(maybe_make_aware(maybe_iso8601(when), self._task.app.timezone).timestamp())
         return wall() + float(when)
-
-
-def _new_task_id() -> str:
-    """Make a version 4 UUID. The `uuid` module would be a twentieth of the cost of a duplicate."""
-    x = new_name(16)
-    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-a{x[17:20]}-{x[20:]}"
 
 
 def _is_member(options: Mapping[str, Any]) -> bool:

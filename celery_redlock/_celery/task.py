@@ -7,12 +7,14 @@ from typing import Any
 from celery import Celery, Task
 
 from .._base.values import Duration
-from . import hooks
+from . import app_class, control, hooks
 from .calls.options import Options
 from .config import is_eager
 from .context import Context
 from .sending import Sending
 from .worker import startup  # noqa: F401  # connects to the worker's signals
+
+control.follow()
 
 KeyForm = str | Sequence[str] | Callable[..., Any]
 
@@ -57,6 +59,7 @@ class LockedTask(Task):  # type: ignore[misc]
             Options.of(cls)
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> "LockedTask":
+        app_class.adopt(cls, LockedTask)
         self: LockedTask = super().__new__(cls)
         hooks.install(self)
         return self
@@ -68,6 +71,8 @@ class LockedTask(Task):  # type: ignore[misc]
         # The tracer would store STARTED for a task that then waits, and over a copy's result.
         if cls.track_started and cls.run is not Task.run:
             cls._tracks_started, cls.track_started = True, False
+        if cls.run is not Task.run:
+            hooks.guard_call(cls)
         return bound
 
     # Celery calls these two hooks, and so `hooks`' wrappers, only if the class overrides them.
@@ -100,10 +105,12 @@ class LockedTask(Task):  # type: ignore[misc]
 
     def retry(self, *args: Any, **kwargs: Any) -> Any:
         """Retry, as Celery does. The lock is free between attempts."""
+        hooks.raise_refusal(self)  # `autoretry_for` is for the body's errors
         try:
             return super().retry(*args, **kwargs)
         finally:
             if (run := hooks.own_run(self)) and run.body_ended:
+                run.send_retry()
                 run.finish()
 
     def replace(self, sig: Any) -> Any:
@@ -117,6 +124,13 @@ class LockedTask(Task):  # type: ignore[misc]
         serializers = {self.serializer, *self.app.conf.accept_content}
         pickled = bool(serializers & {"pickle", "application/x-python-serialize"})
         return Options.of(type(self), self, pickled=pickled)
+
+    @functools.cached_property
+    def _has_prelude(self) -> bool:
+        """Whether code of the user's sees the arguments between the lock and `run`."""
+        own = {vars(base).get("before_start") for base in type(self).__mro__}
+        usual = {None, Task.before_start, LockedTask.before_start}
+        return type(self).__call__ is not Task.__call__ or not own <= usual
 
     @functools.cached_property
     def _context(self) -> Context:

@@ -45,9 +45,16 @@ class Waiting(Ignore):  # type: ignore[misc]
     """The body did not start. The main process keeps the message, unacknowledged."""
 
     def __init__(
-        self, target: Target, key_index: int, outage: str, guarded_for: float, recheck: bool
+        self,
+        target: Target,
+        key_index: int,
+        outage: str,
+        guarded_for: float,
+        recheck: bool,
+        also: list[str] | None = None,
     ) -> None:
-        super().__init__(target, key_index, outage, guarded_for, recheck)
+        super().__init__(target, key_index, outage, guarded_for, recheck, also)
+        self.also = also
         self.target, self.key_index, self.recheck = target, key_index, recheck
         self.outage, self.guarded_for = outage, guarded_for
 

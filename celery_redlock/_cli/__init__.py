@@ -1,10 +1,16 @@
 """The arguments of `celery redlock`. Every `celery` command imports this, so it loads no more."""
 
+import functools
 import importlib
+from contextlib import suppress
 from typing import Any
 
 import click
 from celery.bin.base import handle_preload_options
+from celery.bin.control import control
+from celery.bin.purge import purge
+
+from .._base.errors import RedlockError
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
@@ -85,3 +91,26 @@ def release(**options: Any) -> None:
 def doctor(**options: Any) -> None:
     """Check the nodes, the settings and the locked tasks."""
     _run("doctor", **options)
+
+
+def _following(command: Any) -> None:
+    """Have one of Celery's own commands tell the lock nodes what it cancels."""
+    run = command.callback
+
+    @functools.wraps(run)
+    def following(*args: Any, **kwargs: Any) -> Any:
+        app = click.get_current_context().obj.app
+        hooks = importlib.import_module(".._celery.control", __name__)
+        if command is purge:
+            with hooks.purging(app):
+                return run(*args, **kwargs)
+        hooks.follow()
+        with suppress(RedlockError):  # the command imports no task that would show the need
+            hooks.Context.of(app)
+        return run(*args, **kwargs)
+
+    command.callback = following
+
+
+_following(purge)
+_following(control)

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._base.chance import dice
-from .._node.request import Request
 from .._node.script import pack
 from .owner import Holder
 from .votes import Quorum, commonest, script, votes
 
-_CLAIM = script("claim_taken", "records", "claim")
+_CLAIM = script("records", "cancellations", "claim")
 _SETTLE = script("settle")
 
 #: How long a producer has to publish. If it dies, an equal call waits this long at most.
@@ -47,6 +46,8 @@ class Rival:
     #: `QUEUED`, `EXPIRING` or `DELEGATED`, with the claim's nonce; or "h" if it is running.
     kind: str = "h"
     nonce: str = ""
+    #: In how many seconds the claim lapses, if the nodes say.
+    left: float = 0.0
 
 
 class Claims:
@@ -57,6 +58,7 @@ class Claims:
         self._fanout = quorum.fanout
         self._key, self._ttl_ms = quorum.key, quorum.ttl_ms
         self._claim_stem, self._run_stem = quorum.key("claim", ""), quorum.key("run", "")
+        self._revoked = quorum.key("revoked", "")
 
     def take(
         self, claim: Claim, due: float, sender: str, overrule: str = "", *, wait: bool = True
@@ -72,11 +74,12 @@ class Claims:
         """
         quorum, due_ms, pause, paused = self._quorum, b"%d" % (due * 1000), 0.001, 0.0
         call = claim.call.encode("utf-8", "surrogatepass")
-        keys = (quorum.state_key, self._claim_stem + call, self._run_stem + call)
+        keys = (quorum.state_key, self._revoked, self._claim_stem + call, self._run_stem + call)
         terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender)
         while True:
             command = _CLAIM(keys, *terms, overrule, self._ttl_ms)
-            replies = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
+            answers = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
+            replies = [answer[0] if type(answer) is list else answer for answer in answers]
             if type(agreed := replies[0]) is not bytes or replies.count(agreed) < quorum.size:
                 stamps = [reply for reply in replies if type(reply) is int]
                 if len(stamps) >= quorum.majority:
@@ -91,7 +94,7 @@ class Claims:
             if kind != PUBLISHING and replies.count(agreed) >= quorum.majority:
                 if kind == "h":
                     return Rival(Holder.of(agreed[2:]).task_id or "")
-                return Rival(task_id, kind, nonce)
+                return Rival(task_id, kind, nonce, answers[replies.index(agreed)][1] / 1000)
             if not wait or paused > 2 * _UNCONFIRMED:
                 return None
             if pause > 0.01 and not any(map(_is_publishing, replies)):
@@ -108,38 +111,35 @@ class Claims:
 
     def end(self, claim: Claim, *, wait: bool, timeout: float = math.inf) -> None:
         """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
-        request = self._start_end(self._settle(claim, "", 0))
-        if wait and not self._await_ends([request], timeout):
-            raise self._quorum.outage(request.replies)
+        replies = deliver(self._quorum, [self._settle(claim, "", 0)], timeout if wait else None)
+        if wait:
+            self._quorum.answers(replies)
 
     def clear(self, call: str) -> None:
         """End the claim on a call, whoever has it."""
         self._fanout.tell(pack((b"DEL", self._key("claim", call))))
 
-    def end_for(self, task_ids: Sequence[str]) -> None:
-        """End whatever claims these tasks have, and wait for the nodes that are up."""
-        commands = (_SETTLE([self._key("task", task_id)], "", "", 0) for task_id in task_ids)
-        if requests := list(map(self._start_end, commands)):
-            self._await_ends(requests, PATIENCE)
-
-    def _start_end(self, command: bytes) -> Request:
-        return self._fanout.start(command, self._quorum.answered, owed_since=-math.inf)
-
-    def _await_ends(self, requests: list[Request], timeout: float) -> bool:
-        """Say whether a majority has answered. Nodes answer in order, so the last request tells."""
-        if self._quorum.answered(self._fanout.wait(requests[-1], timeout).replies):
-            return True
-        for request in requests:
-            request.owed_for = _LONGEST_OUTAGE  # unlike a lease, a claim outlasts the TTL
-        return False
-
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
-        keys = (self._key("task", claim.task_id), self._key("claim", claim.call))
-        return _SETTLE(keys, claim.nonce, kind, ms)
+        return _SETTLE([self._key("claim", claim.call)], claim.nonce, kind, ms)
 
     def _agreed(self, replies: list[Any]) -> bool:
-        answers = [1 if type(answer) is int else answer for answer in votes(replies)]
+        answers = [1 if type(answer) is int else answer[0] for answer in votes(replies)]
         return commonest(answers) >= self._quorum.majority
+
+
+def deliver(quorum: Quorum, commands: Sequence[bytes], timeout: float | None) -> list[Any]:
+    """Send commands that every node must get, even after a long outage.
+
+    With a `timeout`, return the replies to the last: nodes answer in order, so that one tells.
+    """
+    requests = [quorum.fanout.start(each, quorum.answered, -math.inf) for each in commands]
+    for request in requests:
+        request.owed_for = _LONGEST_OUTAGE  # unlike a lease, a claim outlasts the TTL
+    return (
+        quorum.fanout.wait(requests[-1], timeout).replies
+        if requests and timeout is not None
+        else []
+    )
 
 
 def _is_publishing(reply: Any) -> bool:

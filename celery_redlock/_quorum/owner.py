@@ -15,16 +15,22 @@ class Holder(NamedTuple):
     pid: int
     task: str | None = None
     task_id: str | None = None
+    #: Names its app, queue and tenant, where a call could be dropped in its favour.
+    scope: str = ""
 
     def __str__(self) -> str:
         process = f"{self.host} (pid {self.pid})"
         return f"{self.task}[{self.task_id}] on {process}" if self.task else process
 
     @classmethod
-    def label(cls, task: str | None = None, task_id: str | None = None, host: str = "") -> bytes:
+    def label(
+        cls, task: str | None = None, task_id: str | None = None, host: str = "", scope: str = ""
+    ) -> bytes:
         """Describe this process, and the task that it runs, for `new_owner`."""
         host = host or socket.gethostname()
-        return f"[{quoted(host)}, {os.getpid()}, {quoted(task)}, {quoted(task_id)}]".encode()
+        # The scripts take the last item for the task id.
+        more = f', "{scope}", {quoted(task_id)}' if scope else ""
+        return f"[{quoted(host)}, {os.getpid()}, {quoted(task)}, {quoted(task_id)}{more}]".encode()
 
     @classmethod
     def of(cls, owner: bytes) -> "Holder":

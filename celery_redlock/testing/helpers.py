@@ -12,7 +12,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, LockTimeout
 from .._base.values import Duration
 from .._celery import config
-from .._celery.call import target_of
+from .._celery.call import target_of, usual_scope
 from .._celery.context import Context
 from .._celery.task import LockedTask
 from .._lease.lease import Lease
@@ -52,7 +52,9 @@ def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:
         raise ConfigurationError(f"{task!r} is not a task with base=LockedTask")
     locker = task._context.locker
     target = locker.target(target_of(task, args, kwargs).names)
-    label = Holder.label(task.name, "held-by-test")
+    label = Holder.label(
+        task.name, "held-by-test", scope=usual_scope(task, args, kwargs, queued=False)
+    )
     return acquire(locker, target, _PATIENCE, lambda place: locker.attempt(target, label, place))
 
 

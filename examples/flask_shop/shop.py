@@ -25,16 +25,12 @@ class FlaskTask(Task):
             return self.run(*args, **kwargs)
 
 
-class LockedFlaskTask(LockedTask, FlaskTask):
-    """The lock holds, although the recipe never calls `super().__call__`."""
-
-
 celery = Celery(app.name, task_cls=FlaskTask)
 celery.config_from_object(app.config["CELERY"])
 celery.set_default()
 
 
-@celery.task(base=LockedFlaskTask, lock_key="show:{show}")
+@celery.task(base=LockedTask, lock_key="show:{show}")
 def book(show):
     seat = int(store.get(f"sold:{show}") or 0) + 1
     if seat > current_app.config["SEATS"]:

@@ -43,7 +43,15 @@ class Hooked(LockedTask):
         wait_for(self, "hook")
 
 
+class Renaming(LockedTask):
+    """Gives its body another key than the call has."""
+
+    def __call__(self, key, **kwargs):
+        return super().__call__({"old": "7", "a": "b", "b": "a"}.get(key, key), **kwargs)
+
+
 BASES = {
+    "renaming": Renaming,
     "locked": LockedTask,
     "singleton": SingletonTask,
     "plain": Task,

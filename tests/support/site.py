@@ -3,6 +3,7 @@
 import pickle
 import uuid
 
+from celery.backends.redis import RedisBackend
 from pytest_celery import CeleryTestWorker
 
 from celery_redlock import Redlock
@@ -81,7 +82,8 @@ class Site:
             worker.teardown()
         if self.app:
             # Results that are collected later would try to unsubscribe from a stopped server.
-            if consumer := getattr(self.app.backend, "result_consumer", None):
+            if isinstance(self.app.backend, RedisBackend):
+                consumer = self.app.backend.result_consumer
                 consumer.stop()
                 consumer.cancel_for = lambda task_id: None
             self.app.close()

@@ -9,6 +9,7 @@ from celery_redlock import DuplicateTask
 
 from ..support.waiting import until
 
+USUAL = {"redlock_prefix": "p", "task_default_queue": "celery"}
 OWNER = '0123456789abcdef01234567 ["old-host", 7, "job", "old-id"]'
 HEADER = '{"v": 1, "task_id": "old-id", "nonce": "abc", "member": false, "added_later": 1}'
 
@@ -16,7 +17,7 @@ HEADER = '{"v": 1, "task_id": "old-id", "nonce": "abc", "member": false, "added_
 def test_what_version_1_wrote_is_respected(site):
     options = {"lock_key": "k", "lock_conflict": "drop"}
     unique = {"lock_unique": "until_done", "lock_unique_key": "{key}"}
-    site.declare({"redlock_prefix": "p"}, job=options, unique=unique, late={"acks_late": True})
+    site.declare(USUAL, job=options, unique=unique, late={"acks_late": True})
     worker, client = site.start(), site.redis.client
     client.hset("p:{v1}:state", "p:{v1}:lock:k", f"h 9999999999999 1 0 1 {OWNER}\n")
     client.set("p:{v1}:claim:unique 7", "q 0 abc old-id")
@@ -31,7 +32,7 @@ def test_what_version_1_wrote_is_respected(site):
 
 def test_what_is_written_is_version_1(site):
     options = {"lock_unique": "until_done", "lock_unique_key": "{key}"}
-    site.declare({"redlock_prefix": "p"}, job=options)
+    site.declare(USUAL, job=options)
     client = site.redis.client
     with site.locks.lock("k"):
         owner = client.get("p:{v1}:lock:k").decode()

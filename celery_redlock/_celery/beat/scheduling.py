@@ -5,6 +5,7 @@ import json
 import math
 import time
 import uuid
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from ..._base.errors import RedlockError
 from ..._base.threads import log
 from ..._quorum.ticks import BATCH, Reservation, Ticks
 from ..config import locker_for
+from ..context import Context
 from ..header import Header
 from .timetable import SECOND, Timetable, clone
 
@@ -56,6 +58,28 @@ class _DeclaringOnce:
         return super().maybe_declare(entity, *args, **kwargs)  # type: ignore[misc]
 
 
+class _Identifying(beat.Scheduler):  # type: ignore[misc]
+    """Stands just above Celery's scheduler, and so sees each message that a tick is sent as."""
+
+    #: The tick that is being sent, and how many of its messages each tenant has had.
+    _sending: tuple[Any, Counter[str]] | None = None
+
+    def apply_async(self, entry: Any, *args: Any, **kwargs: Any) -> Any:
+        """Give each of a tick's messages an id of its own, the same in every beat."""
+        headers = entry.options.get("headers")
+        header = Header.read(headers, entry.options.get("task_id"))
+        if self._sending and header:
+            tick, sent = self._sending
+            tenant = Context.of(self.app).scopes.tenant(headers) or ""
+            if (entry.args, entry.kwargs) != (tick.args, tick.kwargs):
+                tenant += repr((entry.args, entry.kwargs))
+            if tenant or sent[tenant]:
+                name = uuid.uuid5(_NAMESPACE, f"{header.nonce} {tenant} {sent[tenant]}")
+                entry = _with_id(entry, str(name), name)
+            sent[tenant] += 1
+        return super().apply_async(entry, *args, **kwargs)
+
+
 class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
     """Lets any number of beats share a schedule. List it before the scheduler class.
 
@@ -65,6 +89,11 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
 
     #: For how many seconds the nodes remember an entry that no beat follows.
     _remembered_for = 7 * 86_400
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if issubclass(cls, beat.Scheduler) and not issubclass(cls, _Identifying):
+            cls.__bases__ = (*(b for b in cls.__bases__ if b is not beat.Scheduler), _Identifying)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[bytes, Plan] = {}
@@ -225,7 +254,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
         return plan.timetable.latest(due, watched_from) if due < watched_from else due
 
     def _publish(self, plan: Plan, message: Any) -> bool:
-        self._publish_failed = False
+        self._publish_failed, self._sending = False, (plan.entry, Counter[str]())
         self.apply_entry(message, producer=self.producer)
         plan.backoff = min(plan.backoff * 2 or 1, _LONGEST_BACKOFF) if self._publish_failed else 0
         return not self._publish_failed
@@ -256,7 +285,11 @@ def _terms(entry: Any) -> tuple[Any, ...]:
 
 def _identified(plan: Plan, due: int) -> Any:
     """Copy the entry, with the id and nonce that any beat would give this tick."""
-    options, tick = plan.entry.options, uuid.uuid5(_NAMESPACE, f"{plan.name} {due}")
-    header = Header(options.get("task_id") or str(tick), tick.hex[:24], member=False, tick=True)
-    headers = header.added_to(options.get("headers"))
-    return clone(plan.entry, options={**options, "task_id": header.task_id, "headers": headers})
+    tick = uuid.uuid5(_NAMESPACE, f"{plan.name} {due}")
+    return _with_id(plan.entry, plan.entry.options.get("task_id") or str(tick), tick)
+
+
+def _with_id(entry: Any, task_id: str, name: uuid.UUID) -> Any:
+    header = Header(task_id, name.hex[:24], member=False, tick=True)
+    headers = header.added_to(entry.options.get("headers"))
+    return clone(entry, options={**entry.options, "task_id": task_id, "headers": headers})

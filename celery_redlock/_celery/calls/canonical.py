@@ -11,8 +11,10 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from types import TracebackType
 from typing import Any
 
+from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
 
 _KOMBU = JSONEncoder()
@@ -92,6 +94,11 @@ class Spelling:
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             return _tagged(kind, self.plain(fields))
+        # Celery gives an errback the failed call's request, its error and perhaps a traceback.
+        if isinstance(value, Context | TracebackType):
+            return _tagged(kind, getattr(value, "id", None))
+        if isinstance(value, BaseException) and not self._pickled:
+            return _tagged(kind, repr(value.args))
         if not self._pickled:
             raise TypeError(f"a value of type {type(value).__name__} has no stable spelling")
         recipe: list[Any] = [*value.__reduce_ex__(2), None, None, None]

@@ -12,7 +12,7 @@ from typing import Any
 from ..._base.errors import ConfigurationError
 from ..._base.values import refuse_unknown
 from .canonical import Spelling
-from .parameters import Parameters, Unfit
+from .parameters import Parameters, Unfit, WrongArguments
 
 Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 _PIECE = 32_768
@@ -63,6 +63,8 @@ class KeyCompiler:
         def built(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             try:
                 return clean(build(args, kwargs))
+            except WrongArguments as error:
+                raise TypeError(f"{self._task_name}(): {error}") from None
             except Exception as error:  # noqa: BLE001
                 # The text of users' errors can quote arguments, which Celery may be hiding.
                 told = f": {error}" if isinstance(error, Unfit) else ""

@@ -39,6 +39,10 @@ class Options:
     interrupt: bool
     #: Whether some call could be dropped or collapsed in favour of a run of this task.
     rivalled: bool
+    #: Whether the key is of the user's own making, so that any holder of it is a rival.
+    shared: bool
+    #: Whether some key is made from particular parameters.
+    selective: bool
     #: Whether a call that meets a line can only wait, and its key needs none of the user's code.
     predictable: bool
 
@@ -58,7 +62,9 @@ class Options:
             for option in dir(task_class)
             if option.startswith("lock_")
         }
-        refuse_unknown("option", (o for o, value in given.items() if not _is_method(value)), NAMES)
+        app_class = vars(task_class)["app"].Task if "_decorated" in vars(task_class) else None
+        ours = (o for o, value in given.items() if not (_is_method(value) or hasattr(app_class, o)))
+        refuse_unknown("option", ours, NAMES)
         for option, value in given.items():
             if isinstance(value, staticmethod | classmethod) or _is_method(value):
                 given[option] = value.__get__(task or task_class, task_class)
@@ -90,6 +96,8 @@ class Options:
             predictable=not (
                 drop or any(map(callable, forms)) or given["lock_debounce"] or max_wait == 0
             ),
+            shared=shared,
+            selective=any((one, several, given["lock_unique_key"])),
             rivalled=shared or drop or unique == "until_done",
         )
         contradictions = {

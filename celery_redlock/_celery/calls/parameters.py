@@ -7,9 +7,15 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Any
 
+SHIFTED = "A decorator that adds an argument of its own must leave it out of its __signature__"
+
 
 class Unfit(Exception):
     """A reason why a key cannot be built that quotes no argument."""
+
+
+class WrongArguments(Unfit):
+    """The call does not fit the task's signature."""
 
 
 class Parameters:
@@ -30,6 +36,8 @@ class Parameters:
         self._known = set(self.names)
         self._required = self._known - self.defaults.keys()
         self._models = _models(function)
+        decorated = hasattr(function, "__wrapped__") and not self._models
+        self._advice = f". {SHIFTED}" if decorated else ""
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, stable: bool
@@ -47,7 +55,7 @@ class Parameters:
             try:
                 given = self.signature.bind(*args, **kwargs).arguments
             except TypeError as error:
-                raise Unfit(error) from None
+                raise WrongArguments(f"{error}{self._advice}") from None
         for name, model in self._models.items():
             if isinstance(value := given.get(name), dict):
                 with suppress(ValueError):  # the body's own validation will report it

@@ -39,6 +39,9 @@ class Delivery:
         #: Whether every worker got a copy that is its own to run.
         self.broadcast = request.delivery_info["exchange"] in desk.broadcasts
 
+        #: How to publish it to the queue that it came from.
+        self.route = desk.parking.route(self.message)
+
         redelivered = request.delivery_info["redelivered"]
         header = Header.read(self.message.headers, request.id) or self._missing_header()
         self.header = header._replace(ambiguous=False) if redelivered else header
@@ -50,9 +53,14 @@ class Delivery:
         self.exposed_at = math.inf
         if redelivered or request.eta or request.task.acks_late or header.since or header.tick:
             self.exposed_at = 0.0
-        elif desk.transport != "amqp":
+        elif desk.transport == "redis":
             self.exposed_at = self.received_at + desk.context.visibility_timeout / 2
+        elif desk.transport != "amqp":  # its timeout is the queue's own, and may be seconds
+            self.exposed_at = 0.0
+        if header.route:
+            request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
         self._issue_ticket()
+        self.keep_claim(desk.context.locker.settings.ttl)
 
     def dispatch(self) -> None:
         """Hand the request to the pool again, as Celery's strategy does with a new one."""
@@ -106,7 +114,13 @@ class Delivery:
 
     def _missing_header(self) -> Header:
         request = self.request
-        if self.desk.transport != "amqp":  # kombu's own transports tag a message when it is sent
+        # These two tag each delivery anew. kombu's other transports tag a message when it is sent.
+        info = self.message.delivery_info
+        if received := info.get("sqs_message"):
+            return Header(request.id, received["MessageId"])
+        if received := info.get("gcpubsub_message"):
+            return Header(request.id, received["message_id"])
+        if self.desk.transport != "amqp":
             return Header(request.id, str(self.message.delivery_tag))
         content = repr((request.eta, self.message.body)).encode()
         return Header(request.id, hashlib.sha256(content).hexdigest()[:24], ambiguous=True)

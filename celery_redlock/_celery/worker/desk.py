@@ -37,14 +37,6 @@ _DOUBT = 30.0
 class Desk:
     """One for each consumer. It outlives the consumer's broker connections."""
 
-    @classmethod
-    def of(cls, consumer: Any) -> "Desk":
-        """Return the consumer's desk."""
-        if "_redlock_desk" not in vars(consumer):
-            consumer._redlock_desk = cls(consumer)
-        desk: Desk = consumer._redlock_desk
-        return desk
-
     def __init__(self, consumer: Any) -> None:
         self.consumer = consumer
         self.context = Context.of(consumer.app)

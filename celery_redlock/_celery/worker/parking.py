@@ -43,6 +43,7 @@ class Parking:
         # be waiting for the same keys.
         self._room = Room(desk.context.locker.quorum, listens=True)
         self._republisher = Republisher(desk.consumer)
+        self.route = self._republisher.route
         #: By the name of the message.
         self._spots: dict[str, _Spot] = {}
         #: The serials of the waiters that are woken and not yet handed to the pool.
@@ -59,7 +60,7 @@ class Parking:
             return None
         try:
             target = target_of(request.task, request.args, request.kwargs)
-        except RedlockError:
+        except (RedlockError, TypeError):
             return None
         if not self._room.has_queue(target.keys[0]):
             return None
@@ -70,6 +71,8 @@ class Parking:
         """Keep a message until its turn, or until something else is due for it."""
         if delivery.request is None:  # it was revoked on its way here
             return
+        if waiting.also:
+            delivery.header = delivery.header._replace(also=waiting.also)
         age_from = delivery.header.since
         if not age_from:
             delivery.header = delivery.header._replace(since=wall())
@@ -222,7 +225,7 @@ class Parking:
         header = delivery.header._replace(rotated=wall())
         delivery.claim_due = math.inf
         delivery.keep_claim(self._context.unique_ttl)
-        self._republisher.send(delivery.message, header, then)
+        self._republisher.send(delivery.message, delivery.route, header, then)
 
     def _retire(self, delivery: Delivery) -> None:
         self._desk.prefetch.narrow(delivery)

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from celery.utils.functional import maybe_list
-
-from ..._quorum.claims import PATIENCE
+from ..control import REVOKES, note_revoke
 
 
 @functools.cache
@@ -18,12 +16,11 @@ def follow_revokes() -> None:
         @functools.wraps(command)
         def revoke(state: Any, *args: Any, **kwargs: Any) -> Any:
             desk = getattr(state.consumer, "_redlock_desk", None)
-            if desk and "headers" not in name:
+            if desk:
                 # First, because any worker stores REVOKED at once, and a new call may follow that.
-                task_ids = maybe_list(kwargs.get("task_id") or args[:1])
-                desk.context.claims.end_for(task_ids)
-                if name == "terminate" or kwargs.get("terminate"):
-                    desk.context.locker.locking.finish_tasks(task_ids, PATIENCE)
+                first = "headers" if "headers" in name else "task_id"
+                arguments = {first: args[0], **kwargs} if args else kwargs
+                note_revoke(state.app, arguments, wait=True)
             try:
                 return command(state, *args, **kwargs)
             finally:
@@ -32,7 +29,7 @@ def follow_revokes() -> None:
 
         return revoke
 
-    for name in ("revoke", "terminate", "revoke_by_stamped_headers"):
+    for name in REVOKES:
         Panel.data[name] = following(name, Panel.data[name])
 
 

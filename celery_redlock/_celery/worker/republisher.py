@@ -6,12 +6,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from ..._base.threads import log, spawn
 from ..header import Header
 
-_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "message_id", "app_id")
+# What belongs to one publish or delivery. A FIFO queue would drop a repeated deduplication id.
+_SPENT_PROPERTIES = {
+    *("delivery_tag", "delivery_info", "body_encoding", "content_type", "content_encoding"),
+    *("application_headers", "expiration", "user_id", "MessageDeduplicationId", "DelaySeconds"),
+}
 # What brokers write about one delivery, and what kombu writes anew.
 _SPENT_HEADER = re.compile(r"redelivered|compression|x-delivery-count|x-(first-|last-)?death.*")
 _IDLE = 5.0
@@ -26,13 +31,20 @@ class Republisher:
         self._ready = threading.Semaphore(0)
         self._producer: Any = None
         self._started = False
+        self._bound = lru_cache(1024)(lambda channel, *address: list(channel._lookup(*address)))
 
-    def send(self, message: Any, header: Header, then: Callable[[], object]) -> None:
+    def send(
+        self, message: Any, route: dict[str, str], header: Header, then: Callable[[], object]
+    ) -> None:
         """Publish `message` with `header` to the queue it came from, and then call `then`."""
         kept = {k: v for k, v in message.headers.items() if not _SPENT_HEADER.fullmatch(k)}
+        info = message.delivery_info
+        header = header._replace(
+            route=header.route or [info["exchange"] or "", info["routing_key"]]
+        )
         options = {
-            **{k: v for k in _PROPERTIES if (v := message.properties.get(k)) is not None},
-            **self._route(message),
+            **{k: v for k, v in message.properties.items() if k not in _SPENT_PROPERTIES},
+            **route,
             "headers": header.added_to(kept),
             "content_type": message.content_type,
             "content_encoding": message.content_encoding,
@@ -44,13 +56,19 @@ class Republisher:
             self._started = True
             spawn(self._run)
 
-    def _route(self, message: Any) -> dict[str, str]:
-        info = message.delivery_info
-        # An exchange may feed several queues, so AMQP's consumer tag is the better guide.
-        tags = getattr(self._consumer.task_consumer, "_active_tags", {})
-        for queue, tag in tags.items():
-            if tag == info.get("consumer_tag"):
-                return {"exchange": "", "routing_key": queue}
+    def route(self, message: Any) -> dict[str, str]:
+        """Name the queue itself. An exchange may feed several, or be unknown to a producer."""
+        info, consumer = message.delivery_info, self._consumer.task_consumer
+        consumed = getattr(consumer, "_active_tags", {})
+        if tag := info.get("consumer_tag"):
+            names = [name for name in consumed if consumed[name] == tag]
+        elif len(consumed) == 1:
+            names = list(consumed)
+        else:
+            bound = self._bound(message.channel, info["exchange"], info["routing_key"])
+            names = [name for name in bound if name in consumed] or list(bound)
+        if names:
+            return {"exchange": "", "routing_key": names[0]}
         return {"exchange": info["exchange"], "routing_key": info["routing_key"]}
 
     def _run(self) -> None:

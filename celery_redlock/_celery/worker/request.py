@@ -143,6 +143,12 @@ class LockedRequest(Request):  # type: ignore[misc]
         self.start(ran=False)
         return super()._announce_revoked(reason, terminated, signum, expired)
 
+    def revoked(self) -> bool:
+        """Also take it off the books again: one with a countdown is reserved when it falls due."""
+        if (revoked := super().revoked()) and self in state.reserved_requests:
+            self.withdraw()
+        return bool(revoked)
+
     def withdraw(self) -> None:
         """Take an attempt that ran nothing off the worker's books."""
         state.task_ready(self)
@@ -180,7 +186,7 @@ class LockedRequest(Request):  # type: ignore[misc]
 
     def _report_loss(self) -> None:
         keys: tuple[str, ...] = ()
-        with suppress(RedlockError):
+        with suppress(RedlockError, TypeError):
             keys = target_of(self.task, self.args, self.kwargs).names
         events.lost(self.task, self.id, keys, None, time.time() - self.time_start)
 

@@ -13,10 +13,9 @@ from celery.concurrency import get_implementation
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
 from .. import ticket
-from ..calls.options import check_task, is_locked
-from ..config import setting
+from ..calls.options import check_task
 from ..context import Context
-from . import patches
+from ..header import Header
 from .bell import Bell
 
 
@@ -27,56 +26,33 @@ class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
 
     def __init__(self, worker: Any, **kwargs: Any) -> None:
         super().__init__(worker, **kwargs)
-        for task in worker.app.tasks.values():
-            check_task(task)
-        if not _uses_locks(worker.app):
-            return
-        locker = Context.of(worker.app).locker
-        locker.quorum.verify()
-        if locker.settings.in_memory:
-            _refuse_unshared_memory(worker)
-        folder = supervisor.make_folder()
-        Bell.of(folder)
-        if locker.settings.in_memory:
-            atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        else:
-            locker.keeper.share_ledger()  # the watchdog stays while this process has a ledger
-            supervisor.supervise(folder)
+        prepare(worker)
 
 
-class DeskStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Tells the desk of each broker connection."""
-
-    name = "celery_redlock.Waiting"
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-
-    def include_if(self, consumer: Any) -> bool:
-        """Stay out of workers without locked tasks."""
-        return any(map(is_locked, consumer.app.tasks.values()))
-
-    def start(self, consumer: Any) -> None:
-        """Open the desk."""
-        from .desk import Desk  # noqa: PLC0415  # producers need none of Celery's worker
-
-        self._desk = desk = Desk.of(consumer)
-        ticket.announce_start = desk.started
-        patches.follow_revokes()
-        patches.hear_dead_children()
-        desk.open()
-
-    def stop(self, _consumer: Any) -> None:
-        """Close the desk."""
-        if desk := getattr(self, "_desk", None):
-            desk.close()
-
-    shutdown = stop
+def prepare(worker: Any) -> None:
+    """Check the set-up, and start the watchdog process if the app has come to use locks."""
+    for task in worker.app.tasks.values():
+        check_task(task)
+    if "_redlock_prepared" in vars(worker) or not Context.is_wanted(worker.app):
+        return
+    locker = Context.of(worker.app).locker
+    locker.quorum.verify()
+    if locker.settings.in_memory:
+        _refuse_unshared_memory(worker)
+    folder = supervisor.make_folder()
+    Bell.of(folder)
+    if locker.settings.in_memory:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    else:
+        locker.keeper.share_ledger()  # the watchdog stays while this process has a ledger
+        supervisor.supervise(folder)
+    worker._redlock_prepared = True
 
 
 @signals.worker_init.connect(weak=False)  # type: ignore[untyped-decorator]
 def _add_steps(sender: Any, **_: Any) -> None:
     # Celery logs a signal handler's errors and goes on. A bootstep's error stops the worker.
     sender.app.steps["worker"].add(WatchdogStep)
-    sender.app.steps["consumer"].add(DeskStep)
 
 
 @signals.worker_process_init.connect(weak=False)  # type: ignore[untyped-decorator]
@@ -87,9 +63,10 @@ def _join_pool(**_: Any) -> None:
 
 
 @signals.task_unknown.connect(weak=False)  # type: ignore[untyped-decorator]
-def _end_claim_of_unknown_task(sender: Any, id: str, **_: Any) -> None:  # noqa: A002
-    if context := Context.in_use(sender.app):
-        context.claims.end_for([id])
+def _end_claim_of_unknown_task(sender: Any, id: str, message: Any, **_: Any) -> None:  # noqa: A002
+    context, header = Context.in_use(sender.app), Header.read(message.headers, id)
+    if context and header and header.call:
+        context.claims.end(header.claim, wait=False)
 
 
 def _unless_waiting(_record: logging.LogRecord) -> bool:
@@ -98,10 +75,6 @@ def _unless_waiting(_record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("celery.app.trace").addFilter(_unless_waiting)
-
-
-def _uses_locks(app: Any) -> bool:
-    return any(map(is_locked, app.tasks.values())) or setting(app, "redlock_nodes") is not None
 
 
 def _refuse_unshared_memory(worker: Any) -> None:

@@ -1,0 +1,61 @@
+"""Comparing the arguments that a body gets with those that its lock was taken for."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._base.errors import ConfigurationError
+from .._lease.lease import Lease
+from .._lease.target import Target
+from .calls.parameters import SHIFTED
+
+if TYPE_CHECKING:
+    from .task import LockedTask
+
+_UNCHANGEABLE = {str, int, float, bool, type(None)}
+
+
+class Arguments(NamedTuple):
+    """Those of one call."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def are(self, other: "Arguments") -> bool:
+        """Say whether the two are the very same objects, in the same places."""
+        sizes = len(self.args) == len(other.args) and len(self.kwargs) == len(other.kwargs)
+        return sizes and self.begin(other)
+
+    def begin(self, other: "Arguments") -> bool:
+        """Say whether the other only adds to these."""
+        return (
+            len(self.args) <= len(other.args)
+            and all(map(operator.is_, self.args, other.args))
+            and all(other.kwargs.get(name, self) is value for name, value in self.kwargs.items())
+        )
+
+
+def uncovered(task: "LockedTask", sent: Arguments, given: Arguments, lease: Lease) -> Target | None:
+    """Return the keys of the `given` arguments that the lease for the `sent` ones lacks."""
+    if sent.are(given) and set(map(type, (*sent.args, *sent.kwargs.values()))) <= _UNCHANGEABLE:
+        return None
+    options, added = task._options, len(given.args) - len(sent.args)
+    moved = Arguments(given.args[added:], given.kwargs)
+    if added > 0 and not sent.begin(given) and sent.begin(moved):
+        if options.selective:  # producers have read the wrong arguments too
+            raise ConfigurationError(
+                f"Task {task.name} gets its arguments in other places than they were sent in, "
+                f"so its key would be made from the wrong ones. {SHIFTED}"
+            )
+        return None
+    try:
+        names = task._context.locker.target(options.key(*given)).names
+    except ConfigurationError as error:
+        if sent.begin(given):  # what was added is a session or the like, and names no resource
+            return None
+        raise ConfigurationError(
+            f"{error}. The task's own code has changed its arguments on their way to the body, "
+            "so lock_key must take them in both forms"
+        ) from None
+    lacking = [name for name in names if name not in lease.keys]
+    return task._context.locker.target(lacking, options.limit) if lacking else None

@@ -1,0 +1,52 @@
+"""Seeing the arguments that a task's decorators hand to its body."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def with_innermost(function: Function, wrap: Callable[[Function], Function]) -> Function | None:
+    """Copy a decorated function, with `wrap(body)` in place of its body. The original is untouched.
+
+    Returns None if it has no decorator that can be followed. One that gives a `__signature__`
+    has said what its arguments mean, and is not followed.
+    """
+    inner = getattr(function, "__wrapped__", None)
+    if type(function) is not FunctionType or inner is None or hasattr(function, "__signature__"):
+        return None
+    cells = function.__closure__ or ()
+    holds = [_holds(cell, inner) for cell in cells]
+    if not any(holds):
+        return None
+    replacement = CellType(with_innermost(inner, wrap) or wrap(inner))
+    closure = tuple(replacement if held else cell for cell, held in zip(cells, holds, strict=True))
+    copy = FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, closure
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
+
+
+def around(body: Function, manager: Callable[..., Any]) -> Function:
+    """Have `body` run inside `manager(args, kwargs)`; a coroutine for as long as it is awaited."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with manager(args, kwargs):
+            return body(*args, **kwargs)
+
+    async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+        with manager(args, kwargs):
+            return await body(*args, **kwargs)
+
+    return functools.wraps(body)(call_and_await if inspect.iscoroutinefunction(body) else call)
+
+
+def _holds(cell: CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # an empty cell
+        return False

@@ -1,0 +1,63 @@
+"""Following revokes and purges in the process that asks for them.
+
+A worker hears of a revoke only later, and of a purge never. By the time that either returns, no
+call may give way to one that it has cancelled.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from celery import Celery
+from celery.app.control import Control
+from celery.utils.functional import maybe_list
+
+from .._base.errors import RedlockError
+from .context import Context
+
+REVOKES = ("revoke", "terminate", "revoke_by_stamped_headers")
+
+
+def note_revoke(app: Celery, arguments: Mapping[str, Any], *, wait: bool) -> None:
+    """Tell the lock nodes of one of the `REVOKES`."""
+    with suppress(RedlockError):
+        cancellations = Context.of(app).cancellations
+        if "headers" in arguments:
+            cancellations.revoke_unnamed(terminate=bool(arguments.get("terminate")), wait=wait)
+        else:
+            cancellations.revoke(list(maybe_list(arguments.get("task_id")) or ()), wait=wait)
+
+
+@contextmanager
+def purging(app: Celery) -> Iterator[None]:
+    """Surround a purge, which may fail halfway."""
+    try:
+        yield
+    finally:
+        with suppress(RedlockError):
+            Context.of(app).cancellations.revoke_unnamed(terminate=False, wait=True)
+
+
+@functools.cache
+def follow() -> None:
+    """Wrap `app.control`, for the apps that have locked tasks."""
+    broadcast, purge = Control.broadcast, Control.purge
+
+    @functools.wraps(broadcast)
+    def broadcasting(
+        self: Any, command: str, arguments: Any = None, *more: Any, **terms: Any
+    ) -> Any:
+        if command in REVOKES and Context.is_wanted(self.app):
+            note_revoke(self.app, arguments or {}, wait=True)
+        return broadcast(self, command, arguments, *more, **terms)
+
+    @functools.wraps(purge)
+    def purging_all(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not Context.is_wanted(self.app):
+            return purge(self, *args, **kwargs)
+        with purging(self.app):
+            return purge(self, *args, **kwargs)
+
+    Control.broadcast = broadcasting
+    Control.purge = Control.discard_all = purging_all
