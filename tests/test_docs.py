@@ -56,7 +56,8 @@ def test_the_lock_alone_runs(servers, tmp_path):
 def test_the_how_tos_declare_valid_tasks(page):
     app = Celery(set_as_current=False)
     names = {name: getattr(celery_redlock, name) for name in celery_redlock.__all__}
-    names["app"] = type("App", (), {"task": lambda **given: app.task(shared=False, **given)})
+    members = {"task": lambda **given: app.task(shared=False, **given), "conf": app.conf}
+    names["app"] = type("App", (), members)
     for block in code(f"docs/how-to/{page}.md"):
         exec(block, {"__name__": "page", **names})
     assert sum(isinstance(task, celery_redlock.LockedTask) for task in app.tasks.values()) >= 3

@@ -103,6 +103,13 @@ class Run:
             raise
         self.finish()
 
+    @contextmanager
+    def unless_postponed(self) -> Iterator[None]:
+        """Surround a step that may send the message back to wait. It has not had its run then."""
+        message, self._message = self._message, ""
+        yield
+        self._message = message
+
     def follow(self) -> None:
         """Go on in a thread that the body was handed to."""
         current_run.set(self)

@@ -274,7 +274,8 @@ def _covering(start: _Start, arguments: Arguments) -> Iterator[None]:
     if more is None:
         run = None
     elif admission:
-        run = admission.widen(more)
+        with start.run.unless_postponed():
+            run = admission.widen(more)
     else:
         run = admit_in_place(task, None, *arguments)
     try:

@@ -33,9 +33,8 @@ signals.beat_init.connect(lambda **_: app.witness.note("beat"), weak=False)
 
 NEW_NONCES = """
 import uuid
-from celery_redlock._celery import header
 from celery_redlock._celery.beat import scheduling
-scheduling.Header = lambda id, _, **more: header.Header(id, uuid.uuid4().hex, **more)
+scheduling._with_id = lambda entry, id, _, real=scheduling._with_id: real(entry, id, uuid.uuid4())
 """
 
 UNREGISTERED = """

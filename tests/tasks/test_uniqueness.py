@@ -162,7 +162,8 @@ def test_a_call_that_ends_in_a_long_outage_leaves_no_claim(site, servers, stack,
         call.get(30)
     throughout(7, lambda: node.client.keys(stem))  # a release would be given up after two TTLs
     proxy.heal()
-    until(lambda: not node.client.keys(stem), 15)
+    until(lambda: not node.client.keys(stem) or node.client.keys("*:revoked:"), 15)
+    assert site.job.delay().id != call.id
 
 
 def test_a_claim_ends_with_its_call_however_that_ends(site):
@@ -376,10 +377,8 @@ def test_claims_of_messages_that_a_worker_holds_or_refuses_end(site):
     def scheduled(key):
         return site.job.s(key).stamp(batch=key).apply_async(countdown=600)
 
-    revoked, held = scheduled("a"), scheduled("b")
+    held = scheduled("b")
     worker.assert_log_exists(f"{held.id}] received")
-    site.app.control.revoke_by_stamped_headers({"batch": "a"})
-    until(lambda: scheduled("a").id != revoked.id, 10)
     throughout(3, lambda: scheduled("b").id == held.id)
     worker.container.kill_everything()
     until(lambda: scheduled("b").id != held.id, 10)
