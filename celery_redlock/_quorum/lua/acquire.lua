@@ -38,9 +38,7 @@ if tonumber(fields[1]) > now then return {2, fields[1] - now} end
 for i = 2, #KEYS do
   local rows, ttl = records[i], ARGV[3 * i - 1]
   if rows then
-    if not redis.call('SET', slot_key(KEYS[i], slots[i]), owner, 'NX', 'PX', ttl) then
-      return {0, i - 2, 0, ''}
-    end
+    if not set(KEYS[i], slots[i], owner, ttl) then return {0, i - 2, 0, ''} end
     rows[#rows + 1] = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
                        limit = ARGV[3 * i - 3], owner = owner}
     save(KEYS[i], rows)

@@ -66,14 +66,14 @@ local function is_inherited(row, born, ttl)
   return row.since + 0 < born and row.deadline - ttl < born
 end
 
--- The key that a holder sets with NX and a TTL.
-local function slot_key(key, slot)
-  return slot == 0 and key or state .. ':' .. slot .. ':' .. key
+-- The holder of slot 0 also sets the lock key, with NX and a TTL. Other slots have only their
+-- rows: a script must declare its keys, and its caller cannot know which slots it will meet.
+local function set(key, slot, owner, ttl)
+  return slot > 0 or redis.call('SET', key, owner, 'NX', 'PX', ttl)
 end
 
 local function unset(key, row)
-  local name = slot_key(key, row.slot)
-  if redis.call('GET', name) == row.owner then redis.call('DEL', name) end
+  if row.slot == 0 and redis.call('GET', key) == row.owner then redis.call('DEL', key) end
 end
 
 -- The first slot, counting from `first`, that someone with this limit may take.
@@ -105,7 +105,7 @@ local function offer(key, rows, caller)
       end
     end
     local slot = oldest and free_slot(rows, oldest.limit, 0)
-    if not slot or redis.call('EXISTS', slot_key(key, slot)) == 1 then return end
+    if not slot or (slot == 0 and redis.call('EXISTS', key) == 1) then return end
     local channel, serial = string.match(oldest.owner, '^(.*) (%d+)$')
     if redis.pcall('PUBLISH', channel, serial .. ' ' .. key) == 0 and channel ~= caller then
       table.remove(rows, index)

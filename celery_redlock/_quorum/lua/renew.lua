@@ -41,16 +41,18 @@ for i = 2, #KEYS do
   if not mine and open > now and age ~= '-1' then displace_inherited(key, rows, slot, limit) end
   if mine then
     if mine.kind ~= 'x' then
-      -- PEXPIRE comes first: after it, Redis lets the script write even when out of memory.
-      if redis.call('PEXPIRE', slot_key(key, slot), ttl) == 0 then
-        redis.call('SET', slot_key(key, slot), owner, 'PX', ttl)
+      -- After PEXPIRE or HDEL, even of nothing, Redis lets the script write when out of memory.
+      if slot > 0 then
+        redis.call('HDEL', state, '')
+      elseif redis.call('PEXPIRE', key, ttl) == 0 then
+        redis.call('SET', key, owner, 'PX', ttl)
       end
       mine.deadline, result = now + ttl, 'k'
       if mine.kind == 'r' or kind == 'f' then mine.kind = kind end
     end
   elseif (open > now or (age ~= '-1' and open <= now - age))
       and free_slot(rows, limit, slot, true) == slot
-      and redis.call('SET', slot_key(key, slot), owner, 'NX', 'PX', ttl) then
+      and set(key, slot, owner, ttl) then
     for _, row in ipairs(rows) do
       if row.kind == 't' and row.slot == slot then row.kind = 'w' end
     end
