@@ -1,7 +1,6 @@
 """Where a node is, and how to sign in to it."""
 
 import inspect
-import ipaddress
 import pkgutil
 import re
 import ssl
@@ -56,6 +55,8 @@ class Address:
     options: dict[str, Any] = field(repr=False, hash=False)
     service: str = ""
     sentinel_options: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    #: The rest of a broker's failover list. They count only as further names of this server.
+    fallbacks: tuple["Address", ...] = ()
 
     def __str__(self) -> str:
         if self.kind == "memory":
@@ -67,12 +68,6 @@ class Address:
     def elected(self) -> bool:
         """Whether other servers say which one is the primary."""
         return self.kind in ("sentinel", "cluster")
-
-    @property
-    def local(self) -> bool:
-        """Whether this is a plain server on this host."""
-        host, port = self.endpoints[0]
-        return self.kind == "server" and (not port or _is_loopback(host))
 
 
 def parse_nodes(nodes: str | Iterable[str], options: Mapping[str, Any]) -> tuple[Address, ...]:
@@ -161,6 +156,8 @@ def _parse_part(url: str, kind: str) -> tuple[Endpoint, dict[str, Any]]:
 def _connection_options(options: Mapping[str, Any], tls: bool) -> dict[str, Any]:
     usable = _OPTIONS if tls else _OPTIONS - _TLS_OPTIONS
     chosen = {name: options[name] for name in sorted(usable) if options.get(name) is not None}
+    if tls and options.get("ssl_cert_reqs", ...) is None:  # redis-py reads None as CERT_NONE
+        chosen["ssl_cert_reqs"] = ssl.CERT_NONE
     if isinstance(required := chosen.get("ssl_cert_reqs"), str):
         # Celery's URLs spell it CERT_REQUIRED, and redis-py's spell it required.
         name = "CERT_" + required.strip().upper().removeprefix("CERT_")
@@ -171,6 +168,9 @@ def _connection_options(options: Mapping[str, Any], tls: bool) -> dict[str, Any]
             chosen["credential_provider"] = pkgutil.resolve_name(provider)()
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigurationError(f"its credential_provider cannot be loaded: {error}") from None
+    if provider:  # it takes their place, as in kombu; redis-py refuses both at once
+        chosen.pop("username", None)
+        chosen.pop("password", None)
     return chosen
 
 
@@ -187,13 +187,6 @@ def _refuse_repeats(addresses: Iterable[Address]) -> None:
                 "whatever the database number; list independent servers."
             )
         seen |= places
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _masked(url: str) -> str:

@@ -3,86 +3,48 @@
 Everything here blocks, so it runs in the node's own thread and never in a caller's.
 """
 
-import re
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import redis
 from redis.connection import AbstractConnection
 
-from .._base.clock import now
+from .._base.chance import new_name
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.threads import log
 from . import memory
 from .address import Address, Endpoint
+from .greeting import GREET, Greeter
 from .link import Link
 from .primary import Locator, UnknownService
 from .script import Script, pack
+from .server import Server, call, is_local, parse_info, read_info
 from .settings import Settings
 
-_GREET = Script(__package__, "greet")
+_VOUCH = Script(__package__, "vouch")
 
+#: Sends a command on the node's link and waits for the reply. It returns None if there is none.
+OnLink = Callable[[bytes], Any]
 
-@dataclass(frozen=True)
-class Server:
-    """What INFO says of one Redis process. Empty where INFO is forbidden."""
-
-    endpoint: Endpoint
-    info: dict[str, str]
-
-    @property
-    def run_id(self) -> str:
-        """Names the process."""
-        return self.info.get("run_id", "")
-
-    @property
-    def identity(self) -> str:
-        """Names the process and its current term as a primary."""
-        return self.run_id + self.info.get("master_replid2", "").strip("0")
-
-    @property
-    def promoted(self) -> bool:
-        """Whether it was once a replica."""
-        return self.identity != self.run_id
-
-    @property
-    def loaded_data(self) -> bool:
-        """Whether it may have read a snapshot or a log at its start. Redis 6.2 does not say."""
-        keys = self.info.get("rdb_last_load_keys_loaded")
-        unknown = keys is None and any(name.startswith("db") for name in self.info)
-        return unknown or keys not in (None, "0") or self.info.get("aof_enabled") == "1"
-
-    @property
-    def evicts_anything(self) -> bool:
-        """Whether its eviction policy takes keys without a TTL too, once it is `capped`."""
-        return self.info.get("maxmemory_policy", "").startswith("allkeys")
-
-    @property
-    def capped(self) -> bool:
-        """Whether it has a memory limit."""
-        return self.info.get("maxmemory") != "0"
-
-    @property
-    def replicated(self) -> bool:
-        """Whether some other process could take its place."""
-        return self.promoted or self.info.get("repl_backlog_active", "0") != "0"
-
-    def is_same(self, other: "Server | None") -> bool:
-        """Say whether the two are known to be one process."""
-        return bool(other and self.run_id and self.run_id == other.run_id)
+#: The nodes that this process, or the one that forked it, has used. Their settings were right
+#: once, so whatever such a node refuses later is an outage.
+used: set[Address] = set()
 
 
 class Dialer:
-    """Connects to one node, and remembers enough to notice that it has forgotten things."""
+    """Connects to one node."""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
         self._settings = settings
         self._locator = Locator(address, settings)
-        self._born = b""
+        self.greeter = Greeter(address, settings)
         #: The process behind the latest connection.
         self.server: Server | None = None
+        #: The replicas that it has had since that connection was made.
+        self._replicas: set[str] = set()
+        self._name_field = f"name {address}"
 
     @property
     def needs_proof(self) -> bool:
@@ -90,107 +52,164 @@ class Dialer:
         return self.address.elected or bool(self.server and self.server.replicated)
 
     def dial(self, heard_at: float) -> Link:
-        """Connect, load the scripts and greet. `heard_at` is when the last link was last used."""
+        """Connect, greet and load the scripts. `heard_at` is when the last link was last used."""
         connection = None
         try:
-            connection, server = self._inspect(self._locator.locate())
+            connection, server = self._reach(self._locator.locate())
+            self._refuse_unfit(server)
+            # The other scripts come last. A service may move open links to a new primary, and
+            # they must not find their scripts there before its guard is up.
+            call(connection, "SCRIPT", "LOAD", GREET.source)
+            server = self._examine(connection, server)
+            self.greeter.greet(connection, server, heard_at)
+            if (later := self._with_counts(connection, server)).flushes != server.flushes:
+                self.greeter.greet_again(connection, later)
             loads = [pack(("SCRIPT", "LOAD", source)) for source in Script.sources]
             connection.send_packed_command([b"".join(loads)])
             for _ in loads:
                 connection.read_response()
-            self._greet(connection, server, heard_at)
+            if self.address.fallbacks:
+                state = self._settings.state_key
+                call(connection, "EVALSHA", _VOUCH.sha, 1, state, self._name_field, server.identity)
         except Exception as error:  # noqa: BLE001  # credential providers raise what they like
             if connection:
                 connection.disconnect()
-            raise self._explain(error) from None
-        if not server.info and not self.server:
+            raise self._failure(error) from None
+        if not server.named and self.address not in used:
             log.warning(
-                "Lock node %s forbids INFO, so a failover, a restart from a snapshot or "
-                "an allkeys eviction policy would go unnoticed. Allow +info.",
+                "Lock node %s %s, so any broken connection to it counts as a failover, and holds "
+                "new locks back for the restart guard. `celery redlock doctor` says more.",
                 self.address,
+                "gives no run_id" if server.info else "forbids INFO",
             )
-        self.server = server
+        self.server, self._replicas = server, set(server.replicas)
+        used.add(self.address)
         return memory.MemoryLink(connection) if self.address.kind == "memory" else Link(connection)
 
-    def still_primary(self) -> bool:
-        """Ask whether a new connection would reach the same server in the same term."""
-        assert self.server  # noqa: S101  # only a connected node is proved
+    def still_primary(self, on_link: OnLink | None) -> bool:
+        """Ask whether a new connection would reach the same server, fit and in the same term.
+
+        Raises:
+            RedlockError: There is no telling.
+        """
+        known, connection = self.server, None
+        assert known  # noqa: S101  # only a connected node is proved
         try:
             endpoint = self._locator.locate()
-            if self.address.elected:
-                return endpoint == self.server.endpoint
-            connection, server = self._inspect(endpoint)
+            if self.address.elected and (known.named or endpoint != known.endpoint):
+                return endpoint == known.endpoint
+            connection, server = self._reach(endpoint)
+            if known.named and not server.info:
+                raise redis.ConnectionError("it refuses INFO")
+            if self._unfitness(server) or not self.greeter.recognises(connection, server):
+                return False
+            if on_link and not server.named and not self._shares_data(connection, on_link):
+                return False
         except Exception as error:  # noqa: BLE001
-            raise self._explain(error) from None
-        connection.disconnect()
-        if server.identity != self.server.identity:
-            return False
-        self.server = server
+            raise self._failure(error) from None
+        finally:
+            if connection:
+                connection.disconnect()
+        self.server = replace(server, local=known.local)
+        self._replicas.update(server.replicas)
         return True
 
-    def _inspect(self, endpoint: Endpoint) -> tuple[AbstractConnection, Server]:
+    def followed_within(self, on_link: OnLink) -> float | None:
+        """Say how many seconds ago every replica still followed, so that none had been promoted."""
+        known = self.server
+        if not (known and known.named and self._replicas) or self.address.elected:
+            return None
+        reply = on_link(pack(("INFO",)))
+        server = Server(known.endpoint, parse_info(reply) if type(reply) is bytes else {})
+        lags = server.replicas
+        same = server.identity == known.identity and not self._unfitness(server)
+        return max(lags.values()) if same and self._replicas <= lags.keys() else None
+
+    def _shares_data(self, connection: AbstractConnection, on_link: OnLink) -> bool:
+        """Ask whether the link sees a new connection's write, as an old primary would not."""
+        key = self._settings.root + f"probe:{new_name()}".encode()
+        try:
+            call(connection, "SET", key, "", "PX", round(self._settings.ttl * 1000))
+        except redis.exceptions.OutOfMemoryError:
+            return True  # then it grants nothing either
+        return bool(on_link(pack(("DEL", key))) == 1)
+
+    def _reach(self, endpoint: Endpoint) -> tuple[AbstractConnection, Server]:
+        """Connect by the node's first name or, failing that, by another name of the same process.
+
+        The others may be different servers, each of which would grant the same lock.
+        """
+        try:
+            return self._connect(self.address, endpoint)
+        except (redis.RedisError, OSError) as error:
+            failure = error
+        for other in self.address.fallbacks:
+            try:
+                connection, server = self._connect(other, other.endpoints[0])
+                vouched = call(connection, "HGET", self._settings.state_key, self._name_field)
+            except (redis.RedisError, OSError):
+                continue
+            if server.is_same(self.server) or (
+                server.named and vouched == server.identity.encode()
+            ):
+                return connection, server
+            connection.disconnect()
+            failure = redis.ConnectionError(
+                f"{failure} {other} answers, but is not known to be the same server."
+            )
+        raise failure
+
+    def _connect(self, address: Address, endpoint: Endpoint) -> tuple[AbstractConnection, Server]:
         host, port = endpoint
-        if self.address.kind == "memory":
-            return memory.connect(host), Server(endpoint, memory.INFO)
-        factory: Any = redis.SSLConnection if self.address.tls else redis.Connection
+        if address.kind == "memory":
+            return memory.connect(host), Server(endpoint, memory.info(host))
+        factory: Any = redis.SSLConnection if address.tls else redis.Connection
         place: dict[str, Any] = {"host": host, "port": port, "socket_keepalive": True}
         if not port:
             factory, place = redis.UnixDomainSocketConnection, {"path": host}
         timeout = self._settings.timeout
         connection = factory(
             **place,
-            **self.address.options,
+            **address.options,
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
             protocol=2,
         )
-        text = ""
-        connection.send_command("INFO")
-        with suppress(redis.ResponseError):
-            text = connection.read_response().decode(errors="replace")
-        server = Server(endpoint, dict(re.findall(r"(?m)^(\w+):(.*?)\r?$", text)))
-        self._refuse_unfit(server)
-        return connection, server
+        return connection, Server(endpoint, read_info(connection))
+
+    def _examine(self, connection: AbstractConnection, server: Server) -> Server:
+        """Add what the guard depends on: where its clients may be, and whether it was flushed."""
+        plain = self.address.kind == "server" and server.named
+        local = plain and is_local(connection, server.info)
+        return self._with_counts(connection, replace(server, local=local))
+
+    def _with_counts(self, connection: AbstractConnection, server: Server) -> Server:
+        if not server.named or self.address.kind == "memory":
+            return server
+        return replace(server, info=server.info | read_info(connection, "commandstats"))
 
     def _refuse_unfit(self, server: Server) -> None:
+        if error := self._unfitness(server):
+            raise error
+
+    def _unfitness(self, server: Server) -> Exception | None:
         info = server.info
         if info.get("role") == "slave":
-            raise redis.ConnectionError("it is a replica")
+            return redis.ConnectionError("it is a replica")
         if info.get("redis_mode", info.get("server_mode")) == "sentinel":
-            raise ConfigurationError("it is a sentinel; use a sentinel:// URL")
+            return ConfigurationError("it is a sentinel; use a sentinel:// URL")
         if info.get("cluster_enabled") == "1" and self.address.kind != "cluster":
-            raise ConfigurationError("it is part of a Cluster; use a redis+cluster:// URL")
+            return ConfigurationError("it is part of a Cluster; use a redis+cluster:// URL")
         if server.evicts_anything and server.capped:
-            raise ConfigurationError(
+            return ConfigurationError(
                 f"its maxmemory-policy {info['maxmemory_policy']} can evict a held lock; "
                 "set it to noeviction or a volatile-* policy"
             )
+        return None
 
-    def _may_have_taken_over(self, server: Server) -> bool:
-        return server.promoted or self.address.elected
-
-    def _greet(self, connection: AbstractConnection, server: Server, heard_at: float) -> None:
-        settings = self._settings
-        # Uptime is the difference of two whole seconds, so it can overstate by one.
-        uptime = max(0, int(server.info.get("uptime_in_seconds", 0)) - 1) * 1000
-        promoted = self._may_have_taken_over(server)
-        guard = settings.guard(self.address, promoted=promoted)
-        if guard < settings.ttl and uptime < settings.ttl * 1000 and server.loaded_data:
-            uptime = 0  # a short guard is time to refill, and nobody could while it was loading
-        # A new marker means lost data if the process is the same (a flush), or if leases that
-        # the old one granted could still be live. Otherwise uptime tells all.
-        same = self.server is not None and self.server.identity == server.identity
-        relied = same or now() - heard_at < settings.ttl
-        call = _GREET(
-            [settings.state_key],
-            server.identity,
-            -1 if server.promoted or not server.info else uptime,
-            int(promoted),
-            round(guard * 1000),
-            self._born if relied else b"",
-        )
-        connection.send_packed_command([call])
-        self._born = b"%d" % connection.read_response()
+    def _failure(self, error: Exception) -> RedlockError:
+        explained = self._explain(error)
+        return LockUnavailable(*explained.args) if self.address in used else explained
 
     def _explain(self, error: Exception) -> RedlockError:
         ours = (

@@ -222,7 +222,8 @@ class Fanout:
             outlive(lambda: self.listen(0))
             with wiring.mutex:
                 moment = now()
-                if moment - wiring.used_at > self.settings.ttl:
+                owing = any(node.refused for node in wiring.nodes)
+                if moment - wiring.used_at > self.settings.ttl and not owing:
                     self._tending = False
                     return
                 for node in wiring.nodes:

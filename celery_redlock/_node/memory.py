@@ -14,11 +14,13 @@ from redis.connection import AbstractConnection
 from .._base.errors import ConfigurationError
 from .link import Link
 
-#: What INFO would say of a server that has always run, so that no restart guard applies.
-INFO = {"uptime_in_seconds": str(2**32)}
-
 _mutex = threading.Lock()
 _links: "weakref.WeakSet[MemoryLink]" = weakref.WeakSet()
+
+
+def info(name: str) -> dict[str, str]:
+    """Say what INFO would of a server that has always run, so that no restart guard applies."""
+    return {"run_id": f"memory:{name}", "uptime_in_seconds": str(2**32), "cmdstat_info": "calls=1"}
 
 
 def connect(name: str) -> AbstractConnection:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,12 +19,13 @@ from .address import Address
 from .dial import Dialer
 from .link import Link
 from .request import Request
+from .script import pack
 from .settings import Settings
 
 # Errors that a new connection cures: it finds the primary, loads the scripts and greets.
 _CURABLE = re.compile("NOSCRIPT|FLUSHED|READONLY|MOVED|LOADING|MASTERDOWN|CLUSTERDOWN|NOAUTH")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
-_MOST_OWED = 20_000
+_MOST_OWED, _MOST_REPEATED = 20_000, 200
 _TORN = "a read or write was interrupted"
 
 #: Each is called, in the node's own thread, whenever a node is found to be down.
@@ -57,9 +59,13 @@ class Node:
         self.error: RedlockError | None = None
         #: Requests that wait for a link or a proof, and those owed to a node that is down.
         self.backlog: deque[Request] = deque(maxlen=_MOST_OWED)
-        #: When the server was last known to be the primary; infinite if it has no replica.
-        self._proved_at = math.inf
+        #: Owed requests that the server refused, as it does writes when it is out of memory.
+        self.refused: deque[Request] = deque(maxlen=_MOST_OWED)
+        #: When the server was last known to be the primary, and until when that serves new
+        #: requests. Both are infinite if it has no replica.
+        self._proved_at = self._proof_ends = math.inf
         self._checked_at = self._up_until = self._heard_at = -math.inf
+        self._repeat_due = self._marker_due = -math.inf
         self._busy = False
         self._hung: Link | None = None
         #: Whether the link began by repeating requests that its predecessor failed.
@@ -72,7 +78,7 @@ class Node:
         With `more`, it goes out with the next `flush`.
         """
         link = self.link
-        if link and not self.backlog and request.sent_at - self._proved_at < self._proof_lasts:
+        if link and not self.backlog and request.sent_at < self._proof_ends:
             self._write(link, request, more)
             return
         if self.error is None:
@@ -124,10 +130,43 @@ class Node:
             self._drop(link, TimeoutError("no answer in time"))
 
     def tend(self, moment: float) -> None:
-        """Keep the node connected and its proof fresh."""
+        """Keep the node connected and its proof fresh, and repeat what it has refused."""
         interval = self._ttl / 12 if self._proved_at < math.inf else self._ttl
         if self.link is None or moment - self._checked_at > interval:
             self._start()
+        if self.refused and moment >= self._repeat_due:
+            self._repeat_due = moment + _LONGEST_PAUSE
+            self._repeat()
+        if self.link and moment >= self._marker_due:
+            self._marker_due = moment + self._host.settings.refill_time / 4
+            self._look_for_remote_clients(self.link)
+
+    def _repeat(self) -> None:
+        for _ in range(min(len(self.refused), _MOST_REPEATED)):
+            request = self.refused.popleft()
+            if not self._is_owed(request):
+                continue
+            if self.link is None:
+                self.backlog.append(request)
+            else:
+                self.link.resumed_at = now()
+                self._write(self.link, request, False)
+
+    def _look_for_remote_clients(self, link: Link) -> None:
+        """Learn of them while the marker is there to tell, so as to tell the next marker."""
+        greeter, settings = self.dialer.greeter, self._host.settings
+
+        def hear(reply: Any) -> None:
+            greeter.remote |= reply == b"1"
+
+        if not (greeter.remote or self._subscribed or settings.restart_guard is not None):
+            self._ask(link, pack(("HGET", settings.state_key, "remote")), hear)
+
+    def _ask(self, link: Link, command: bytes, hear: Callable[[Any], None]) -> None:
+        """Put a question of the node's own, which needs no proof."""
+        request = Request(command, self._index + 1, now(), lambda _: True, math.inf)
+        request.wake = lambda _: hear(request.replies[self._index])
+        self._write(link, request, False)
 
     def _write(self, link: Link, request: Request | None, more: bool) -> None:
         was_torn, link.torn, command = link.torn, True, b""
@@ -157,8 +196,10 @@ class Node:
                 yield reply
 
     def _refusal(self, request: Request, reply: ReplyError) -> LockUnavailable:
-        if _CURABLE.search(str(reply)) or request.owed_since < math.inf:
+        if _CURABLE.search(str(reply)):
             raise ConnectionAbortedError(str(reply))
+        if request.owed_since < math.inf:
+            self.refused.append(request)
         return LockUnavailable(f"{self.dialer.address}: {reply}")
 
     def _break(self, link: Link, error: OSError) -> None:
@@ -171,6 +212,8 @@ class Node:
         self._host.changed = True
         self.link = None
         self._up_until = now()
+        if isinstance(cause, InterruptedError):
+            self._heard_at = -math.inf  # we broke it ourselves, which is no sign of a failover
         if self._up_until - link.opened_at > self._ttl:
             self._complained = False  # a new outage, not more of the last
         self.backlog.extendleft(reversed(link.unanswered))
@@ -196,12 +239,14 @@ class Node:
 
     def _refuse(self, request: Request, error: RedlockError, *, repeat: bool = False) -> None:
         request.answer(self._index, error)
-        owed_for = max(request.owed_for, 2 * self._ttl)
-        if request.owed_since <= self._up_until and now() - request.since < owed_for:
+        if request.owed_since <= self._up_until and self._is_owed(request):
             self.backlog.append(request)
             if self._hung and not repeat:
                 with suppress(OSError):
                     self._hung.write(request.command)
+
+    def _is_owed(self, request: Request) -> bool:
+        return now() - request.since < max(request.owed_for, 2 * self._ttl)
 
     def _start(self) -> None:
         if not self._busy:
@@ -260,27 +305,51 @@ class Node:
             self._resume(began)
 
     def _prove(self, link: Link) -> None:
-        began = now()
-        cause: Exception | None
+        began, age = now(), 0.0
+        cause: Exception | None = None
+        # A link that only listens has no vote, and cannot put questions.
+        on_link = None if self._subscribed else partial(self._call, link)
         try:
-            cause = (
-                None if self.dialer.still_primary() else ConnectionError("no longer the primary")
-            )
+            if not self.dialer.still_primary(on_link):
+                cause = ConnectionError("no longer the primary")
         except RedlockError as error:
-            cause = error
+            # With no new connection to be had, a working link to a lone server is proof enough.
+            # One with replicas must show that they all still follow it.
+            if on_link and self.dialer.needs_proof:
+                began, followed = now(), self.dialer.followed_within(on_link)
+                if followed is None or followed > self._ttl / 2:
+                    cause = error
+                age = followed or 0.0
         with self._host.mutex:
             if link is not self.link:
                 return
             if cause is None:
-                self._resume(began)
-            elif self._proved_at == math.inf and isinstance(cause, LockUnavailable):
-                self._checked_at = began  # a working link to a lone server is proof enough
+                self._resume(began, age)
             else:
                 self._drop(link, cause)
 
-    def _resume(self, proved_at: float) -> None:
-        self._checked_at = proved_at
-        self._proved_at = proved_at if self.dialer.needs_proof else math.inf
+    def _call(self, link: Link, command: bytes) -> Any:
+        replies, heard = [], threading.Event()
+
+        def hear(reply: Any) -> None:
+            replies.append(reply)
+            heard.set()
+
+        with self._host.mutex:
+            if link is not self.link:
+                return None
+            self._ask(link, command, hear)
+        # A link that hangs is given up by whoever reads it, and must then be dialled at once.
+        end = now() + self._ttl
+        while not heard.wait(_FIRST_PAUSE):
+            if link is not self.link or now() > end:
+                return None
+        return replies[0]
+
+    def _resume(self, checked_at: float, age: float = 0.0) -> None:
+        self._checked_at, self._proved_at, self._proof_ends = checked_at, math.inf, math.inf
+        if self.dialer.needs_proof:
+            self._proved_at, self._proof_ends = checked_at - age, checked_at + self._proof_lasts
         while self.link is not None and self.backlog:
             self.link.resumed_at = now()
             self._write(self.link, self.backlog.popleft(), False)

@@ -9,8 +9,9 @@ from redis.connection import AbstractConnection
 from .._base.clock import now
 from .._base.errors import RedlockError
 from .address import Address
-from .dial import Dialer, Server
+from .dial import Dialer
 from .script import Script
+from .server import Server
 
 _PROBE = Script(__package__, "probe")
 
@@ -26,6 +27,8 @@ class Probed:
     error: RedlockError | None = None
     latency: float | None = None
     guarded_for: float = 0.0
+    #: Whether its marker says that some client may be on another host.
+    remote: bool = False
     #: Each command that the node refused, with its answer.
     refused: dict[str, str] = field(default_factory=dict)
 
@@ -43,9 +46,12 @@ class Probe(Dialer):
         self._found = found = Probed(self.address)
         connection = None
         try:
-            connection, found.server = self._inspect(self._locator.locate())
+            connection, found.server = self._reach(self._locator.locate())
+            if unfit := self._unfitness(found.server):
+                found.error = self._explain(unfit)
             found.latency = min(self._round_trip(connection) for _ in range(3))
             if found.error is None:
+                found.server = self._examine(connection, found.server)
                 self._try_commands(connection, found.server)
         except Exception as error:  # noqa: BLE001  # credential providers raise what they like
             found.error = self._explain(error)
@@ -53,12 +59,6 @@ class Probe(Dialer):
             if connection:
                 connection.disconnect()
         return found
-
-    def _refuse_unfit(self, server: Server) -> None:
-        try:
-            super()._refuse_unfit(server)
-        except (RedlockError, redis.RedisError) as error:
-            self._found.error = self._explain(error)
 
     def _round_trip(self, connection: AbstractConnection) -> float:
         began = now()
@@ -73,8 +73,9 @@ class Probe(Dialer):
         if self._try(connection, "SCRIPT|LOAD", _PROBE.source):
             keys = (settings.state_key, scratch)
             if reply := self._try(connection, "EVALSHA", _PROBE.sha, 2, *keys, channel):
-                guard_ms, *errors = reply
-                found.guarded_for = max(guard_ms / 1000, self._unmarked_guard(server), 0)
+                guard_ms, marked, remote, *errors = reply
+                found.remote = bool(remote)
+                found.guarded_for = max(guard_ms / 1000, self._coming_guard(server, marked), 0)
                 found.refused |= {name.decode(): text.decode() for name, text in errors}
         self._try(connection, "SCAN", 0, "MATCH", "", "COUNT", 1)
         self._try(connection, "SUBSCRIBE", channel)
@@ -87,8 +88,10 @@ class Probe(Dialer):
             self._found.refused[command] = str(error)
             return None
 
-    def _unmarked_guard(self, server: Server) -> float:
-        """Say how long the guard holds if nobody has greeted the node since it started."""
+    def _coming_guard(self, server: Server, marked: bool) -> float:
+        """Say how long the guard holds if nobody has greeted the node since it lost its data."""
+        guard = self._settings.guard(remote=self._found.remote or self.greeter.is_remote(server))
+        if not marked and server.uptime is None:
+            return guard
         uptime = server.info.get("uptime_in_seconds")
-        guard = self._settings.guard(self.address, promoted=self._may_have_taken_over(server))
-        return guard - int(uptime) if uptime else 0.0
+        return guard - int(uptime) if uptime and server.named else 0.0

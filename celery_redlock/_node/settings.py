@@ -23,7 +23,7 @@ class Settings:
     nodes: tuple[Address, ...]
     ttl: float
     prefix: str
-    #: None chooses by the kind of node.
+    #: None chooses by where the node's clients are.
     restart_guard: float | None
     #: How long a node may take to answer.
     timeout: float
@@ -90,12 +90,14 @@ class Settings:
 
     @property
     def refill_time(self) -> float:
-        """How long holders have to put their leases back: the shortest guard, if there is one."""
-        return min(self.guard(address, promoted=False) for address in self.nodes) or math.inf
+        """How long holders have to put their leases back: the shortest guard, if there is one.
 
-    def guard(self, address: Address, *, promoted: bool) -> float:
+        No URL rules the short guard out, since another client may be the first to meet the node.
+        """
+        return self.guard(remote=False) or math.inf
+
+    def guard(self, *, remote: bool) -> float:
         """Say how long a node that may have forgotten leases must grant nothing."""
         if self.restart_guard is not None:
             return self.restart_guard
-        # After a failover a holder may still be attached to the old primary, and not refill.
-        return min(LOCAL_GUARD, self.ttl) if address.local and not promoted else self.ttl
+        return self.ttl if remote else min(LOCAL_GUARD, self.ttl)

@@ -8,7 +8,6 @@ import pytest
 
 from celery_redlock import ConfigurationError, LockUnavailable, Redlock
 from celery_redlock._node.dial import Dialer
-from celery_redlock._node.settings import Settings
 
 from ..support.looking import granted, holders
 from ..support.processes import ROOT
@@ -138,7 +137,7 @@ def test_a_holder_still_attached_to_the_old_primary_causes_no_overlap(
 ):
     service = Sentinel(stack) if kind is Sentinel else Endpoint(stack, servers)
     if not proof:
-        monkeypatch.setattr(Dialer, "still_primary", lambda self: True)
+        monkeypatch.setattr(Dialer, "still_primary", lambda *_: True)
     holder = connect([service], ttl=2)
     service.stop_replication()
     lease = holder.try_lock("k")
@@ -203,12 +202,3 @@ def test_a_url_of_the_wrong_kind_says_which_is_right(stack, servers):
     for url, advice in mistakes.items():
         with pytest.raises(ConfigurationError, match=advice):
             Redlock(url).try_lock("k")
-
-
-def test_only_a_plain_local_server_gets_the_short_guard():
-    urls = (
-        "redis://localhost redis://[::1]:1 unix:///s redis://far sentinel://localhost?master_name=m"
-    )
-    settings = Settings.parse(urls)
-    assert [settings.guard(node, promoted=False) for node in settings.nodes] == [2, 2, 2, 30, 30]
-    assert settings.guard(settings.nodes[0], promoted=True) == 30

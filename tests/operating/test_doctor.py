@@ -10,6 +10,7 @@ from celery_redlock import LockedTask, Redlock, SingletonTask
 from celery_redlock.inspect import Inspector
 
 from ..support.processes import ROOT
+from ..support.proxy import Nameless, Proxy
 from ..support.waiting import until
 from .command import celery, redlock
 from .tasks import declare, echo
@@ -224,3 +225,20 @@ def test_risky_settings_and_tasks_are_found(make_app, steady):
     refused = doctor(app)
     assert refused.code == 78
     assert "base=LockedTask" in findings(refused, "baseless")[0]["fix"]
+
+
+@pytest.mark.parametrize("run_id", [b"", b"run_id:0\r\n"])
+def test_a_node_without_a_run_id_is_not_called_safe(make_app, servers, stack, run_id):
+    proxies = [stack.enter_context(Nameless(node.port, run_id)) for node in servers(3)]
+    outcome = doctor(make_app(proxies, redlock_restart_guard=True))
+    assert (outcome.code, survived(outcome)["A node restarts or fails over"]) == (0, False)
+    assert all(node["voting"] for node in outcome.json["nodes"])
+    assert "no run_id" in findings(outcome, proxies[0])[0]["problem"]
+
+
+def test_a_node_that_is_local_only_to_some_is_found(make_app, servers, stack):
+    (server,) = servers(1)
+    proxy = stack.enter_context(Proxy(server.port, visible=True))
+    Redlock.for_app(make_app([proxy])).try_lock("k").release()
+    outcome = doctor(make_app([server], redlock_restart_guard=True))
+    assert "not to all its clients" in findings(outcome, server)[0]["problem"]

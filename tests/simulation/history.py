@@ -32,7 +32,7 @@ class _Settings(Settings):
 
 @functools.cache
 def _settings(nodes, restart_guard):
-    # Never dialled. A loopback address would get the short guard that is meant for one host.
+    # Never dialled.
     urls = [f"redis://node{index}.invalid" for index in range(nodes)]
     return _Settings.parse(urls, TTL, restart_guard=restart_guard)
 

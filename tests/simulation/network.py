@@ -6,8 +6,9 @@ from typing import NamedTuple
 from greenlet import getcurrent
 
 from celery_redlock._base.errors import LockUnavailable
-from celery_redlock._node import dial
+from celery_redlock._node.greeting import Greeter
 from celery_redlock._node.request import Request
+from celery_redlock._node.server import Server
 
 from .server import parse
 
@@ -25,23 +26,22 @@ class Weather(NamedTuple):
 
 
 class _Connection:
-    """Greets each life of its server with the real dialler's greeting."""
+    """Greets each life of its server with the real greeting."""
 
     def __init__(self, server, address, settings):
         self.server = server
         #: In true time.
         self.cut_until, self._heard_at = 0.0, -math.inf
         self._address, self._ttl = address, settings.ttl
-        self._dialer, self._life = dial.Dialer(address, settings), None
+        self._greeter, self._life = Greeter(address, settings), None
 
     def execute(self, command, moment):
         if self._life != self.server.life:
             self._life = self.server.life
-            process = dial.Server(self._address.endpoints[0], self.server.info())
-            # The dialler compares this with the host's clock, which must decide nothing here.
+            process = Server(self._address.endpoints[0], self.server.info())
+            # The greeter compares this with the host's clock, which must decide nothing here.
             heard_at = math.inf if moment - self._heard_at < self._ttl else -math.inf
-            self._dialer._greet(self, process, heard_at)
-            self._dialer.server = process
+            self._greeter.greet(self, process, heard_at)
         self._heard_at = moment
         return self.server.execute(command)
 

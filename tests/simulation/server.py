@@ -6,7 +6,7 @@ from pathlib import Path
 from lupa.lua51 import LuaRuntime
 
 from celery_redlock._base.errors import LockUnavailable
-from celery_redlock._node import dial  # noqa: F401  # registers the greeting
+from celery_redlock._node import greeting  # noqa: F401  # registers the greeting
 from celery_redlock._node.script import Script
 from celery_redlock._quorum import locking  # noqa: F401  # registers the other scripts
 
@@ -35,7 +35,11 @@ class Server:
 
     def info(self):
         uptime = int(self.clock.read()) - int(self._started)
-        return {"run_id": f"{self.name}.{self.life}", "uptime_in_seconds": str(uptime)}
+        return {
+            "run_id": f"{self.name}.{self.life}",
+            "uptime_in_seconds": str(uptime),
+            "cmdstat_info": "calls=1",
+        }
 
     def names(self):
         """List its keys and hash fields."""

@@ -1,24 +1,31 @@
 """A loopback TCP proxy that a test can slow down, silence or cut."""
 
 import queue
+import re
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from celery_redlock._base.clock import now
+from celery_redlock.testing.servers import reserved_port
 
 
 class Proxy:
-    def __init__(self, port, delay=0.0):
+    """It stands for the network, and so hides from CLIENT INFO, unless it is `visible`."""
+
+    def __init__(self, port, delay=0.0, *, visible=False):
+        self._visible = visible
         #: Where new connections go, and how long bytes take in each direction.
         self.target, self.delay = port, delay
         self.refusing = False
         #: While one is clear, bytes in that direction are held back.
         self.requests, self.replies = threading.Event(), threading.Event()
         self.heal()
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
+        self._reservation = ExitStack()
+        self.port = self._reservation.enter_context(reserved_port())
+        self._listener = socket.create_server(("127.0.0.1", self.port))
         self.url = f"redis://127.0.0.1:{self.port}"
         self._sockets = []
         self._start(self._accept)
@@ -30,6 +37,7 @@ class Proxy:
         self._shut(self._listener)
         self.cut()
         self.heal()
+        self._reservation.close()
 
     def silence(self):
         self.requests.clear()
@@ -48,7 +56,7 @@ class Proxy:
     def _accept(self):
         with suppress(OSError):
             while True:
-                client, _ = self._listener.accept()
+                client, (_, port) = self._listener.accept()
                 try:
                     if self.refusing:
                         raise ConnectionRefusedError
@@ -58,19 +66,24 @@ class Proxy:
                     continue
                 for each in (client, server):
                     each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                names = [b" addr=127.0.0.1:%d " % n for n in (server.getsockname()[1], port)]
                 self._sockets += [client, server]
-                for source, sink, gate in (
-                    (client, server, self.requests),
-                    (server, client, self.replies),
+                for source, sink, gate, edit in (
+                    (client, server, self.requests, bytes),
+                    (server, client, self.replies, partial(self.edit_reply, *names)),
                 ):
                     chunks = queue.SimpleQueue()
-                    self._start(self._receive, source, chunks)
+                    self._start(self._receive, source, chunks, edit)
                     self._start(self._forward, chunks, sink, gate)
 
-    def _receive(self, source, chunks):
+    def edit_reply(self, ours, clients, data):
+        # Outgoing ports all have five digits, so the reply keeps its length.
+        return data if self._visible else data.replace(ours, clients)
+
+    def _receive(self, source, chunks, edit):
         with suppress(OSError):
             while data := source.recv(65536):
-                chunks.put((now() + self.delay, data))
+                chunks.put((now() + self.delay, edit(data)))
         chunks.put((0, b""))
 
     def _forward(self, chunks, sink, gate):
@@ -93,3 +106,18 @@ class Proxy:
         with suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)
         sock.close()
+
+
+class Nameless(Proxy):
+    """A managed service whose INFO does not tell one process from the next."""
+
+    def __init__(self, port, run_id):
+        self._run_id = run_id
+        super().__init__(port, visible=True)
+
+    def edit_reply(self, _ours, _clients, data):
+        if not re.match(rb"\$\d+\r\n# ", data):
+            return data
+        # This relies on INFO's reply arriving whole, as one of its size does on loopback.
+        text = b"# Server\r\nredis_version:7.1\r\n%brole:master\r\n" % self._run_id
+        return b"$%d\r\n%b\r\n" % (len(text), text)

@@ -8,11 +8,12 @@ import socket
 
 from celery_redlock import LockUnavailable
 from celery_redlock._lease.locker import Locker
-from celery_redlock._node import fanout
+from celery_redlock._node import dial, fanout
 
 
 def retire_strays():
     """Cut off every node whose server's port is no longer reserved."""
+    dial.used -= {address for address in list(dial.used) if all(map(_is_gone, address.endpoints))}
     for each in list(fanout._everyone):
         for node in each.wiring.nodes:
             if node.dialer.dial is not _refuse and all(

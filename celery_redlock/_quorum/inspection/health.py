@@ -8,11 +8,16 @@ from typing import Literal
 
 from ..._base.errors import ConfigurationError
 from ..._node.probe import Probe, Probed
+from ..._node.server import is_loopback
 from ..votes import Quorum
 
+_UNNAMED = (
+    "every broken connection counts as a failover and pauses new locks; a failover that keeps "
+    "its scripts goes unnoticed until a broken connection is made again"
+)
 #: The commands that locks can do without, and what that costs.
 _DISPENSABLE = {
-    "INFO": "a failover, a restart from a snapshot or an unsafe eviction policy goes unnoticed",
+    "INFO": f"its eviction policy is unknown, and {_UNNAMED}",
     "PING": "a waiter's silent connection goes unnoticed",
     "PUBLISH": "waiters learn of their turn late",
     "SUBSCRIBE": "waiters learn of their turn late",
@@ -95,7 +100,7 @@ class Health:
     def faults(self) -> Iterator[Fault]:
         """List what the set-up survives as it stands."""
         spare, ttl = self._voting - self._majority, self._settings.ttl
-        watched = all(p.info for p in self._probed if p.server)
+        servers = [probed.server for probed in self._probed if probed.server]
         yield Fault(
             "A node goes down",
             spare > 0,
@@ -103,15 +108,15 @@ class Health:
             if spare > 0
             else "Tasks wait and holders are stopped, with no overlap, until a majority is back.",
         )
-        yield Fault(
-            "A node restarts or fails over",
-            self._guarded and watched,
-            "It grants nothing new until its restart guard has passed."
-            if self._guarded and watched
-            else "It may forget a holder and grant the key again.",
-        )
-        servers = [probed.server for probed in self._probed if probed.server]
-        evicts = not watched or any(each.evicts_anything and each.capped for each in servers)
+        named = all(server.named for server in servers)
+        if not self._guarded:
+            outcome = "It may forget a holder and grant the key again."
+        elif named:
+            outcome = "It grants nothing new until its restart guard has passed."
+        else:
+            outcome = "Not proved: the guard needs the node to lose its scripts or break its links."
+        yield Fault("A node restarts or fails over", self._guarded and named, outcome)
+        evicts = any(not each.info or (each.evicts_anything and each.capped) for each in servers)
         yield Fault(
             "A node evicts keys",
             not evicts,
@@ -133,6 +138,17 @@ class Health:
             problem = f"It is the same server as {node.same_as}, and one server has one vote."
             yield Finding("error", name, problem, "List independent servers in redlock_nodes.")
         yield from self._of_refusals(name, probed)
+        server = probed.server
+        if server and server.info and not server.named:
+            fix = "Use a server whose INFO has a run_id, or check fencing tokens."
+            yield Finding("warning", name, f"It gives no run_id, so {_UNNAMED}.", fix)
+        if server and server.local and probed.remote and self._settings.restart_guard is None:
+            problem = (
+                "It looks local from here, but not to all its clients. If it loses its data while "
+                "those are cut off and no other is at work, a new process takes the short guard."
+            )
+            fix = "Set redlock_restart_guard to the TTL."
+            yield Finding("warning", name, problem, fix)
         if node.guarded_for:
             problem = f"Its restart guard holds new locks back for {node.guarded_for:.1f} s more."
             fix = "Wait. If this recurs, find out why the node restarts or is flushed."
@@ -141,7 +157,7 @@ class Health:
             problem = f"It takes {node.latency:.3f} s to answer, and may take {timeout:g} s."
             fix = "Move it closer, lighten its load, or raise redlock_node_timeout."
             yield Finding("warning", name, problem, fix)
-        if probed.server and probed.server.evicts_anything and not probed.server.capped:
+        if server and server.evicts_anything and not server.capped:
             problem = f"Under {node.eviction_policy} it will be refused once it has a maxmemory."
             fix = "Set its maxmemory-policy to noeviction or a volatile-* policy."
             yield Finding("warning", name, problem, fix)
@@ -175,9 +191,10 @@ class Health:
             problem = f"{size} nodes survive no more failures than {size - 1}."
             yield Finding("warning", "redlock_nodes", problem, "Add a node, or remove one.")
         hosts = Counter(
-            "localhost" if node.local else node.endpoints[0][0]
+            "localhost" if not port or is_loopback(host) else host
             for node in self._settings.nodes
             if node.kind == "server"
+            for host, port in node.endpoints
         )
         for host, count in hosts.items():
             if count > 1 and size - count < self._majority:
