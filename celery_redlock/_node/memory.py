@@ -14,7 +14,11 @@ from redis.connection import AbstractConnection
 from .._base.errors import ConfigurationError
 from .link import Link
 
-_mutex = threading.Lock()
+_mutex = threading.RLock()
+# A child closes its links at once, and so must not inherit this from a thread that it lacks.
+os.register_at_fork(
+    before=_mutex.acquire, after_in_parent=_mutex.release, after_in_child=_mutex.release
+)
 _links: "weakref.WeakSet[MemoryLink]" = weakref.WeakSet()
 
 

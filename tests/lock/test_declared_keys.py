@@ -8,6 +8,7 @@ from celery import Celery
 from celery_redlock import Redlock, SingletonTask
 from celery_redlock.inspect import Inspector
 
+from ..operating.tasks import echo
 from ..support.processes import ROOT
 from ..support.waiting import until
 
@@ -37,7 +38,7 @@ def use_everything(app):
     leases = [locks.try_lock("a", "b", limit=3) for _ in range(3)]
     with ThreadPoolExecutor() as pool:
         waiter = pool.submit(lambda: locks.lock("a", limit=3, wait=30).__enter__())
-        until(lambda: inspector.key("a").waiters)
+        until(lambda: inspector.key("a").in_line)
         leases.pop().release()
         leases.append(waiter.result())
     deadline = leases[-1]._deadline
@@ -46,7 +47,7 @@ def use_everything(app):
         lease.release()
     with locks.lock("c") as lease:
         assert lease.token
-    app.task(lambda: None, name="once", base=SingletonTask, shared=False).delay()
+    app.task(echo, name="once", base=SingletonTask, shared=False).delay()
     inspector.doctor()
 
 

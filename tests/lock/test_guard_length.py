@@ -46,7 +46,7 @@ def reports(monkeypatch, **settings):
     ("bind", "protected", "password", "long"),
     [
         ("127.0.0.1 -::1", "yes", "", False),  # Debian's package
-        ("", "yes", "", False),  # no configuration; Redis 7 says "* -::*"
+        (None, "yes", "", False),  # no configuration
         ("127.0.0.1", "no", "secret", False),
         ("* -::*", "no", "", True),  # the Docker image
         ("* -::*", "yes", "secret", True),
@@ -55,6 +55,8 @@ def reports(monkeypatch, **settings):
 )
 def test_the_server_shows_whom_it_lets_in(servers, monkeypatch, bind, protected, password, long):
     (node,) = servers(1, f'requirepass "{password}"')
+    if bind is None:
+        bind = "" if node.client.info()["redis_version"].startswith("6.") else "* -::*"
     reports(monkeypatch, bind=bind, protected_mode=protected)
     assert is_long(f"redis://:{password}@127.0.0.1:{node.port}") == long
 

@@ -8,7 +8,7 @@ from celery_redlock._node.greeting import Greeter
 from ..support.looking import granted, holders
 from ..support.proxy import Nameless, Proxy
 from ..support.topologies import PROMPT_SYNC, in_sync
-from ..support.waiting import throughout, until
+from ..support.waiting import until
 
 TTL = 600
 
@@ -23,6 +23,7 @@ class Service:
         self.primary, self.replica = servers(2, PROMPT_SYNC, user)
         self.replica.client.replicaof("127.0.0.1", self.primary.port)
         until(lambda: in_sync(self.replica))
+        until(lambda: not self.primary.client.info("persistence")["rdb_bgsave_in_progress"])
         self.serving = self.primary
 
     def process(self, **settings):
@@ -110,9 +111,13 @@ def test_a_holder_still_attached_to_the_old_primary_leaves_it(service, monkeypat
 
 
 def test_new_processes_come_and_go_with_no_delay(service, prefix):
-    holder, _ = service.used_by(ttl=12)
+    holder, _ = service.used_by(ttl=30, node_timeout=10)
     with holder.lock("k") as lease:
-        throughout(2.5, lambda: granted(service.process(ttl=12)[0], "other") and lease.held)
+        for _ in range(5):
+            newcomer, _ = service.process(ttl=30, node_timeout=10)
+            newcomer.try_lock("other").release()
+            assert newcomer.try_lock("k") is None
+        assert lease.held
 
 
 def test_two_such_nodes_are_no_twins(servers, stack, prefix):

@@ -47,7 +47,8 @@ def test_a_lock_waits_through_a_refusal(servers, prefix, refusal):
 
     child = FORK.Process(target=in_a_child)
     child.start()
-    child.join()
+    child.join(30)
+    child.kill()
     assert child.exitcode == 0
     with ThreadPoolExecutor() as pool:
         waiter = pool.submit(lambda: locks.lock("k", wait=30).__enter__())
