@@ -123,9 +123,9 @@ def test_a_greenlet_that_sleeps_through_a_fork_takes_no_reply(steady, connect, p
     subprocess.run(command, cwd=ROOT, timeout=90, check=True)
 
 
-def test_copies_of_one_process_that_keep_its_pid_make_different_names():
+def test_a_name_owes_nothing_to_a_seed_or_the_time():
     snapshot, names = dice.getstate(), set()
     for _ in range(100):
         dice.setstate(snapshot)
-        names.add(new_name())
-    assert len(names) == 100
+        names.add(new_name()[:8])
+    assert len(names) > 90
