@@ -10,16 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..._base.clock import now
-from ..._base.threads import native, spawn_native
+from ..._base.threads import green_library, log, native, spawn_native
 from .shared_ledger import SharedLedger
 
 _STALE = 60.0
 _STARTUP = 10.0
+#: The pause before a new start. It doubles for as long as watchdogs do not last the longest.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
 _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
 # redis-py loads OpenTelemetry if it can, which costs megabytes and is of no use here.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; sys.modules['opentelemetry'] = None; "
+    "sys.excepthook = lambda _, error, __: "
+    "print(repr(error), file=open(sys.argv[1] + '/failure', 'w'), flush=True); "
     "from celery_redlock._lease.watchdog.process import main; main()"
 )
 # Bodies go on through a warm shutdown, and so must their leases.
@@ -78,24 +82,78 @@ def supervise(where: Path) -> None:
     if _supervising:
         return
     _supervising = True
-    sleep, pid = native("time", "sleep"), _start(where)
-    # A first body that holds the GIL has nobody else to renew its lease.
-    end = now() + _STARTUP
-    # `posix` is what `os` was before gevent or eventlet patched it.
-    with suppress(ChildProcessError):
-        while not (ready_note(where).exists() or posix.waitpid(pid, os.WNOHANG)[0] or now() > end):
-            sleep(0.01)
+    watchdog = _Watchdog(where)
+    watchdog.start()  # here, as a first body that holds the GIL has nobody else to renew its lease
+    spawn_native(watchdog.keep)
 
-    def restart() -> None:
-        nonlocal pid
-        while where.exists():
-            with suppress(OSError):
-                posix.waitpid(pid, 0)
-            sleep(0.05)
-            with suppress(OSError):
-                pid = _start(where)
 
-    spawn_native(restart)
+class _Watchdog:
+    """The process. While there is none, each holder's own thread renews its leases."""
+
+    def __init__(self, where: Path) -> None:
+        self._where, self._failure = where, where / "failure"
+        self._sleep = native("time", "sleep")
+        self._pid, self._reported, self._in_thread = 0, False, False
+
+    def start(self) -> None:
+        """Start it, and wait until it is watching or has ended."""
+        ready, end = ready_note(self._where), now() + _STARTUP
+        try:
+            ready.unlink(missing_ok=True)
+            self._failure.unlink(missing_ok=True)
+            self._pid = _start(self._where)
+        except OSError as error:
+            self._report(f"user {os.getuid()} cannot run {sys.executable}: {error}")
+            return
+        while not ready.exists() and now() < end:
+            if ending := self._reap(os.WNOHANG):
+                self._report(ending)
+                return
+            self._sleep(0.01)
+
+    def keep(self) -> None:
+        """Start another whenever it ends."""
+        pause, self._in_thread = _SHORTEST_PAUSE, True
+        while self._where.exists():
+            began = now()
+            ending = self._reap(0) if self._pid else ""
+            if now() - began > _LONGEST_PAUSE:
+                pause, self._reported = _SHORTEST_PAUSE, False
+            elif ending and pause > 1:  # it starts, and ends again and again
+                self._report(ending)
+            self._sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+            self.start()
+
+    def _reap(self, options: int) -> str:
+        """Say how it ended, if it has."""
+        ending = "it ended"
+        with suppress(ChildProcessError):
+            # `posix` is what `os` was before gevent or eventlet patched it.
+            pid, status = posix.waitpid(self._pid, options)
+            if not pid:
+                return ""
+            ending = f"it ended with exit code {os.waitstatus_to_exitcode(status)}"
+        self._pid = 0
+        with suppress(OSError):
+            ending += f": {self._failure.read_text(errors='replace').strip()}"
+        return ending
+
+    def _report(self, reason: str) -> None:
+        if self._reported or not self._where.exists():
+            return
+        self._reported = True
+        message = (
+            f"The lock watchdog cannot start: {reason}. The worker's user must be able to run "
+            "its Python and import celery_redlock. The worker keeps trying. Meanwhile threads "
+            "renew the locks, so a body that holds the GIL for most of the TTL loses its lock, "
+            "and a killed process's keys last until their TTL."
+        )
+        if green_library() and self._in_thread:
+            with suppress(OSError):  # logging's locks are patched, and not for this thread
+                posix.write(2, f"{message}\n".encode(errors="replace"))
+        else:
+            log.error("%s", message)
 
 
 def _start(where: Path) -> int:
