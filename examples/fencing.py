@@ -24,7 +24,7 @@ def deposit(name, node, database, amount, *, pause=False):
     try:
         with locks.lock("account", wait=60) as lease, closing(connect(database)) as db:
             token = lease.token if FENCED else 0
-            # Raise the fence before reading, or an earlier holder could write after our read.
+            # Stamp the token before reading, or an earlier holder could write after our read.
             db.execute("UPDATE account SET fence = max(fence, ?)", [token])
             (balance,) = db.execute("SELECT balance FROM account").fetchone()
             print(f"{name} reads {balance} with token {token}", flush=True)
