@@ -70,7 +70,7 @@ class Redlock:
     ) -> AbstractContextManager[Lease]:
         """Hold a key, or several all at once, for a `with` block.
 
-        A thread, greenlet or asyncio task that holds a key may lock it again.
+        Code inside the block may lock the key again, in the same thread, greenlet or asyncio task.
 
         Args:
             key: A key, or a list of keys.
@@ -92,6 +92,8 @@ class Redlock:
         self, key: Keys, *more: str, limit: int = 1, on_lost: OnLost | None = None
     ) -> Lease | None:
         """Return a lease, or None if anyone holds the key, the caller included.
+
+        Keep the lease for as long as you need the key: one that nothing refers to is released.
 
         Raises:
             LockUnavailable: No majority of nodes voted.

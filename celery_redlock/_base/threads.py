@@ -23,14 +23,14 @@ def green_library() -> str | None:
 
 
 def caller() -> Hashable:
-    """Name the running thread, greenlet or asyncio task."""
+    """Name the running thread, greenlet or asyncio task, without keeping it alive."""
     if (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
         with suppress(RuntimeError):
             if task := asyncio.current_task():
-                return task  # type: ignore[no-any-return]
+                return id(task)
     greenlet = sys.modules.get("greenlet")
     if greenlet and (current := greenlet.getcurrent()).parent is not None:
-        return current  # type: ignore[no-any-return]
+        return id(current)
     return threading.get_ident()
 
 

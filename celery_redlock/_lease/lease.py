@@ -2,38 +2,51 @@
 
 import os
 import time
-from contextvars import ContextVar
+from collections.abc import Callable
 from types import TracebackType
 
 from .._base import forks
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
-from .._quorum.locking import Locking
+from .hold import Hold, Holds, Scope, opened
+from .nesting import Entry
 from .target import Target
 from .watchdog.ledger import Card
 
-#: The leases that a task's body, or its admission, has opened and not released. They end with it.
-opened: "ContextVar[dict[Lease, None] | None]" = ContextVar("opened", default=None)
+__all__ = ["Lease", "opened"]
 
 _OPEN, _ENDING, _ENDED = "open", "ending", "ended"
-forks.on_fork(lambda: opened.set(None))
 
 
 class Lease:
     """The right to a key, renewed in the background until it is released or lost.
 
+    Keep it for as long as you need the key: one that nothing refers to is released.
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
     """
 
-    __slots__ = ("_body", "_card", "_locking", "_lost", "_pid", "_state", "_token", "target")
+    __slots__ = (
+        "__weakref__",
+        "_card",
+        "_entries",
+        "_hold",
+        "_locking",
+        "_lost",
+        "_on_lost",
+        "_pid",
+        "_state",
+        "_token",
+        "target",
+    )
 
-    def __init__(self, locking: Locking, target: Target, card: Card) -> None:
-        self._locking, self.target, self._card = locking, target, card
+    def __init__(self, holds: Holds, target: Target, card: Card, scope: Scope | None) -> None:
+        self._locking, self.target, self._card = holds.locking, target, card
         self._pid, self._lost, self._token = forks.pid, False, 0
         self._state = _OPEN
-        self._body = body = opened.get()
-        if body is not None:
-            body[self] = None
+        # These two may refer back to the lease, so nothing else of ours may keep them.
+        self._entries: list[Entry] | None = None
+        self._on_lost: Callable[[Lease], object] | None = None
+        self._hold = Hold(holds, self, scope)
 
     def __repr__(self) -> str:
         return f"<Lease {self.target}: {'held' if self.held else 'not held'}>"
@@ -136,8 +149,6 @@ class Lease:
             _ = self.lost
         # Ended comes last, so that if an interrupt lands in here, the next call does it again.
         self._state = _ENDING
-        card.strike()
-        self._locking.release(card.bid, wait)
-        self._state = _ENDED
-        if self._body is not None:
-            self._body.pop(self, None)
+        self._hold.give_up(wait)
+        self._state, self._entries = _ENDED, None
+        self._hold.discard()

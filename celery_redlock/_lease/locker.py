@@ -3,7 +3,7 @@
 import math
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import ClassVar
 
@@ -16,6 +16,7 @@ from .._node.settings import LOCAL_GUARD, Settings
 from .._quorum.locking import Bid, Grant, Locking, Refusal
 from .._quorum.owner import Holder, new_owner
 from .._quorum.votes import Quorum
+from .hold import Holds, Scope
 from .lease import Lease
 from .room import Room
 from .target import Target, named
@@ -47,13 +48,12 @@ class Locker:
 
     def _reset(self) -> None:
         self.__dict__.pop("room", None)
-        self.keeper = Keeper(self.quorum, self)
+        self.holds = Holds(self.locking)
+        self.keeper = Keeper(self.quorum, self.holds, self)
         self._label = Holder.label()
         self._quiet_until = -math.inf
         #: The keys last waited for, until when they are thought busy, and how often in a row.
         self.busy: tuple[tuple[bytes, ...], float, int] = (), 0.0, 0
-        #: The leases that `lock()` may enter again, by `caller()` and Redis key.
-        self.entered: dict[tuple[Hashable, bytes], Lease] = {}
 
     @cached_property
     def room(self) -> Room:
@@ -67,15 +67,16 @@ class Locker:
         place: bytes = b"",
         max_hold: float | None = None,
         timeout: float = math.inf,
+        scope: Scope | None = None,
     ) -> Lease | Refusal:
-        """Try to take the target, waiting for nobody."""
+        """Try to take the target, waiting for nobody. The lease does not outlast its `scope`."""
         forks.notice()
         keeper, locking = self.keeper, self.locking
         ledger, slots, tries = keeper.watched or keeper.ledger(), (0,) * len(target.keys), 1
         while True:
             keeper.used_at = began = now()
             bid = Bid(new_owner(label or self._label), target.keys, target.limits, slots, began)
-            card = ledger.enter(bid)
+            card, lease = ledger.enter(bid), None
             try:
                 outcome = locking.acquire(bid, place, target.linger, timeout)
                 if isinstance(outcome, Grant):
@@ -83,14 +84,21 @@ class Locker:
                         draft, card = card, ledger.enter(_as_held(bid, outcome.slots, target))
                         draft.strike(forget=True)
                     card.bid.place = place
+                    # Renewal starts last, so whatever is renewed has a thread that can end it.
+                    lease = Lease(self.holds, target, card, scope)
+                    if keeper.watched is None:
+                        keeper.watch()
                     card.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
                     if now() - began > self._stale:
                         if refusal := self._confirm(bid, card, target, outcome, timeout / 2):
+                            lease._hold.discard()
                             return refusal
-                    return Lease(locking, target, card)
+                    return lease
             except BaseException:  # a time limit or Ctrl-C: the nodes may have granted
                 card.strike()
                 locking.release(card.bid)
+                if lease is not None:
+                    lease._hold.discard()
                 raise
             finally:
                 if keeper.watched is None:

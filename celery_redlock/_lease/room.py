@@ -17,7 +17,7 @@ from itertools import count, filterfalse
 
 from .._base.clock import now
 from .._base.errors import LockUnavailable
-from .._base.threads import outlive, spawn
+from .._base.threads import native, outlive, spawn
 from .._node.fanout import Fanout
 from .._quorum.line import Item, Line, Wakeup
 from .._quorum.votes import Quorum
@@ -49,6 +49,8 @@ class Waiter:
         self.announced = False
         #: For each key that it is in line for, the nodes that have given it the turn.
         self.turns: dict[bytes, set[int]] = {}
+        #: Locked while its thread is in `Room.wait`. None if no thread waits for it.
+        self.attended: threading.Lock | None = None
 
     def __lt__(self, other: "Waiter") -> bool:
         return (self.since, self.serial) < (other.since, other.serial)
@@ -120,18 +122,17 @@ class Room:
         The caller hears of its turn itself, which spares each hand-off a change of thread.
         """
         waiter.wake = wakeup = Wakeup()
-        self.enter(waiter, key_index)
-        self._line.listen_for(wakeup, until)
-        self.step_out(waiter)
+        # No interrupt can keep a native lock from being released, as it can a `finally`.
+        waiter.attended = attended = native("_thread", "allocate_lock")()
+        with attended:
+            self.enter(waiter, key_index)
+            self._line.listen_for(wakeup, until)
+            self.step_out(waiter)
 
     def leave(self, waiter: Waiter) -> None:
         """Stop waiting, and pass on any turn that the waiter has not used."""
         with self._mutex:
-            if waiter.turns:
-                self._line.leave(list(waiter.turns), waiter.serial)
-            if waiter.serial in self._present:
-                self._remove(waiter)
-            waiter.turns = {}
+            self._leave(waiter)
 
     def step_out(self, waiter: Waiter) -> None:
         """Leave the room, as if woken, to make an attempt out of turn."""
@@ -152,6 +153,19 @@ class Room:
         """Forget every pause, as those who caused them will not report back."""
         with self._mutex:
             self._paused.clear()
+
+    def _leave(self, waiter: Waiter) -> None:
+        if waiter.turns:
+            self._line.leave(list(waiter.turns), waiter.serial)
+        if waiter.serial in self._present:
+            self._remove(waiter)
+        waiter.turns = {}
+
+    def _drop_abandoned(self) -> None:
+        """Take out the waiters whose threads an interrupt kept from leaving."""
+        with self._mutex:
+            for waiter in list(filter(_is_abandoned, self._present.values())):
+                self._leave(waiter)
 
     def _admit(self, waiter: Waiter, keys: set[bytes]) -> None:
         had = waiter.turns
@@ -247,6 +261,8 @@ class Room:
         if moment >= self._due:
             self._due = moment + self._pace
             self._line.ping()
+            if not self._listens:
+                self._drop_abandoned()
             self._refresh(list(self._queues))
         elif self._partial and moment >= self._partial_due:
             self._refresh(list(self._partial))
@@ -266,6 +282,10 @@ class Room:
                 turns = self._line.refresh(items) if items else list
             for turn in turns():
                 self._on_turn(*turn, announced=False)
+
+
+def _is_abandoned(waiter: Waiter) -> bool:
+    return waiter.attended is not None and not waiter.attended.locked()
 
 
 def _has_interrupted() -> bool:

@@ -1,6 +1,7 @@
 """Noticing, in the holder's own process, that a lease has been lost."""
 
 import time
+import weakref
 from collections.abc import Callable
 
 from .._base import forks
@@ -20,12 +21,12 @@ class Sentry:
         forks.on_fork(self._reset)
 
     def _reset(self) -> None:
-        self._watched: dict[Callable[[], object], Lease] = {}
+        self._watched: dict[Callable[[], object], weakref.ref[Lease]] = {}
         self._started = False
 
     def watch(self, lease: Lease, action: Callable[[], object]) -> None:
-        """Start watching. A released lease is forgotten by itself."""
-        self._watched[action] = lease
+        """Start watching. A lease that is released or thrown away is forgotten by itself."""
+        self._watched[action] = weakref.ref(lease)
         if not self._started:
             self._started = True
             (spawn_native if self._unpatched else spawn)(self._run)
@@ -38,14 +39,20 @@ class Sentry:
         sleep = native("time", "sleep") if self._unpatched else time.sleep
         watched = self._watched
         while watched is self._watched:  # a greenlet outlives a fork
-            # Looking costs time for each lease. With many, only a deadline cuts the pause short.
-            due = now() + min(0.05 + len(watched) * 2e-4, 2.0)
-            for action, lease in watched.copy().items():
-                if lease.held:
-                    due = min(due, lease._deadline)
-                elif watched.pop(action, None) and lease.lost:
-                    outlive(action)
-            sleep(max(due - now(), 0.005))
+            sleep(max(_look(watched) - now(), 0.005))
+
+
+def _look(watched: dict[Callable[[], object], weakref.ref[Lease]]) -> float:
+    """Act on the losses, and say when to look again. No lease is kept until then."""
+    # Looking costs time for each lease. With many, only a deadline cuts the pause short.
+    due = now() + min(0.05 + len(watched) * 2e-4, 2.0)
+    for action, reference in watched.copy().items():
+        lease = reference()
+        if lease and lease.held:
+            due = min(due, lease._deadline)
+        elif watched.pop(action, None) and lease and lease.lost:
+            outlive(action)
+    return due
 
 
 #: For actions that may touch greenlets, patched locks or users' code.
@@ -56,4 +63,10 @@ unpatched = Sentry(unpatched=True)
 
 def call_on_loss(lease: Lease, callback: OnLost) -> None:
     """Call a user's function if the lease is lost, in a thread where it can delay nothing."""
-    ordinary.watch(lease, lambda: spawn(outlive, lambda: callback(lease)))
+    lease._on_lost, reference = callback, weakref.ref(lease)
+
+    def call() -> None:
+        if (lost := reference()) and (on_lost := lost._on_lost):
+            spawn(outlive, lambda: on_lost(lost))
+
+    ordinary.watch(lease, call)

@@ -257,11 +257,11 @@ def test_the_callers_own_timeout_error_ends_its_wait(steady, connect):
         raise TimeoutError
 
     def child():
-        locks.try_lock("k")
-        signal.signal(signal.SIGALRM, give_up)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
-        with pytest.raises(TimeoutError), locks.lock("k", wait=10):
-            pass
+        with locks.try_lock("k"):
+            signal.signal(signal.SIGALRM, give_up)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            with pytest.raises(TimeoutError), locks.lock("k", wait=10):
+                pass
 
     in_a_child(child)
 

@@ -73,6 +73,65 @@ def test_a_worker_does_not_wait_for_a_watchdog_that_has_ended(site):
     assert site.job.delay(3).get(30) == 3
 
 
+#: Notes each start of a watchdog, and makes it fail until the gate "mended" opens.
+CANNOT_START = f"""{SUPERVISOR}
+import sys
+def start(where, start=supervisor._start, program=supervisor._PROGRAM, python=sys.executable):
+    supervisor._PROGRAM, sys.executable = program, python
+    if not app.witness.is_open("mended"):
+        %s
+    app.witness.note("spawn")
+    return start(where)
+supervisor._start = start
+"""
+FAULTS = {
+    "Permission denied": "sys.executable = '/dev/null'",
+    "No module named 'gone'": "supervisor._PROGRAM = program.replace('celery_redlock', 'gone')",
+}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_watchdog_that_cannot_start_is_reported_once_and_tried_ever_less_often(site, reason):
+    worker = site.declare(SHORT, CANNOT_START % FAULTS[reason], job=ONE_KEY).start()
+    call = site.job.delay(1, sleep=3)
+    assert held_until_the_end(site)
+    assert call.get(30) == 1
+
+    assert site.witness.wait("spawn", 7).at - site.witness.wait("spawn", 6).at > 1.5
+    (report,) = re.findall("watchdog cannot start.*", worker.logs())
+    assert reason in report
+    assert "Traceback" not in worker.logs()
+    site.witness.open("mended")
+    mended = now()
+    until(lambda: site.witness.events("spawn")[-1].at > mended and worker.container.watchdogs())
+
+
+#: An interrupt lands just as a block is left, and something keeps the exception.
+LEFT_OPEN = """
+import sys
+from celery_redlock import Redlock
+kept = []
+def interrupt(frame, event, _):
+    if event == "call":
+        raise TimeoutError
+@app.task(name="careless")
+def careless():
+    try:
+        with Redlock.for_app(app).lock("k"):
+            sys.setprofile(interrupt)
+    except TimeoutError as error:
+        kept.append(error)
+        return "interrupted"
+"""
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_the_watchdog_does_not_renew_a_block_that_a_plain_task_left_open(site, pool):
+    site.declare({}, LEFT_OPEN, job=ONE_KEY).start(pool, concurrency=1)
+    assert site.app.send_task("careless").get(30) == "interrupted"
+    until(lambda: site.is_free("k"), 15)
+
+
 def test_a_killed_watchdog_is_replaced_even_under_a_body_stuck_in_c(site):
     worker = site.declare({"redlock_ttl": 6}, job=ONE_KEY).start()
     call = site.job.delay(8, do="hold_gil")

@@ -1,4 +1,4 @@
-"""A holder's side of the watchdog: its ledger, and a thread for when no process renews it."""
+"""A holder's side of the watchdog: its ledger, and a thread that looks after its leases."""
 
 import math
 import os
@@ -12,19 +12,22 @@ from ..._base.threads import log, outlive, spawn
 from ..._node.settings import LOCAL_GUARD
 from ..._quorum.locking import Bid
 from ..._quorum.votes import Quorum
+from ..hold import Holds
 from . import supervisor
 from .ledger import Ledger, PrivateLedger
 from .renewal import Renewal
 from .shared_ledger import SharedLedger
 
+_SWEEP_INTERVAL = 0.5
+
 
 class Keeper:
-    """Sees to it that one process's leases on one set of nodes are renewed."""
+    """Sees to it that one process's leases on one set of nodes are renewed, or ended."""
 
-    def __init__(self, quorum: Quorum, user: object) -> None:
+    def __init__(self, quorum: Quorum, holds: Holds, user: object) -> None:
         # The thread keeps this alive, so that a caller who drops it finds the same links again.
         self._user = user
-        self._quorum, self._settings = quorum, quorum.settings
+        self._quorum, self._settings, self._holds = quorum, quorum.settings, holds
         self._mutex, self._pid = threading.Lock(), os.getpid()
         self._ledger: Ledger | None = None
         #: The ledger, while a thread looks after it. Otherwise a bidder must call `watch`.
@@ -51,7 +54,7 @@ class Keeper:
         if isinstance(ledger, PrivateLedger):
             # Kept even if unused: the watchdog stays only while this process has a ledger there.
             self._retainer = self._new_ledger()
-            if not any(ledger.live()):
+            if not self._holds.all:
                 self._ledger, self.watched = self._retainer, None
 
     def bids_of(self, pid: int) -> list[Bid]:
@@ -73,10 +76,14 @@ class Keeper:
         return PrivateLedger()
 
     def _run(self, ledger: Ledger) -> None:
-        """Renew in this process: outside a worker, or while its watchdog process is missing."""
+        """End abandoned leases, and renew the rest unless a watchdog process does."""
         settings, renewal = self._settings, Renewal(self._quorum, ledger.live)
         patience = min(settings.renew_interval, LOCAL_GUARD / 2)
+        sweep_due = 0.0
         while ledger is self._ledger and self._pid == os.getpid():  # a greenlet outlives a fork
+            if now() >= sweep_due:
+                sweep_due = now() + _SWEEP_INTERVAL
+                outlive(self._holds.sweep)
             if (left := patience - ledger.unattended_for()) < 0:
                 outlive(renewal.step)
             time.sleep(max(left, settings.poll_interval))
@@ -84,6 +91,6 @@ class Keeper:
                 with self._mutex:
                     # Cleared before the look, so a lease granted meanwhile starts a new thread.
                     self.watched = None
-                    if not any(ledger.live()):
+                    if not self._holds.all:
                         return
                     self.watched, self.used_at = ledger, now()
