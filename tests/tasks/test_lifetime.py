@@ -109,12 +109,13 @@ def test_a_watchdog_that_cannot_start_is_reported_once_and_tried_ever_less_often
 #: An interrupt lands just as a block is left, and something keeps the exception.
 LEFT_OPEN = """
 import sys
+from celery import shared_task
 from celery_redlock import Redlock
 kept = []
 def interrupt(frame, event, _):
     if event == "call":
         raise TimeoutError
-@app.task(name="careless")
+@shared_task(name="careless")
 def careless():
     try:
         with Redlock.for_app(app).lock("k"):
