@@ -42,10 +42,13 @@ class Hold:
         self.lease, self.scope = weakref.ref(lease), scope
         #: When to find out whether only a reference cycle keeps the lease.
         self.collect_at = lease._card.bid.began + _FIRST_COLLECTION
-        self._body = body = opened.get()
-        holds.all[self] = None
-        if body is not None:
-            body[self] = None
+        self._body = opened.get()
+
+    def register(self) -> None:
+        """Start looking after the lease. It must be complete: from here on anyone may end it."""
+        self._holds.all[self] = None
+        if self._body is not None:
+            self._body[self] = None
 
     @property
     def abandoned(self) -> bool:

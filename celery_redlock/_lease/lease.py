@@ -47,6 +47,7 @@ class Lease:
         self._entries: list[Entry] | None = None
         self._on_lost: Callable[[Lease], object] | None = None
         self._hold = Hold(holds, self, scope)
+        self._hold.register()
 
     def __repr__(self) -> str:
         return f"<Lease {self.target}: {'held' if self.held else 'not held'}>"
