@@ -13,7 +13,7 @@ from ._celery.config import locker_for
 from ._celery.doctor import Report, examine
 from ._celery.task import LockedTask
 from ._lease.locker import Locker
-from ._quorum.claims import Claim, Claims
+from ._quorum.claims import Claim, Claims, join_call
 from ._quorum.inspection.health import Fault, Finding, Health, NodeHealth
 from ._quorum.inspection.lookup import BATCH, Lookup, Pattern
 from ._quorum.inspection.states import ClaimState, HolderState, KeyState, standing
@@ -129,7 +129,9 @@ class Inspector:
         """End claims, so that equal calls are sent again. A newer claim on a call is left alone."""
         protocol, listed = Claims(self._locker.quorum), list(claims)
         for count, claim in enumerate(listed, 1):
-            ours = Claim(f"{claim.task} {claim.unique_key}", claim.nonce, claim.task_id)
+            ours = Claim(
+                join_call(claim.task, claim.scope, claim.unique_key), claim.nonce, claim.task_id
+            )
             protocol.end(ours, wait=count % BATCH == 0 or count == len(listed))
 
     def nodes(self) -> tuple[NodeHealth, ...]:

@@ -16,6 +16,7 @@ from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
 from .._base.threads import caller, log
 from .._lease.block import reenter
+from .._lease.hold import Lifetime
 from .._lease.lease import Lease
 from .._lease.target import Target
 from .._lease.waiting import acquire, timeout_error
@@ -42,7 +43,11 @@ _OUTAGES = (LockUnavailable, ConfigurationError)
 
 
 def admit_in_place(
-    task: "LockedTask", request: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    task: "LockedTask",
+    request: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    lifetime: Lifetime | None = None,
 ) -> Run:
     """Wait in this thread. For eager calls, and direct ones, which have no `request`."""
     options, locker = task._options, task._context.locker
@@ -57,7 +62,7 @@ def admit_in_place(
 
     def attempt(place: bytes) -> Lease | Refusal:
         nonlocal heard_at
-        outcome = locker.attempt(target, label, place, options.max_hold)
+        outcome = locker.attempt(target, label, place, options.max_hold, lifetime=lifetime)
         if isinstance(outcome, Lease):
             return outcome
         if droppable and _is_rival(task, outcome.holder, scope):

@@ -13,7 +13,8 @@ from .._base.errors import LockLost, RedlockError
 from .._base.threads import caller
 from .._lease import block, sentry
 from .._lease.alarm import Alarm
-from .._lease.lease import Lease, opened
+from .._lease.hold import Hold, opened
+from .._lease.lease import Lease
 from . import events
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Run:
         interrupt = self.task._options.interrupt
         covered = any(run.lease is self.lease for run in self.enclosing())
         alarm = Alarm(self.lease) if interrupt and not covered else None
-        leases: dict[Lease, None] = {}
+        leases: dict[Hold, None] = {}
         outer_leases = opened.get()
         opened.set(leases)
         error: BaseException | None = None

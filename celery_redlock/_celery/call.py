@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .._base.chance import new_name
 from .._base.errors import ConfigurationError
 from .._lease.target import LONGEST_KEY, MOST_HOLDERS, Target
+from .._quorum.claims import join_call
 from .._quorum.locking import drift
 from .calls.scope import Route
 
@@ -23,7 +24,7 @@ def call_name(
     key = task._options.unique_key(args, kwargs).removeprefix(f"{task.name}:")
     if len(task.name) + len(key) >= LONGEST_KEY:
         raise ConfigurationError(f"lock_unique_key may give at most {LONGEST_KEY} characters")
-    return f"{task.name}@{scope} {key}" if scope else f"{task.name} {key}"
+    return join_call(task.name, scope, key)
 
 
 def usual_scope(

@@ -67,7 +67,7 @@ def _findings(task: Any) -> Iterator[Finding]:
         yield Finding("warning", task.name, problem, fix)
     backend = str(task.app.backend_cls or task.app.conf.result_backend)
     if task._options.unique and backend.startswith("rpc") and not task.ignore_result:
-        problem = "With the rpc:// backend, a call that collapses into another gets no result."
+        problem = "With the rpc:// backend, `.get()` fails for a call that collapses into another."
         fix = "Use another result backend, or set ignore_result=True."
         yield Finding("warning", task.name, problem, fix)
 

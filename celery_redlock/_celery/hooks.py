@@ -18,8 +18,8 @@ from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore
 
 from .._base.errors import RedlockError
-from .._base.threads import outlive
-from .._lease.lease import Lease, opened
+from .._base.threads import native, outlive
+from .._lease.hold import Hold, Lifetime, opened
 from .._lease.watchdog import supervisor
 from .._quorum.claims import DELEGATED
 from .admission import Admission, admit_in_place, is_errback
@@ -134,7 +134,7 @@ def _before_start(task: "LockedTask", task_id: str, args: Any, kwargs: Any) -> N
 def _admit(task: "LockedTask", request: Any, args: Any, kwargs: Any) -> _Start:
     ticket = None if request.is_eager else Ticket.of(request)
     arguments = Arguments(tuple(args), dict(kwargs))
-    taken: dict[Lease, None] = {}
+    taken: dict[Hold, None] = {}
     outer = opened.set(taken)
     try:
         if ticket is None:
@@ -187,7 +187,9 @@ def _is_final(task: Any, state: str | None) -> bool:
 
 def _start_of(task: "LockedTask") -> _Start | None:
     start = _starting.get()
-    return start if start and start.run.task is task and not start.run.body_started else None
+    # One with no request that has not started is a direct call that an interrupt left behind.
+    waits = start and start.run.request and not start.run.body_started
+    return start if waits and start and start.run.task is task else None
 
 
 def _guarded(task: "LockedTask") -> Callable[..., Any]:
@@ -204,11 +206,13 @@ def _guarded(task: "LockedTask") -> Callable[..., Any]:
         return _covering(start, Arguments(args[bool(args) and args[0] is task :], kwargs))
 
     @contextmanager
-    def running(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Callable[..., Any]]:
+    def running(
+        args: Sequence[Any], kwargs: Mapping[str, Any], lifetime: Lifetime
+    ) -> Iterator[Callable[..., Any]]:
         raise_refusal(task)
         arguments, outer = Arguments(args, kwargs), _starting.get()
         admitted = _start_of(task) or _handed_over(task, arguments)
-        start = admitted or _Start(admit_in_place(task, None, args, kwargs), arguments)
+        start = admitted or _Start(admit_in_place(task, None, args, kwargs, lifetime), arguments)
         try:
             _starting.set(start)
             body = _of_class(task, "run")
@@ -237,11 +241,14 @@ def _guarded(task: "LockedTask") -> Callable[..., Any]:
         return in_place(*args, **kwargs)
 
     def in_place(*args: Any, **kwargs: Any) -> Any:
-        with running(args, kwargs) as body:
+        # No interrupt keeps a native lock from being released, and a direct call's lease with it.
+        inside = native("_thread", "allocate_lock")()
+        with inside, running(args, kwargs, inside.locked) as body:
             return body(*args, **kwargs)
 
     async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-        with running(args, kwargs) as body:
+        inside = native("_thread", "allocate_lock")()
+        with inside, running(args, kwargs, inside.locked) as body:
             return await body(*args, **kwargs)
 
     declared = _of_class(task, "run")

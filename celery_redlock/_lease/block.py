@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._base import forks
 from .._base.errors import ConfigurationError
 from .._base.threads import caller, log
-from .hold import Scope
+from .hold import Lifetime
 from .lease import Lease
 from .locker import Locker
 from .nesting import SUSPENDS, Entry, entries, is_inside
@@ -60,14 +60,14 @@ class Block:
     def __enter__(self) -> Lease:
         locker, target, who = self._locker, self._target, caller()
         frame = sys._getframe().f_back
-        scope, visits = self._statement(frame)
+        lifetime, visits = self._statement(frame)
         if locker.holds.entered:
             outer, target = reenter(locker, who, target)
             if outer is not None and not target.names:
                 visits.append((who, outer, False))
                 return outer
-        lease = acquire(locker, target, self._wait, scope=scope)
-        if scope and frame and not frame.f_code.co_flags & SUSPENDS:
+        lease = acquire(locker, target, self._wait, lifetime=lifetime)
+        if lifetime and frame and not frame.f_code.co_flags & SUSPENDS:
             # The statement ends before its function does, and no cycle can keep it open.
             lease._entries, lease._hold.collect_at = [Entry(frame, frame.f_lasti)], math.inf
         else:
@@ -85,11 +85,11 @@ class Block:
     else:
         __exit__ = _ExitOfItsOwn()
 
-    def _statement(self, frame: FrameType | None) -> tuple[Scope | None, list[_Visit]]:
-        """Return the scope of the `with` statement that is entering, if any, and its visits."""
-        scope = self._fetched.pop(_line_of(frame), None) if frame else None
-        if scope and (leave := scope()):
-            return scope, leave.args[0]
+    def _statement(self, frame: FrameType | None) -> tuple[Lifetime | None, list[_Visit]]:
+        """Return the lifetime of the `with` statement that is entering, if any, and its visits."""
+        lifetime = self._fetched.pop(_line_of(frame), None) if frame else None
+        if lifetime and (leave := lifetime()):
+            return lifetime, leave.args[0]
         return None, self._by_hand
 
     def _leave(

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .lease import Lease
 
 #: Gives a true value for as long as the statement that took a lease has not ended.
-Scope = Callable[[], object]
+Lifetime = Callable[[], object]
 
 #: The `Hold`s that a task's body, or its admission, has opened and not released. They end with it.
 opened: ContextVar[dict[Any, None] | None] = ContextVar("opened", default=None)
@@ -35,11 +35,11 @@ _COLLECTING_SHARE = 0.01
 class Hold:
     """What the library keeps of a lease. It does not keep the `Lease` alive."""
 
-    __slots__ = ("_body", "_card", "_holds", "collect_at", "lease", "scope", "target")
+    __slots__ = ("_body", "_card", "_holds", "collect_at", "lease", "lifetime", "target")
 
-    def __init__(self, holds: "Holds", lease: "Lease", scope: Scope | None) -> None:
+    def __init__(self, holds: "Holds", lease: "Lease", lifetime: Lifetime | None) -> None:
         self._holds, self._card, self.target = holds, lease._card, lease.target
-        self.lease, self.scope = weakref.ref(lease), scope
+        self.lease, self.lifetime = weakref.ref(lease), lifetime
         #: When to find out whether only a reference cycle keeps the lease.
         self.collect_at = lease._card.bid.began + _FIRST_COLLECTION
         self._body = opened.get()
@@ -53,7 +53,7 @@ class Hold:
     @property
     def abandoned(self) -> bool:
         """Whether the `Lease` has gone, or the statement that took it has ended."""
-        return self.lease() is None or (self.scope is not None and not self.scope())
+        return self.lease() is None or (self.lifetime is not None and not self.lifetime())
 
     def release(self, wait: bool = True) -> None:
         """End the lease, whether or not its `Lease` is still there."""

@@ -8,12 +8,10 @@ from types import TracebackType
 from .._base import forks
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
-from .hold import Hold, Holds, Scope, opened
+from .hold import Hold, Holds, Lifetime
 from .nesting import Entry
 from .target import Target
 from .watchdog.ledger import Card
-
-__all__ = ["Lease", "opened"]
 
 _OPEN, _ENDING, _ENDED = "open", "ending", "ended"
 
@@ -39,14 +37,14 @@ class Lease:
         "target",
     )
 
-    def __init__(self, holds: Holds, target: Target, card: Card, scope: Scope | None) -> None:
+    def __init__(self, holds: Holds, target: Target, card: Card, lifetime: Lifetime | None) -> None:
         self._locking, self.target, self._card = holds.locking, target, card
         self._pid, self._lost, self._token = forks.pid, False, 0
         self._state = _OPEN
         # These two may refer back to the lease, so nothing else of ours may keep them.
         self._entries: list[Entry] | None = None
         self._on_lost: Callable[[Lease], object] | None = None
-        self._hold = Hold(holds, self, scope)
+        self._hold = Hold(holds, self, lifetime)
         self._hold.register()
 
     def __repr__(self) -> str:

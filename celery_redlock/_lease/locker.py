@@ -16,7 +16,7 @@ from .._node.settings import LOCAL_GUARD, Settings
 from .._quorum.locking import Bid, Grant, Locking, Refusal
 from .._quorum.owner import Holder, new_owner
 from .._quorum.votes import Quorum
-from .hold import Holds, Scope
+from .hold import Holds, Lifetime
 from .lease import Lease
 from .room import Room
 from .target import Target, named
@@ -67,9 +67,9 @@ class Locker:
         place: bytes = b"",
         max_hold: float | None = None,
         timeout: float = math.inf,
-        scope: Scope | None = None,
+        lifetime: Lifetime | None = None,
     ) -> Lease | Refusal:
-        """Try to take the target, waiting for nobody. The lease does not outlast its `scope`."""
+        """Try to take the target, waiting for nobody. The lease does not outlast its `lifetime`."""
         forks.notice()
         keeper, locking = self.keeper, self.locking
         ledger, slots, tries = keeper.watched or keeper.ledger(), (0,) * len(target.keys), 1
@@ -85,7 +85,7 @@ class Locker:
                         draft.strike(forget=True)
                     card.bid.place = place
                     # Renewal starts last, so whatever is renewed has a thread that can end it.
-                    lease = Lease(self.holds, target, card, scope)
+                    lease = Lease(self.holds, target, card, lifetime)
                     if keeper.watched is None:
                         keeper.watch()
                     card.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)

@@ -11,7 +11,7 @@ from .._base.errors import ConfigurationError, LockTimeout
 from .._base.threads import caller
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
-from .hold import Scope
+from .hold import Lifetime
 from .lease import Lease
 from .locker import Locker
 from .room import Waiter
@@ -31,7 +31,7 @@ def acquire(
     wait: float | None,
     attempt: Attempt | None = None,
     recheck: float = math.inf,
-    scope: Scope | None = None,
+    lifetime: Lifetime | None = None,
 ) -> Lease:
     """Wait in this thread for the target. Attempt again at least every `recheck` seconds."""
     began, (keys, busy_until, streak) = now(), locker.busy
@@ -39,10 +39,10 @@ def acquire(
     if began < busy_until and keys == target.keys and not attempt and (wait is None or wait > 1):
         outcome = Refusal()  # an attempt would only keep the nodes from the next in line
     else:
-        outcome, streak = attempt(b"") if attempt else locker.attempt(target, scope=scope), 0
+        outcome, streak = attempt(b"") if attempt else locker.attempt(target, lifetime=lifetime), 0
         if isinstance(outcome, Lease):
             return outcome
-    attempt = attempt or partial(locker.attempt, target, b"", scope=scope)
+    attempt = attempt or partial(locker.attempt, target, b"", lifetime=lifetime)
     end = began + (math.inf if wait is None else wait)
     room = locker.room
     room.refuse_reentry()

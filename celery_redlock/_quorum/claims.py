@@ -4,6 +4,7 @@ A claim fails open. When the nodes cannot agree the call is sent, and its lock d
 """
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,18 @@ _LONGEST_OUTAGE = 3600.0
 
 #: Not yet confirmed; in the broker; there, but may expire unrun; replaced by another task.
 PUBLISHING, QUEUED, EXPIRING, DELEGATED = "p", "q", "e", "d"
+
+
+def join_call(task: str, scope: str, key: str) -> str:
+    """Name a call."""
+    return f"{task}@{scope} {key}" if scope else f"{task} {key}"
+
+
+def split_call(call: str) -> tuple[str, str, str]:
+    """Undo `join_call`."""
+    named, _, key = call.partition(" ")
+    scoped = re.fullmatch(r"(.*)@([0-9a-f]{16,24})", named)
+    return (scoped[1], scoped[2], key) if scoped else (named, "", key)
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .._base.chance import dice
+from .._base.chance import new_name
 from .._node.fanout import Fanout
 from .._node.request import Request
 from .._node.script import pack
@@ -44,7 +44,7 @@ class Line:
         on_subscribed: Callable[[], None],
     ) -> None:
         self._quorum = quorum
-        self._channel = b"%broom:%016x" % (quorum.root, dice.getrandbits(64))
+        self._channel = b"%broom:%b" % (quorum.root, new_name(8).encode())
         self._on_turn, self._on_subscribed = on_turn, on_subscribed
         #: Since when refreshes have found no majority.
         self.silent_since = math.inf

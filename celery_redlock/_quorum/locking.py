@@ -3,20 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
 from .._base.errors import LockUnavailable, RedlockError
 from .._node.script import Argument
-from .owner import Holder, quoted
+from .owner import Holder
 from .votes import Quorum, commonest, script, votes
 
 _ACQUIRE = script("acquire_unused", "records", "acquire")
 RELEASE = script("release_alone", "records", "release")
 _RENEW = script("records", "renew")
-_FINISH = script("records", "finishing", "finish")
-_FINISH_TASKS = script("records", "finishing", "finish_tasks")
+_FINISH = script("records", "finish")
 _FENCE = script("records", "fence")
 _SWEEP = script("records", "sweep")
 _IS_GUARDED = script("records", "guarded")
@@ -152,13 +150,6 @@ class Locking:
     def finish(self, bid: Bid) -> None:
         """Make sure that no majority shows this holder as running."""
         self._fanout.ask(_FINISH((self._state, *bid.keys), bid.owner), self._quorum.answered)
-
-    def finish_tasks(self, task_ids: Sequence[str], timeout: float) -> None:
-        """Do the same for whatever these tasks hold, in any process."""
-        ids = list(map(quoted, task_ids))
-        asked = self._quorum.key("terminated", sha256("".join(ids).encode()).hexdigest()[:32])
-        command = _FINISH_TASKS((self._state, asked), *ids)
-        self._fanout.ask(command, self._quorum.answered, timeout=timeout)
 
     def renew(self, leases: Sequence[Renewable]) -> bool:
         """Extend leases, or end those that are lost. Say whether the nodes decided them all."""

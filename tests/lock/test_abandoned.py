@@ -7,8 +7,9 @@ import sys
 from contextlib import contextmanager, suppress
 
 import pytest
+from celery import Celery
 
-from celery_redlock import LockUnavailable
+from celery_redlock import LockedTask, LockUnavailable, RedlockError
 from celery_redlock._lease.hold import Holds
 from celery_redlock._lease.room import Room
 
@@ -103,6 +104,27 @@ def test_nor_if_the_block_objects_and_the_exceptions_are_kept(connect, steady, p
         errors = interrupt_everywhere(blocks.get)
         until(lambda: all_free(steady[0], prefix))
         assert errors
+
+    in_a_child(child)
+
+
+def test_nor_in_a_direct_call_of_a_locked_task(steady, connect, prefix, idle):
+    connect(steady[:1], ttl=4)
+    app = Celery(set_as_current=False, broker=steady[0].url)
+    app.conf.update(redlock_prefix=prefix, redlock_ttl=4)
+
+    @app.task(base=LockedTask, shared=False, lock_key="k{number}")
+    def job(number): ...
+
+    def child():
+        job(-1)
+        for number in range(400):
+            with suppress(Stop, RedlockError):
+                interrupt_call(number)
+                job(number)
+                sys.setprofile(None)
+            sys.setprofile(None)
+        until(lambda: all_free(steady[0], prefix), SOON)
 
     in_a_child(child)
 

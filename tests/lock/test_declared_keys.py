@@ -12,7 +12,6 @@ from ..operating.tasks import echo
 from ..support.processes import ROOT
 from ..support.waiting import until
 
-KNOWN_EXCEPTIONS = {"settle.lua"}
 KEYLESS = {"TIME", "PUBLISH"}
 
 
@@ -30,7 +29,7 @@ def test_every_command_in_the_source_names_a_key_that_came_from_keys():
             given = key in names - spoilt or re.fullmatch(r"KEYS\[\w+\]", key)
             if not given and command not in KEYLESS:
                 faulty.add(file.name)
-    assert faulty <= KNOWN_EXCEPTIONS
+    assert not faulty
 
 
 def use_everything(app):

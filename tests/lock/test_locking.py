@@ -42,18 +42,6 @@ def test_a_process_always_sees_its_own_release(locks):
             pass
 
 
-def test_workers_that_hear_of_one_termination_share_a_reading_of_the_records(servers, connect):
-    (node,) = servers(1)
-    locking = connect([node], ttl=600)._locker.locking
-    began = time.monotonic()
-    node.client.config_resetstat()
-    for task_id in "ab" * 20:
-        locking.finish_tasks([task_id], 30)
-    readings = node.client.info("commandstats")["cmdstat_hscan"]["calls"]
-    seconds = 1 + int(time.monotonic() - began)
-    assert 2 <= readings <= 2 * seconds + 1  # and perhaps the first sweep
-
-
 def test_an_acquire_is_one_round_trip(servers, connect):
     (node,) = servers(1)
     locks = connect([node], ttl=600, restart_guard=False)

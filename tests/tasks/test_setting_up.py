@@ -51,7 +51,6 @@ def test_the_nodes_are_the_setting_or_the_broker_or_the_backend():
         ({"redlock_ttl": "long"}, "redlock_ttl must be"),
         ({"redlock_unique_ttl": -1}, "redlock_unique_ttl must be"),
         ({"redlock_nodes": ""}, "No lock nodes"),
-        ({"broker_url": ["redis://a", "redis://b"]}, "redlock_nodes"),
     ],
 )
 def test_a_bad_setting_is_named(conf, cause):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..._node.fanout import Fanout
 from ..._node.script import pack
-from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED
+from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED, split_call
 from ..votes import Quorum, script
 from .states import (
     WAITING,
@@ -76,7 +76,8 @@ class Lookup:
         return sorted(
             call
             for call in (_text(key[len(stem) :]) for key in keys)
-            if any(map(pattern.matches, (*call.split(" ", 1), call.replace(" ", ":", 1))))
+            for task, _, key in [split_call(call)]
+            if any(map(pattern.matches, (task, key, f"{task}:{key}")))
         )
 
     def keys(self, names: Sequence[str]) -> Iterator[KeyState]:
@@ -104,10 +105,10 @@ class Lookup:
                 copies[index, nonce, task_id].append((ms, kind))
             for (index, nonce, task_id), seen in sorted(copies.items()):
                 if tally.may_be_majority(len(seen)):
-                    task, _, unique_key = batch[index].partition(" ")
+                    task, scope, unique_key = split_call(batch[index])
                     ms, kind = max(seen)
                     facts = (_CLAIM_STATES[kind.decode()], ms / 1000, len(seen), nonce.decode())
-                    yield ClaimState(task, unique_key, _text(task_id), *facts)
+                    yield ClaimState(task, unique_key, _text(task_id), *facts, scope)
 
     def revoke(self, name: str, lease_ids: Sequence[str]) -> None:
         """Have the nodes refuse to renew these leases on a key."""

@@ -69,6 +69,8 @@ class ClaimState:
     nodes: int
     #: Names the message that has the claim.
     nonce: str
+    #: Names its app, queue, priority and tenant. Empty for the usual ones.
+    scope: str = ""
 
 
 class Sighting(NamedTuple):
