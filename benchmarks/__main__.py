@@ -30,6 +30,9 @@ BENCHMARKS = {
     "leases": "leases:run",
     "waiting": "waiting:recipes",
     "waiters": "waiting:scale",
+    "backlog": "backlog:on_redis",
+    "rabbitmq": "backlog:on_rabbitmq",
+    "recovery": "backlog:workers_and_keys",
     "unique": "unique:run",
     "beat": "beat:run",
 }

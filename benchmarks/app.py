@@ -21,17 +21,18 @@ RETRIES = {"retry each second": 1, "retry each 0.1 s": 0.1}
 RECORD = struct.Struct("qdd")
 
 
-def build(kind, broker, nodes=(), folder=None):
+def build(kind, broker, nodes=(), folder=None, conf=()):
     """Return an app with the tasks `job`, `unrelated` and `hold`, which write in `folder`."""
     nodes = tuple(nodes) or (broker,)
     app = Celery("bench", broker=broker, set_as_current=False)
     app.conf.update(task_default_queue=Path(folder or "bench").name, task_ignore_result=True)
+    app.conf.update(conf)
     options = configure(app, kind, nodes)
     # Opened at first use, so that each pool process has its own.
     journal = cache(lambda name: Path(folder, name).open("ab", buffering=0))  # noqa: SIM115
     lock, node = cache(lambda: LOCKS[kind](nodes)), cache(lambda: client(nodes[0]))
 
-    def body(key, seconds=0):
+    def body(key, seconds=0, padding=""):
         start = now()
         if seconds:
             time.sleep(seconds)
@@ -77,7 +78,8 @@ def configure(app, kind, nodes):
         from celery_redlock import LockedTask
 
         app.conf.redlock_nodes = list(nodes)
-        return {"base": LockedTask, "lock_unique": "until_done" if kind == UNIQUE else None}
+        unique = "until_done" if kind == UNIQUE else None
+        return {"base": LockedTask, "lock_key": ["key"], "lock_unique": unique}
     if kind == ONCE:
         from celery_once import QueueOnce
         from celery_once.backends import redis as backend

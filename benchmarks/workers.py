@@ -18,10 +18,10 @@ Body = namedtuple("Body", "key start end")
 class Worker:
     """One contender's worker, on a queue of its own. `job` and the others send to it."""
 
-    def __init__(self, stack, kind, broker, nodes=()):
+    def __init__(self, stack, kind, broker, nodes=(), conf=(), folder=None):
         self.servers = nodes or [broker]
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        terms = kind, broker.url, urls(nodes), str(self.folder)
+        self.folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        terms = kind, broker.url, urls(nodes), str(self.folder), dict(conf)
         tasks = stack.enter_context(build(*terms)).tasks
         self.job, self.unrelated, self.hold = tasks["job"], tasks["unrelated"], tasks["hold"]
         self._watchdogs = []
@@ -48,6 +48,14 @@ class Worker:
     def await_records(self, journal, count):
         path, size = self.folder / journal, count * RECORD.size
         self.until(lambda: path.exists() and path.stat().st_size >= size, f"{count} x {journal}")
+
+    def count(self, journal):
+        return (self.folder / journal).stat().st_size // RECORD.size
+
+    def peek(self, journal, count):
+        """Return the first bodies by start."""
+        records = RECORD.iter_unpack((self.folder / journal).read_bytes()[: count * RECORD.size])
+        return sorted(map(Body._make, records), key=lambda body: body.start)
 
     def collect(self, journal, count):
         """Wait for exactly this many bodies, return them by start, and empty the journal."""

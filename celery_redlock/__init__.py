@@ -13,7 +13,7 @@ from ._base.errors import (
 )
 
 if TYPE_CHECKING:
-    from ._celery.body import current_lease
+    from ._celery.run.body import current_lease
     from ._celery.task import LockedTask, SingletonTask
     from ._lease.lease import Lease
     from ._redlock import Redlock
@@ -39,7 +39,7 @@ _HOMES = {
     "LockedTask": "._celery.task",
     "Redlock": "._redlock",
     "SingletonTask": "._celery.task",
-    "current_lease": "._celery.body",
+    "current_lease": "._celery.run.body",
 }
 
 if not TYPE_CHECKING:

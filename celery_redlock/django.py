@@ -1,6 +1,8 @@
 """Any number of django-celery-beat's beats: `-S celery_redlock.django:DatabaseScheduler`."""
 
+import sys
 from collections import defaultdict
+from contextlib import nullcontext
 from datetime import datetime, timezone
 from typing import Any
 
@@ -9,6 +11,7 @@ from django.db import DatabaseError, InterfaceError
 from django.db.models import F
 from django.utils.timezone import now
 from django_celery_beat import schedulers
+from django_celery_beat.models import PeriodicTasks
 
 from ._base.threads import log
 from ._celery.beat.scheduling import Plan, RedlockSchedulerMixin
@@ -62,6 +65,13 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
         return plan
 
     def _account(self, sent: list[tuple[Plan, int]], others: list[tuple[Plan, int]]) -> None:
+        for schema in {_schema(plan) for plan, _ in (*sent, *others)}:
+            with _tenants().schema_context(schema) if schema else nullcontext():
+                self._update_rows(
+                    *([r for r in runs if _schema(r[0]) == schema] for runs in (sent, others))
+                )
+
+    def _update_rows(self, sent: list[tuple[Plan, int]], others: list[tuple[Plan, int]]) -> None:
         # Only UPDATEs: saving a row that was read earlier would undo other beats' and users' work.
         rows, by_run = self.Model.objects.filter(enabled=True), defaultdict(list)
         for plan, run in sent:
@@ -84,6 +94,17 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
                 for row in [plan.entry.model]
             ]
             if any(spent):
-                self.Changes.update_changed()
+                PeriodicTasks.update_changed()
         except (DatabaseError, InterfaceError):
             log.exception("Beat could not note its latest runs in the database")
+
+
+def _schema(plan: Plan) -> str | None:
+    """Name the schema of a row that tenant-schemas-celery's scheduler has read from a tenant's."""
+    if "tenant_schemas_celery.db_scheduler" not in sys.modules:
+        return None
+    return (plan.entry.options.get("headers") or {}).get("_schema_name")
+
+
+def _tenants() -> Any:
+    return sys.modules["tenant_schemas_celery.compat"]

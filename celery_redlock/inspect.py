@@ -7,9 +7,14 @@ from typing import Any
 
 from celery import Celery
 
+from ._base.clock import wall
 from ._base.errors import ConfigurationError, LockUnavailable
+from ._celery.backlog import looking
+from ._celery.backlog.entry import Line
+from ._celery.backlog.looking import WaiterState
 from ._celery.call import call_name, target_of, usual_scope
 from ._celery.config import locker_for
+from ._celery.context import Context
 from ._celery.doctor import Report, examine
 from ._celery.task import LockedTask
 from ._lease.locker import Locker
@@ -29,6 +34,7 @@ __all__ = [
     "KeyState",
     "NodeHealth",
     "Report",
+    "WaiterState",
 ]
 
 _lookups: "weakref.WeakKeyDictionary[Locker, Lookup]" = weakref.WeakKeyDictionary()
@@ -64,13 +70,34 @@ class Inspector:
     def key(self, key: str) -> KeyState:
         """Describe one key, held or not."""
         self._locker.target(key)  # refuses what no lock could have as its key
-        return next(self._lookup.keys([key]))
+        context, state = self._context, next(self._lookup.keys([key]))
+        return _with_backlog(state, looking.lines_of(context, key) if context else [])
 
     def keys(self, pattern: str = "*") -> Iterator[KeyState]:
         """Describe the keys that are held, waited for or cooling down, in order of name."""
-        lookup = self._lookup
-        states = lookup.keys(lookup.find_keys(Pattern(pattern)))
+        lookup, context, wanted = self._lookup, self._context, Pattern(pattern)
+        names = lookup.find_keys(wanted)
+        lines = looking.lines(context, wanted.matches) if context else {}
+        found = lookup.keys(sorted({*names, *lines}))
+        states = (_with_backlog(state, lines.get(state.key, [])) for state in found)
         return (state for state in states if state.holders or state.in_line or state.cooldown_left)
+
+    def backlog(self, pattern: str = "*") -> int:
+        """Count the calls that rest in the app's broker until a matching key is free."""
+        lines = looking.lines(self._app_context, Pattern(pattern).matches)
+        return sum(line.length for each in lines.values() for line in each)
+
+    def waiter(self, task_id: str) -> WaiterState | None:
+        """Say what a call waits for, if it rests in a backlog."""
+        return looking.waiter(self._app_context, task_id)
+
+    def purge(self, pattern: str) -> int:
+        """End the calls that `backlog` counts, as revoked. Return how many there were."""
+        return looking.purge(self._app_context, Pattern(pattern).matches)
+
+    def requeue(self) -> int:
+        """Move every waiting call back to its queue. Return how many there were."""
+        return looking.requeue(self._app_context)
 
     def claims(self, pattern: str = "*", *, exact: bool = False) -> Iterator[ClaimState]:
         """Describe the claims whose task, unique key or `task:unique key` matches.
@@ -85,7 +112,7 @@ class Inspector:
         if not isinstance(task, LockedTask):
             raise ConfigurationError(f"{task!r} is not a task with base=LockedTask")
         lookup, options = self._lookup, task._options
-        keys = tuple(lookup.keys(target_of(task, args, kwargs).names))
+        keys = tuple(map(self.key, target_of(task, args, kwargs).names))
         claim, pending = None, []
         if options.unique:
             # The claim is read first: a run takes its lease before it ends its claim.
@@ -144,6 +171,16 @@ class Inspector:
         return examine(self._locker.quorum, app)
 
     @property
+    def _context(self) -> Context | None:
+        return None if isinstance(self._source, Redlock) else Context.of(self._source)
+
+    @property
+    def _app_context(self) -> Context:
+        if (context := self._context) is None:
+            raise ConfigurationError("Backlogs are in an app's broker: use Inspector(app)")
+        return context
+
+    @property
     def _locker(self) -> Locker:
         source = self._source
         return source._locker if isinstance(source, Redlock) else locker_for(source)
@@ -152,6 +189,12 @@ class Inspector:
     def _lookup(self) -> Lookup:
         locker = self._locker
         return _lookups.get(locker) or _lookups.setdefault(locker, Lookup(locker.quorum))
+
+
+def _with_backlog(key: KeyState, lines: list[Line]) -> KeyState:
+    waits = (wall() - line.since / 1e6 for line in lines)
+    in_line = key.in_line + sum(line.length for line in lines)
+    return replace(key, in_line=in_line, longest_wait=max([key.longest_wait, *waits]))
 
 
 def _is_full(key: KeyState, limit: int) -> bool:

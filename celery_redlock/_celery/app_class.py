@@ -5,6 +5,7 @@ from typing import Any
 
 from .._base.errors import ConfigurationError
 from .calls.options import NAMES
+from .internals import is_decorated
 
 
 def adopt(task_class: Any, locked: type) -> None:
@@ -12,8 +13,9 @@ def adopt(task_class: Any, locked: type) -> None:
 
     So the base's overrides come first, and the lock sees a call as the app's class sends it.
     """
-    own = vars(task_class)
-    if not own.get("_decorated") or issubclass(task_class, app_class := own["app"].Task):
+    if not is_decorated(task_class) or issubclass(
+        task_class, app_class := vars(task_class)["app"].Task
+    ):
         return
     # The app's class may be a locked one too. Its options are not those that this task asked for.
     options = {name: inspect.getattr_static(task_class, name) for name in (*NAMES, "_singleton")}

@@ -1,7 +1,7 @@
 """One call of a locked task, and the keys that it takes."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._base.chance import new_name
 from .._base.errors import ConfigurationError
@@ -9,16 +9,14 @@ from .._lease.target import LONGEST_KEY, MOST_HOLDERS, Target
 from .._quorum.claims import join_call
 from .._quorum.locking import drift
 from .calls.scope import Route
-
-if TYPE_CHECKING:
-    from .task import LockedTask
+from .declared import DeclaredTask
 
 #: A body starts a moment after its grant. A cooldown is measured between bodies.
 _START_JITTER = 0.02
 
 
 def call_name(
-    task: "LockedTask", args: Sequence[Any], kwargs: Mapping[str, Any], scope: str
+    task: DeclaredTask, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str
 ) -> str:
     """Name a call so that equal calls of one task in one scope, and no others, have that name."""
     key = task._options.unique_key(args, kwargs).removeprefix(f"{task.name}:")
@@ -28,7 +26,7 @@ def call_name(
 
 
 def usual_scope(
-    task: "LockedTask", args: Sequence[Any], kwargs: Mapping[str, Any], *, queued: bool
+    task: DeclaredTask, args: Sequence[Any], kwargs: Mapping[str, Any], *, queued: bool
 ) -> str:
     """Name the scope that the call would have if it were sent from here with no options.
 
@@ -41,7 +39,7 @@ def usual_scope(
 
 
 def target_of(
-    task: "LockedTask",
+    task: DeclaredTask,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     call: str = "",

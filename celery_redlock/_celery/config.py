@@ -1,6 +1,5 @@
 """Reading an app's `redlock_*` settings. This module does not import Celery."""
 
-import functools
 import os
 import re
 import ssl
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 _LOCK_SETTINGS = ("nodes", "ttl", "prefix", "restart_guard", "node_timeout", "node_options")
 _SETTINGS = [f"redlock_{name}" for name in (*_LOCK_SETTINGS, "unique_ttl", "scope")]
-_EAGER = "task_always_eager"
 _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 #: What a broker's URL may say that means nothing to kombu's Redis transport.
 _AMQP_OPTIONS = ("connect_timeout=", "heartbeat=", "insist=", "login_method=")
@@ -48,31 +46,6 @@ def setting(app: "Celery", name: str) -> Any:
     """Read a setting, also as spelt in capitals or under a namespace such as Django's."""
     value = app.conf.get(name)
     return app.conf.get(name.upper()) if value is None else value
-
-
-def is_eager(app: "Celery") -> bool:
-    """Read `task_always_eager`, which users change at any time, quickly.
-
-    Celery's lookup raises an exception for each place where a setting is absent, which would be
-    a tenth of the cost of a duplicate. So it is asked only if some place says yes.
-    """
-    if not app.configured:  # the first read loads the settings, and gives them their `maps`
-        return bool(app.conf[_EAGER])
-    spellings = _spellings_of_eager(app.namespace)
-    for place in app.conf.maps:
-        for spelling in spellings:
-            if place.get(spelling):
-                return bool(app.conf[_EAGER])
-    return False
-
-
-@functools.cache
-def _spellings_of_eager(namespace: str | None) -> set[str]:
-    spellings = {_EAGER, "CELERY_ALWAYS_EAGER"}
-    if namespace:
-        spaced = f"{namespace.rstrip('_')}_{_EAGER}"
-        spellings.add(spaced.upper() if namespace.isupper() else spaced.lower())
-    return spellings
 
 
 def _settings(app: "Celery") -> Settings:

@@ -42,7 +42,7 @@ class Context:
         )
 
     def __init__(self, app: "Celery") -> None:
-        self.locker = locker_for(app)
+        self._app, self.locker = weakref.ref(app), locker_for(app)
         self.key = self.locker.quorum.key
         self.claims = Claims(self.locker.quorum)
         self.cancellations = Cancellations(self.locker.quorum)
@@ -53,6 +53,15 @@ class Context:
         self.visibility_timeout = float(
             transport.get("visibility_timeout") or _DEFAULT_VISIBILITY_TIMEOUT
         )
+
+    @property
+    def app(self) -> "Celery":
+        """The app, which its context must not keep alive."""
+        return self._app()
+
+    def short(self, key: bytes) -> str:
+        """Name a Redis key as a backlog does: without the prefix."""
+        return key[len(self.locker.quorum.root) :].decode(errors="surrogatepass")
 
     def mark_done(self, message: str, wait: bool = False) -> None:
         """Record that a message has run, for as long as a copy of it could still come."""

@@ -5,8 +5,9 @@ call may give way to one that it has cancelled.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -14,6 +15,7 @@ from celery.app.control import Control
 from celery.utils.functional import maybe_list
 
 from .._base.errors import RedlockError
+from .backlog import stores
 from .context import Context
 
 REVOKES = ("revoke", "terminate", "revoke_by_stamped_headers")
@@ -29,20 +31,21 @@ def note_revoke(app: Celery, arguments: Mapping[str, Any], *, wait: bool) -> Non
             cancellations.revoke(list(maybe_list(arguments.get("task_id")) or ()), wait=wait)
 
 
-@contextmanager
-def purging(app: Celery) -> Iterator[None]:
-    """Surround a purge, which may fail halfway."""
+def purge(app: Celery, queues: Collection[str]) -> int:
+    """Follow a purge of these queues: end the calls in their backlogs, and count them."""
     try:
-        yield
-    finally:
-        with suppress(RedlockError):
-            Context.of(app).cancellations.revoke_unnamed(terminate=False, wait=True)
+        context = Context.of(app)
+    except RedlockError:  # an app without Redis has no locks
+        return 0
+    context.cancellations.revoke_unnamed(terminate=False, wait=True)
+    with stores.backlogs(context, queues) as backlogs:
+        return sum(stores.drain(each, bool, partial(stores.revoke, context)) for each in backlogs)
 
 
 @functools.cache
 def follow() -> None:
     """Wrap `app.control`, for the apps that have locked tasks."""
-    broadcast, purge = Control.broadcast, Control.purge
+    broadcast, purge_queues = Control.broadcast, Control.purge
 
     @functools.wraps(broadcast)
     def broadcasting(
@@ -52,12 +55,11 @@ def follow() -> None:
             note_revoke(self.app, arguments or {}, wait=True)
         return broadcast(self, command, arguments, *more, **terms)
 
-    @functools.wraps(purge)
+    @functools.wraps(purge_queues)
     def purging_all(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not Context.is_wanted(self.app):
-            return purge(self, *args, **kwargs)
-        with purging(self.app):
-            return purge(self, *args, **kwargs)
+        count = purge_queues(self, *args, **kwargs)
+        wanted = Context.is_wanted(self.app)
+        return count + purge(self.app, self.app.amqp.queues.consume_from) if wanted else count
 
     Control.broadcast = broadcasting
     Control.purge = Control.discard_all = purging_all

@@ -50,6 +50,11 @@ def dropped(task: Any, task_id: str | None, keys: Names, reason: str) -> str:
     return text
 
 
+def repeated(task: Any, task_id: str) -> None:
+    """Report that a copy of a message is skipped."""
+    log.info("Task %s[%s] has run already; skipping this copy", task.name, task_id)
+
+
 def lost(task: Any, task_id: str | None, keys: Names, lease: Lease | None, held: float) -> None:
     """Report a lost lease. A worker's main process has none to show for a child that it lost."""
     _log(logging.WARNING, "lost", task, task_id, keys, f"lost its lock on {_listed(keys)}")

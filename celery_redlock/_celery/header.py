@@ -27,19 +27,22 @@ class Header(NamedTuple):
     call: str = ""
     #: The nodes' time in µs when it was sent, if a later call or run may supersede it.
     stamp: int = 0
-    #: When it first had to wait, and when it was last published again, in seconds since 1970.
+    #: When it first had to wait, in seconds since 1970.
     since: float = 0.0
-    rotated: float = 0.0
     #: Set if the nonce is only a digest of the message, which an equal new message would share.
     ambiguous: bool = False
     #: Set by the scheduler, whose repeated send must keep both the task id and the nonce.
     tick: bool = False
     #: A digest of its tenant, where an option needs that: "" for none, None if it is not known.
     tenant: str | None = None
-    #: The exchange and routing key that it was sent with, once it has been published again.
+    #: The exchange and routing key that it was sent with, once it has waited.
     route: list[str] | None = None
     #: Further lock keys, which the task's own code has turned out to need for this call.
     also: list[str] | None = None
+    #: Set once it has gone from one key's backlog to another's.
+    moved: bool = False
+    #: Set if it has come back to its queue only to be rejected from there.
+    rejected: bool = False
 
     @classmethod
     def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> "Header | None":
@@ -59,7 +62,6 @@ class Header(NamedTuple):
             and bool(_NONCE.fullmatch(self.nonce))
             and 0 <= self.stamp < 2**53
             and 0 <= self.since < 2**53
-            and 0 <= self.rotated < 2**53
             and list(map(type, self.route or "")) in ([], [str, str])
             and all(type(key) is str and key for key in self.also or ())
         )
@@ -76,8 +78,8 @@ class Header(NamedTuple):
 
 
 _TYPES = (
-    *(str, str, bool | None, str, int, int | float, int | float),
-    *(bool, bool, str | None, list | None, list | None),
+    *(str, str, bool | None, str, int, int | float),
+    *(bool, bool, str | None, list | None, list | None, bool, bool),
 )
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))

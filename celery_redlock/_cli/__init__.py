@@ -8,7 +8,7 @@ from typing import Any
 import click
 from celery.bin.base import handle_preload_options
 from celery.bin.control import control
-from celery.bin.purge import purge
+from celery.bin.purge import purge as celery_purge
 
 from .._base.errors import RedlockError
 
@@ -93,24 +93,46 @@ def doctor(**options: Any) -> None:
     _run("doctor", **options)
 
 
-def _following(command: Any) -> None:
-    """Have one of Celery's own commands tell the lock nodes what it cancels."""
-    run = command.callback
-
-    @functools.wraps(run)
-    def following(*args: Any, **kwargs: Any) -> Any:
-        app = click.get_current_context().obj.app
-        hooks = importlib.import_module(".._celery.control", __name__)
-        if command is purge:
-            with hooks.purging(app):
-                return run(*args, **kwargs)
-        hooks.follow()
-        with suppress(RedlockError):  # the command imports no task that would show the need
-            hooks.Context.of(app)
-        return run(*args, **kwargs)
-
-    command.callback = following
+@redlock.command()
+@click.argument("pattern")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@_json
+def purge(**options: Any) -> None:
+    """End the calls that wait for the keys that match PATTERN, as revoked."""
+    _run("purge", **options)
 
 
-_following(purge)
-_following(control)
+@redlock.command()
+@_json
+def requeue(**options: Any) -> None:
+    """Move all waiting calls back to their queues, as before a downgrade."""
+    _run("requeue", **options)
+
+
+def _after_purge(run: Any, **options: Any) -> None:
+    """Have `celery purge` also purge the backlogs, and tell the lock nodes."""
+    run(**options)
+    app = click.get_current_context().obj.app
+    queues = {*(options["queues"] or app.amqp.queues)} - {*(options["exclude_queues"] or ())}
+    try:
+        count = _control().purge(app, queues)
+    except RedlockError as error:
+        raise click.ClickException(str(error)) from None
+    if count:
+        click.echo(f"Purged {count} more that waited for locks.")
+
+
+def _before_control(run: Any, **options: Any) -> None:
+    """Have `celery control revoke` tell the lock nodes. It imports no task that would see to it."""
+    _control().follow()
+    with suppress(RedlockError):
+        _control().Context.of(click.get_current_context().obj.app)
+    run(**options)
+
+
+def _control() -> Any:
+    return importlib.import_module(".._celery.control", __name__)
+
+
+celery_purge.callback = functools.partial(_after_purge, celery_purge.callback)
+control.callback = functools.partial(_before_control, control.callback)

@@ -20,7 +20,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, RedlockError
 from .._base.threads import log
 from .._celery.config import locker_for
-from ..inspect import ClaimState, Inspector, KeyState
+from ..inspect import Inspector
 from . import views
 
 _YES, _NO = 0, 1
@@ -62,7 +62,10 @@ class Commands:
         return _YES
 
     def show(self, key: str) -> int:
-        """Describe one key."""
+        """Describe one key, or what a task waits for."""
+        if waiter := self._inspector.waiter(key):
+            self._report({"waiter": waiter, "key": self._inspector.key(waiter.key)}, views.waiter)
+            return _YES
         state, claims = self._inspector.key(key), tuple(self._inspector.claims(key, exact=True))
         self._report({"key": state, "claims": claims}, views.one_key)
         return _YES if state.held else _NO
@@ -89,7 +92,9 @@ class Commands:
         seen = None if key is None else self._inspector.key(key)
         doomed = () if claims is None else tuple(self._inspector.claims(claims))
         held = seen if seen and seen.holders else None
-        if not (held or doomed) or not (yes or self._confirm(held, doomed)):
+        if not (held or doomed) or not (
+            yes or self._confirm(views.proposal(held, doomed, self._size))
+        ):
             self._report({"told": (), "cleared": (), "opens_within": None}, views.released)
             return _NO
         left = self._inspector.release(held) if held else None
@@ -100,6 +105,19 @@ class Commands:
         opens = left and max((holder.lease_left for holder in left.holders), default=0.0)
         facts = {"told": held.holders if held else (), "cleared": doomed, "opens_within": opens}
         self._report(facts, views.released)
+        return _YES
+
+    def purge(self, pattern: str, yes: bool) -> int:
+        """End the waiters of some keys."""
+        count = self._inspector.backlog(pattern)
+        question = views.purging(count, pattern)
+        purged = self._inspector.purge(pattern) if count and (yes or self._confirm(question)) else 0
+        self._report({"purged": purged}, views.counted)
+        return _YES if purged else _NO
+
+    def requeue(self) -> int:
+        """Move all waiters back to their queues."""
+        self._report({"requeued": self._inspector.requeue()}, views.counted)
         return _YES
 
     def doctor(self) -> int:
@@ -130,8 +148,8 @@ class Commands:
         }
         return facts, _exit_code(error) if error else _YES
 
-    def _confirm(self, key: KeyState | None, claims: tuple[ClaimState, ...]) -> bool:
-        self._err.print(views.proposal(key, claims, self._size))
+    def _confirm(self, question: RenderableType) -> bool:
+        self._err.print(question)
         # Not `click.confirm`: it writes part of its prompt to standard output, before the JSON.
         click.echo("Go ahead? [y/N] ", nl=False, err=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")

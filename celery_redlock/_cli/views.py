@@ -12,9 +12,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..inspect import ClaimState, Fault, Finding, HolderState, KeyState, NodeHealth
+from ..inspect import ClaimState, Fault, Finding, HolderState, KeyState, NodeHealth, WaiterState
 
-_LINE_NOTE = "In line is a lower bound: each process shows only its two oldest waiters for a key."
 _CLAIMS_PROPOSED = 20
 _WIDE = 120  # columns that leave room for task ids
 #: The lines that `top` needs besides its rows.
@@ -34,7 +33,6 @@ def listing(
     """Render `list` for a screen of this width."""
     return _page(
         _keys(keys, size, brief=width < _WIDE) or _text("No matching key is in use."),
-        any(key.in_line for key in keys) and _text(_LINE_NOTE, "dim"),
         _claims(claims, size),
         more and _text("There are more. Narrow the pattern, or raise --limit.", "yellow"),
     )
@@ -42,7 +40,7 @@ def listing(
 
 def one_key(key: KeyState, claims: Sequence[ClaimState], size: int) -> RenderableType:
     """Render `show`."""
-    waiting = f"at least {key.in_line}, the oldest for {_duration(key.longest_wait)}"
+    waiting = f"{key.in_line}, the oldest for {_duration(key.longest_wait)}"
     return _page(
         _facts(
             {
@@ -55,6 +53,29 @@ def one_key(key: KeyState, claims: Sequence[ClaimState], size: int) -> Renderabl
         *(_holder(holder, size) for holder in key.holders),
         _claims(claims, size),
     )
+
+
+def waiter(waiter: WaiterState, key: KeyState, size: int) -> RenderableType:
+    """Render `show` for a task id."""
+    facts = {
+        "Task": waiter.task,
+        "Task id": _text(waiter.task_id, "bold"),
+        "Queue": waiter.queue,
+        "Waits for": waiter.key,
+        "Waited": _duration(waiter.waited),
+        "Ahead of it": str(waiter.ahead),
+    }
+    return _page(_facts(facts), one_key(key, (), size))
+
+
+def purging(count: int, pattern: str) -> RenderableType:
+    """Render what `purge` asks about."""
+    return _text(f"Calls that wait for {pattern}: {count}. They will end as revoked.", "yellow")
+
+
+def counted(size: int, **counts: int) -> RenderableType:  # noqa: ARG001
+    """Render how many calls a command has dealt with."""
+    return _text(" ".join(f"Calls {done}: {count}." for done, count in counts.items()))
 
 
 def top(

@@ -10,7 +10,7 @@ from .._node.script import Script, pack
 #: Every kind of key but the state hash. docs/architecture.md says what each holds.
 Kind = Literal[
     "lock", "run", "message", "cooldown", "claim", "revoked",
-    "done", "latest", "began", "beat",
+    "done", "latest", "began", "beat", "backlog",
 ]  # fmt: skip
 
 

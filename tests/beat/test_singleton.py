@@ -10,8 +10,8 @@ SCHEDULERS = pytest.mark.parametrize(
     ids=["stock", "redlock"],
 )
 NO_SUPERSEDING = """
-from celery_redlock._celery.admission import Admission
-Admission._yield_to_later_run = lambda *_: 0
+from celery_redlock._celery.run import policies
+policies.singleton = lambda _: None
 """
 
 

@@ -3,11 +3,11 @@
 import time
 import uuid
 
-from celery import Celery, signals
+from celery import Celery
 
 from celery_redlock import LockedTask, LockLost, SingletonTask, current_lease
 from celery_redlock._base.clock import now
-from celery_redlock._celery.ticket import Ticket
+from celery_redlock._celery.message import Message
 from celery_redlock.signals import lock_acquired
 
 from ..support.witness import Witness
@@ -44,7 +44,7 @@ def body(self, keys, length=0.0, gate=None):
         run=run,
         task=self.name,
         id=self.request.id,
-        message=Ticket.of(self.request).message,
+        message=Message.of(self.request).name,
         keys=keys,
         limit=self.lock_limit,
         interruptible=self.lock_lost == "interrupt",
@@ -74,13 +74,9 @@ def body(self, keys, length=0.0, gate=None):
         pulse("end", outcome=outcome)
 
 
-@signals.task_prerun.connect
-def _before_the_lock_is_asked_for(task, **_):
-    task.request.asked_at = now()
-
-
 @lock_acquired.connect
-def _once_it_is_granted(sender, waited, **_):
+def _once_it_is_granted(sender, lease, waited, **_):
+    sender.request.asked_at = lease._card.bid.began
     sender.request.waited = waited > 0
 
 

@@ -125,13 +125,12 @@ def test_it_works_on_a_node_that_is_out_of_memory(make_app, servers):
     lease.release()
 
 
-def test_claims_are_cleared_after_a_purge(site):
+def test_claims_are_cleared_by_pattern(site):
     unique = {"lock_unique": "until_done"}
     site.declare(job=unique, other=unique)
     purged = [site.job.delay(n) for n in range(250)]
     site.other.delay()
-    assert site.app.control.purge() == 251
-    assert site.job.delay(0).id == purged[0].id  # it collapses into a message that is gone
+    assert site.job.delay(0).id == purged[0].id
 
     outcome = redlock(site.app, "release", "--claims", "job", "--yes", "--json")
 

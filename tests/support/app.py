@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 from celery import Celery, Task
 from celery.exceptions import Ignore, Reject
@@ -50,7 +51,14 @@ class Renaming(LockedTask):
         return super().__call__({"old": "7", "a": "b", "b": "a"}.get(key, key), **kwargs)
 
 
+class Swallowing(Renaming):
+    def __call__(self, *args, **kwargs):
+        with suppress(Exception):
+            return super().__call__(*args, **kwargs)
+
+
 BASES = {
+    "swallowing": Swallowing,
     "renaming": Renaming,
     "locked": LockedTask,
     "singleton": SingletonTask,

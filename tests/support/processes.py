@@ -41,23 +41,36 @@ class Process:
         self.name = self.id = name
         self._folder, self._log = folder, folder / f"{name}.log"
         self._popen, self._family = None, set()
+        #: A folder with another version of the library.
+        self.package = None
 
     def start(self, *arguments):
         with self._log.open("wb") as log:
             self._popen = subprocess.Popen(
                 [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments],
                 cwd=self._folder,
-                env={
-                    **os.environ,
-                    "PYTHONPATH": str(ROOT),
-                    "TEST_SITE": str(self._folder),
-                    "C_FORCE_ROOT": "1",
-                },
+                env=self._environment(),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
         self.pid = self._popen.pid
+
+    def python(self, program):
+        """Run a program as this process would, and return what it prints."""
+        command = [sys.executable, "-c", program]
+        return subprocess.check_output(
+            command, cwd=self._folder, env=self._environment(), text=True
+        )
+
+    def _environment(self):
+        path = f"{self.package}:{ROOT}" if self.package else str(ROOT)
+        return {
+            **os.environ,
+            "PYTHONPATH": path,
+            "TEST_SITE": str(self._folder),
+            "C_FORCE_ROOT": "1",
+        }
 
     @property
     def status(self):
@@ -120,7 +133,8 @@ def _number(name):
 @contextmanager
 def rabbitmq(*config):
     """Run a RabbitMQ of our own, and yield its URL."""
-    program = need("rabbitmq-server", "/usr/lib/rabbitmq/bin")
+    path = f"{os.environ.get('RABBITMQ_BIN', '/usr/lib/rabbitmq/bin')}:{os.environ['PATH']}"
+    program = need("rabbitmq-server", path)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         port, distribution, mapper = (stack.enter_context(reserved_port()) for _ in range(3))
@@ -130,6 +144,7 @@ def rabbitmq(*config):
         env = {
             **os.environ,
             "HOME": str(folder),
+            "PATH": path,
             "USER": getpass.getuser(),
             "ERL_EPMD_PORT": str(mapper),
             "RABBITMQ_NODENAME": f"test{port}@localhost",
@@ -143,7 +158,7 @@ def rabbitmq(*config):
                 "-rabbit channel_tick_interval 500 -kernel inet_dist_use_interface {127,0,0,1}"
             ),
         }
-        for command in ([need("epmd"), "-address", "127.0.0.1"], [program]):
+        for command in ([need("epmd", path), "-address", "127.0.0.1"], [program]):
             log = stack.enter_context((folder / "output").open("ab"))
             process = subprocess.Popen(
                 command, env=env, cwd=folder, stdout=log, stderr=log, start_new_session=True

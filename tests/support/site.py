@@ -45,12 +45,13 @@ class Site:
         self.witness = self.app.witness
         return self
 
-    def launch(self, pool="prefork", concurrency=4, args=()):
-        """Start a worker, and do not wait for it."""
+    def launch(self, pool="prefork", concurrency=4, args=(), package=None):
+        """Start a worker, perhaps on another `package` of the library, and do not wait for it."""
         worker = self._setup.worker
         if self.workers:
             worker = CeleryTestWorker(Process(self.folder, f"w{len(self.workers)}"), self.app)
         self.workers.append(worker)
+        worker.container.package = package
         worker.container.start(
             *("worker", "-P", pool, "-c", str(concurrency), "-l", "info"),
             *("-n", f"{worker.name()}@test", *args),
@@ -58,9 +59,9 @@ class Site:
         )
         return worker
 
-    def start(self, pool="prefork", concurrency=4, workers=1, args=()):
+    def start(self, pool="prefork", concurrency=4, workers=1, args=(), package=None):
         """Start workers, and wait for them and for the nodes' restart guard."""
-        started = [self.launch(pool, concurrency, args) for _ in range(workers)]
+        started = [self.launch(pool, concurrency, args, package) for _ in range(workers)]
         for worker in started:
             until(lambda w=worker: w.ready() or w.container.status != "running", 60)
             assert worker.ready(), worker.logs()

@@ -1,5 +1,6 @@
 """A key comes from the arguments that the body gets, and a task keeps its app's own class."""
 
+import contextvars
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,7 @@ from celery_redlock import (
 
 from ..support.looking import granted
 from ..support.site import results
-from ..support.waiting import throughout
+from ..support.waiting import throughout, until
 
 ACCOUNT = {"lock_key": "account:{account}", "shared": False}
 
@@ -38,8 +39,9 @@ def is_held(app, key):
         return not pool.submit(granted, Redlock.for_app(app), key).result()
 
 
-def test_a_call_that_maps_its_account_waits_for_that_account_in_no_slot(site):
-    site.declare(job={"base": "renaming", "lock_key": "account:{key}"}).start(concurrency=2)
+@pytest.mark.parametrize("base", ["renaming", "swallowing"])
+def test_a_call_that_maps_its_account_waits_for_that_account_in_no_slot(site, base):
+    site.declare(job={"base": base, "lock_key": "account:{key}"}).start(concurrency=2)
     first = site.job.delay("7", gate="go")
     site.witness.wait("start")
     second = site.job.delay("old")
@@ -88,6 +90,29 @@ def decorator(change):
 renaming = decorator(lambda function, _account: function("7"))
 injecting = decorator(lambda function, *args: function(object(), *args))
 naming = decorator(lambda function, *args: function(*args, session=object()))
+in_a_thread = decorator(
+    lambda function, *args: ThreadPoolExecutor().submit(function, *args).result()
+)
+
+
+class Renaming:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+        self.function, self.calls = function, 0
+
+    def __call__(self, _account):
+        self.calls += 1
+        return self.function("7")
+
+
+@pytest.mark.parametrize("decorate", [Renaming, lambda body: in_a_thread(renaming(body))])
+def test_so_are_objects_and_those_that_use_a_thread(make_app, decorate):
+    app = make_app()
+    decorated = decorate(lambda account: is_held(app, "account:7"))
+    assert app.task(decorated, name="pay", base=LockedTask, **ACCOUNT)("old")
+    assert getattr(decorated, "calls", 1) == 1
+
+
 passing = decorator(lambda function, *args: function(*args))
 
 
@@ -119,17 +144,20 @@ def test_decorators_are_followed_to_the_body(make_app, call):
         call(shifted, 7)
 
 
-def test_a_body_that_is_handed_to_a_thread_has_its_lock(make_app):
+@pytest.mark.parametrize("copied", [True, False])
+def test_a_body_that_is_handed_to_a_thread_has_its_lock_or_is_refused(make_app, copied):
     class Threaded(LockedTask):
         def __call__(self, *args):
+            run = contextvars.copy_context().run if copied else lambda call, *a: call(*a)
             with ThreadPoolExecutor() as pool:
-                return pool.submit(self.run, *args).result()
+                return pool.submit(run, self.run, *args).result()
 
-    @make_app().task(base=Threaded, lock_max_wait=5, **ACCOUNT)
+    @make_app().task(base=Threaded, **ACCOUNT)
     def pay(account):
         return current_lease().held
 
-    assert pay.apply([7]).get()
+    outcome = pay.apply([7]).result
+    assert outcome is True if copied else "copy_context" in str(outcome)
 
 
 @pytest.mark.parametrize("options", [{}, {"lock_unique": "until_done"}, {"lock_debounce": 1}])
@@ -215,3 +243,52 @@ def test_a_locked_errback_runs(site, options, deed):
     call = site.job.apply_async(kwargs={"do": deed}, time_limit=1, link_error=errback)
     assert site.witness.wait("errback", id=call.id).held
     assert site.job.delay(1).get(30) == 1
+
+
+CROSSED_ERRBACKS = """
+from celery import shared_task
+from celery_redlock import LockedTask
+for key in "12":
+    def errback(request, exc, traceback):
+        app.witness.note("errback")
+    shared_task(base=LockedTask, name=f"undo{key}", lock_key=key)(errback)
+"""
+
+
+def test_errbacks_that_need_each_others_keys_both_run(site):
+    site.declare({}, CROSSED_ERRBACKS, job={"lock_key": "{key}"}).start()
+    for key, other in ("12", "21"):
+        errback = site.app.signature(f"undo{other}")
+        site.job.apply_async([key], {"gate": "go", "do": "fail"}, link_error=errback)
+    site.witness.wait("start", 2)
+    site.witness.open("go")
+    site.witness.wait("errback", 2)
+
+
+def test_a_hook_may_retry_a_call_that_gave_up(site):
+    retry = (
+        "tasks['job']['on_failure'] = lambda self, exc, *_: self.retry(countdown=0.2, throw=False)"
+    )
+    site.declare({}, retry, job={"lock_key": "k", "lock_max_wait": 0, "max_retries": None}).start()
+    with site.locks.lock("k"):
+        call = site.job.delay(1)
+        until(call.ready)
+    site.witness.wait("end")
+
+
+INTERRUPTED_INNER_RUN = """
+from celery.exceptions import SoftTimeLimitExceeded
+from celery_redlock._celery.run.body import Run
+def body(self, body=Run.body):
+    if self.task.name == "inner":
+        self.end = lambda done: None
+        raise SoftTimeLimitExceeded
+    return body(self)
+Run.body = body
+"""
+
+
+def test_a_run_ends_though_an_interrupt_kept_one_inside_it_from_ending(site):
+    site.declare({}, INTERRUPTED_INNER_RUN, job={"lock_key": "k"}, inner={"lock_key": "i"}).start()
+    site.job.delay(do="queue_through_inner").get(30, propagate=False)
+    until(lambda: site.is_free("k") and site.is_free("i"), 10)

@@ -66,7 +66,10 @@ def test_members_of_workflows_wait_instead(site):
 
 @pytest.mark.parametrize(
     ("sabotage", "dropped"),
-    [("", False), ("from celery_redlock._celery.body import Run; Run.finish = lambda _: 0", True)],
+    [
+        ("", False),
+        ("from celery_redlock._celery.run.body import Run; Run.finish = lambda _: 0", True),
+    ],
     ids=["with the mark", "without it"],
 )
 def test_a_call_sent_after_get_is_not_dropped_as_the_finished_run(site, sabotage, dropped):

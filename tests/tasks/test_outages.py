@@ -11,6 +11,7 @@ from kombu import Exchange, Queue
 from celery_redlock import LockLost, LockTimeout, LockUnavailable
 from celery_redlock.testing.servers import reserved_port
 
+from ..support import sqs
 from ..support.app import build
 from ..support.site import results
 from ..support.waiting import throughout, until
@@ -87,7 +88,7 @@ def test_revoked_countdowns_leave_a_worker_without_prefetch_its_slots(site):
 def test_an_unsound_header_counts_as_none(site):
     site.declare(job={"lock_key": "k", "lock_unique": "until_done"}).start()
     odd = [[], {}, None, "text", -1, 1e400, "\ud800 \n", [1, 2]]
-    names = ["nonce", "member", "call", "stamp", "since", "rotated", "tenant", "route"]
+    names = ["nonce", "member", "call", "stamp", "since", "also", "tenant", "route"]
     headers = ["[" * 2000, "[]", "7", 7, {"task_id": "id"}, "null"]
     headers += [{name: value} for name in names for value in odd]
     calls = []
@@ -122,32 +123,9 @@ def test_a_waiter_under_topic_routing_comes_back_to_its_own_queue(site, consumed
     assert call.get(30)["queue"] == "feed.import"
 
 
-def test_on_sqs_a_prefetched_call_that_comes_again_runs_once(site, stack, steady):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    port = stack.enter_context(reserved_port())
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    stack.callback(server.stop)
-    keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret"}
-    sqs = boto3.client("sqs", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}", **keys)
-    sqs.create_queue(QueueName="jobs", Attributes={"VisibilityTimeout": "1"})
-    conf = {
-        "broker_url": f"sqs://key:secret@127.0.0.1:{port}",
-        "broker_transport_options": {
-            "is_secure": False,
-            "wait_time_seconds": 0,
-            "polling_interval": 0.1,
-        },
-        "task_default_queue": "jobs",
-        "worker_prefetch_multiplier": 10,
-        "worker_enable_remote_control": False,
-    }
-    without_curl = (
-        "from kombu.transport import SQS; SQS.Transport.implements['asynchronous'] = False"
-    )
-    worker = site.declare(conf, without_curl, job={}).start("threads", 1)
+def test_on_sqs_a_prefetched_call_that_comes_again_runs_once(site, stack):
+    conf = {**sqs.queue(stack, "jobs", VisibilityTimeout="1"), "worker_prefetch_multiplier": 10}
+    worker = site.declare(conf, sqs.WITHOUT_CURL, job={}).start("threads", 1)
     site.job.delay(0, gate="go")
     site.witness.wait("start")
     calls = [site.job.delay(1), site.app.send_task("job", [2])]

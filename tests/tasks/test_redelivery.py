@@ -215,26 +215,6 @@ def test_a_request_queued_for_a_full_pool_does_not_run_after_its_copy(site, stac
     assert len(site.witness.events("start", task="job")) == 1
 
 
-def test_merging_two_waiting_copies_leaves_one_in_the_broker(site):
-    site.declare(job=LATE).start()
-    client, lease = site.redis.client, site.locks.try_lock("k")
-    call = site.job.delay(1)
-    site.witness.wait("waiting")
-    site.plain.delay().get(30)
-    until(lambda: client.hlen("unacked") == 1)
-    # Another worker had a copy with the same tag, published it again and acknowledged that tag.
-    message = json.loads(*client.hvals("unacked"))[0]
-    message["properties"]["delivery_tag"] = "new"
-    client.delete("unacked", "unacked_index")
-    client.lpush(site.app.conf.task_default_queue, json.dumps(message))
-
-    until(lambda: client.hkeys("unacked") not in ([], [b"new"]), 10)
-    until(lambda: client.hlen("unacked") == 1)
-    lease.release()
-    assert call.get(30) == 1
-    assert len(site.witness.events("start", task="job")) == 1
-
-
 NOTE_GRANTS = """
 import os
 from celery_redlock._lease.lease import Lease

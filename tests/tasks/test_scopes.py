@@ -155,7 +155,7 @@ def test_tenants_share_locks_and_nothing_else(site):
     assert site.witness.peak(task="job") == 1
 
 
-@pytest.mark.parametrize("given", ["tenant", "no.such:function", 7])
+@pytest.mark.parametrize("given", ["tenant", "no.such:function", 7, object])
 def test_a_bad_scope_is_named(tmp_path, given):
     app = build(tmp_path, {"broker_url": "redis://", "redlock_scope": given}, {"job": UNIQUE})
     with pytest.raises(ConfigurationError, match="redlock_scope"):

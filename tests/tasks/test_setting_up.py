@@ -4,7 +4,6 @@ import asyncio
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 from celery import Celery
@@ -18,7 +17,6 @@ from celery_redlock import (
     SingletonTask,
     current_lease,
 )
-from celery_redlock._celery.config import is_eager
 
 from ..support.looking import granted
 from ..support.site import results
@@ -189,33 +187,6 @@ def test_a_task_called_inside_a_block_on_its_key_is_still_interrupted(app):
 
     with pytest.raises(LockLost), Redlock.for_app(app).lock("k"):
         job()
-
-
-@pytest.mark.parametrize("source", ["dict", "object", "defaults", "later"])
-@pytest.mark.parametrize(
-    ("namespace", "spelling"),
-    [
-        (None, "task_always_eager"),
-        (None, "CELERY_ALWAYS_EAGER"),
-        ("CELERY", "CELERY_TASK_ALWAYS_EAGER"),
-        ("CELERY", "task_always_eager"),
-        ("shop_", "shop_task_always_eager"),
-    ],
-)
-def test_eagerness_is_read_as_celery_reads_it(namespace, spelling, source):
-    app, given = Celery(set_as_current=False), {spelling: True}
-    sources = {"dict": given, "object": SimpleNamespace(**given)}
-    app.config_from_object(sources.get(source, {}), namespace=namespace)
-    if source == "defaults":
-        app.add_defaults(given)
-    if source == "later":
-        assert not is_eager(app)
-        app.conf.update(given)
-    assert is_eager(app) == app.conf.task_always_eager
-    # Celery 5.5 prefers its own default to an old name that comes after the settings are loaded.
-    assert is_eager(app) or (spelling == "CELERY_ALWAYS_EAGER" and source in ("defaults", "later"))
-    app.conf.task_always_eager = False
-    assert is_eager(app) == app.conf.task_always_eager
 
 
 def test_a_call_is_eager_by_the_settings_that_its_task_has_now():

@@ -12,6 +12,7 @@ from celery.exceptions import TaskRevokedError, WorkerLostError
 from kombu.common import Broadcast
 
 from celery_redlock import LockTimeout
+from celery_redlock.inspect import Inspector
 
 from ..support.looking import leftovers
 from ..support.processes import rabbitmq
@@ -26,11 +27,15 @@ def waiters(site):
     return {event.id for event in site.witness.events("waiting")}
 
 
+def resting(site):
+    return Inspector(site.app).backlog()
+
+
 def park(site, count, **options):
-    """Hold the key, and send calls that have each found it held."""
-    lease = site.locks.try_lock("k")
+    """Hold the key, and send calls that have all come to rest."""
+    lease, before = site.locks.try_lock("k"), resting(site)
     calls = [site.job.apply_async([n], **options) for n in range(count)]
-    until(lambda: waiters(site) >= {call.id for call in calls})
+    until(lambda: resting(site) == before + count)
     return lease, calls
 
 
@@ -67,12 +72,9 @@ def test_waiting_costs_no_message_no_hook_no_state_and_no_polling(site):
     until(lambda: running.state == "STARTED")
 
 
-ROTATING = {"broker_transport_options": {"visibility_timeout": 1}}
-
-
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_a_task_published_again_is_the_same_task(site):
-    conf = {**ROTATING, "accept_content": ["json", "pickle"], "task_queue_max_priority": 9}
+def test_a_task_that_has_waited_is_the_same_task(site):
+    conf = {"accept_content": ["json", "pickle"], "task_queue_max_priority": 9}
     site.declare(conf, job=ONE_KEY)
     queue = f"{site.app.conf.task_default_queue}-other"
     site.start(args=["-Q", queue])
@@ -90,7 +92,7 @@ def test_a_task_published_again_is_the_same_task(site):
         retries=2,
     )
     call = chain(first, site.plain.s().set(queue=queue)).delay()
-    site.witness.wait("waiting", 3)  # once for each time that it arrives
+    until(lambda: resting(site))
     lease.release()
 
     assert call.get(30) == {
@@ -106,24 +108,10 @@ def test_a_task_published_again_is_the_same_task(site):
     assert len(site.witness.events("start", task="job")) == 1
 
 
-def test_a_long_wait_outlasts_the_visibility_timeout_with_no_copy(site):
-    site.declare({"broker_transport_options": {"visibility_timeout": 4}}, job=ONE_KEY).start()
-    lease, calls = park(site, 3)
-    client = site.redis.client
-
-    def none_overdue():
-        oldest = client.zrange("unacked_index", 0, 0, withscores=True)
-        return not oldest or oldest[0][1] > client.time()[0] - 4
-
-    throughout(6, none_overdue)
-    lease.release()
-    assert results(calls) == [0, 1, 2]
-
-
 @pytest.mark.timeout(200)
 def test_a_long_wait_outlasts_rabbitmqs_consumer_timeout(site, stack):
     url = stack.enter_context(rabbitmq("consumer_timeout = 5000"))
-    worker = site.declare({**ROTATING, "broker_url": url}, job=ONE_KEY).start()
+    worker = site.declare({"broker_url": url}, job=ONE_KEY).start()
     lease, calls = park(site, 3)
     throughout(7, lambda: "PRECONDITION_FAILED" not in worker.logs())
     lease.release()
@@ -147,38 +135,13 @@ def test_where_prefetch_cannot_grow_other_tasks_still_flow(site, conf):
     assert len(site.witness.events("start", task="job")) == 20
 
 
-def test_another_transport_waits_by_back_off(site, tmp_path):
-    (tmp_path / "mail").mkdir()
-    folders = dict.fromkeys(["data_folder_in", "data_folder_out"], str(tmp_path / "mail"))
-    conf = {
-        "broker_url": "filesystem://",
-        "broker_transport_options": {**folders, "polling_interval": 0.05},
-        "worker_enable_remote_control": False,
-    }
-    conf["broker_transport_options"]["control_folder"] = str(tmp_path / "control")
-    site.declare(conf, job=ONE_KEY).start(concurrency=1)
-    lease, calls = park(site, 6)
-    assert site.plain.delay(99).get(30) == 99
-    lease.release()
-    assert results(calls) == list(range(6))
-
-
-def test_waiters_in_a_worker_are_bounded(site):
-    limit = "from celery_redlock._celery.worker import prefetch; prefetch.MOST_WAITERS = 5"
-    site.declare(sabotage=limit, job=ONE_KEY).start(concurrency=1)
-    lease, calls = park(site, 30)
-    throughout(1, lambda: site.redis.client.hlen("unacked") <= 5 + 4)
-    assert site.plain.delay(99).get(30) == 99
-    lease.release()
-    assert results(calls) == list(range(30))
-
-
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_waiters_honour_revoke_expiry_and_their_limit(site):
     site.declare(job=ONE_KEY, hasty={**ONE_KEY, "lock_max_wait": 0.5}).start()
     lease, (revoked, last) = park(site, 2)
     stamped = site.job.s().stamp(batch="b").delay()
     expiring, hasty = site.job.apply_async(expires=2), site.hasty.delay()
-    until(lambda: stamped.id in waiters(site))
+    until(lambda: Inspector(site.app).waiter(stamped.id))
     revoked.revoke()
     site.app.control.revoke_by_stamped_headers({"batch": "b"})
 
@@ -187,7 +150,7 @@ def test_waiters_honour_revoke_expiry_and_their_limit(site):
             call.get(30)
     with pytest.raises(LockTimeout, match=r"after 0\.5 s"):
         hasty.get(30)
-    until(lambda: site.redis.client.hlen("unacked") == 1)
+    until(lambda: resting(site) == 1)
     lease.release()
     assert last.get(30) == 1
     assert len(site.witness.events("start")) == 1
@@ -211,7 +174,7 @@ def test_a_free_lock_does_not_wait_for_a_worker_with_no_free_slot(site):
     site.witness.wait("start")
     site.start(args=["-Q", other])
     younger = [site.job.apply_async([n], queue=other) for n in range(3)]
-    until(lambda: len(waiters(site)) == 6)
+    until(lambda: resting(site) == 6)
     lease.release()
     assert results(younger) == [0, 1, 2]
     site.witness.open("go")
@@ -232,6 +195,7 @@ def test_a_worker_cut_off_from_the_nodes_gives_its_tasks_to_the_others(site, sta
     assert results(calls) == list(range(10))
 
 
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_waiters_run_after_the_lock_nodes_are_wiped(site, servers):
     nodes = servers(3)
     site.declare({"redlock_nodes": [node.url for node in nodes]}, job=ONE_KEY).start()
@@ -256,7 +220,7 @@ def test_waiters_run_once_after_a_broker_reconnect(site, stack, pool, steady):
     site.declare({**conf, "redlock_nodes": steady[0].url}, job=ONE_KEY).start(pool)
     lease, calls = park(site, 8)
     proxy.cut()
-    site.witness.wait("waiting", 16)
+    site.workers[0].assert_log_exists("Connection to broker lost")
     lease.release()
     assert results(calls) == list(range(8))
     assert site.job.delay(8).get(30) == 8
@@ -267,10 +231,10 @@ def test_waiters_run_once_after_a_broker_reconnect(site, stack, pool, steady):
 def test_waiters_outlive_a_crash_of_the_redis_that_is_both_broker_and_node(site, pool):
     worker = site.declare(job=ONE_KEY).start(pool)
     lease, calls = park(site, 4)
-    site.plain.delay().get(30)  # by now the main process has parked them all
+    site.redis.client.save()  # they are as durable as the queue
     site.redis.kill()
     lease.release()
-    worker.assert_log_exists("Cannot publish a waiting task again")
+    worker.assert_log_exists("Connection to broker lost")
     site.redis.start()
     assert results(calls) == list(range(4))
     assert len(site.witness.events("start", task="job")) == 4
@@ -279,15 +243,10 @@ def test_waiters_outlive_a_crash_of_the_redis_that_is_both_broker_and_node(site,
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_waiters_outlive_their_worker(site, stop):
-    conf = {"broker_transport_options": {"visibility_timeout": 3}}
-    worker = site.declare(conf, job=ONE_KEY).start()
+    worker = site.declare(job=ONE_KEY).start()
     lease, calls = park(site, 6)
     worker.kill(stop)
     worker.container.exit_code()
-    if site.redis:  # Redis redelivers when a worker starts after the visibility timeout
-        client = site.redis.client
-        until(lambda: not client.zrangebyscore("unacked_index", client.time()[0] - 4, "inf"))
-        client.delete("unacked_mutex")
     lease.release()
     site.start()
     assert results(calls) == list(range(6))
@@ -297,14 +256,14 @@ def test_waiters_outlive_their_worker(site, stop):
 def test_a_child_that_dies_while_it_tries_the_lock_loses_no_task(site):
     die_once = """
 import os
-from celery_redlock._celery.admission import Admission
-admit = Admission.admit
+from celery_redlock._celery.run.admission import Admission
+admit = Admission.decide
 def dying(*args):
     if not (folder / "died").exists():
         (folder / "died").touch()
         os.kill(os.getpid(), 9)
     return admit(*args)
-Admission.admit = dying"""
+Admission.decide = dying"""
     site.declare(sabotage=die_once, job=ONE_KEY).start()
     assert site.job.delay(1).get(30) == 1
     assert (site.folder / "died").exists()
@@ -328,11 +287,11 @@ def test_opposite_transfers_all_run_one_at_a_time(site, steady):
     assert site.witness.peak() == 1
 
 
-@pytest.mark.parametrize("broker", ["rabbitmq"])
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_every_worker_runs_its_own_copy_of_a_broadcast(site):
     listen = "from kombu.common import Broadcast; conf['task_queues'] = [Broadcast('all')]"
     site.declare({"task_queues": [Broadcast("all")]}, listen, job=ONE_KEY).start(workers=2)
-    site.job.apply_async(kwargs={"sleep": 0.2}, queue="all")
+    site.job.apply_async(kwargs={"sleep": 0.2}, queue="all", declare=[Broadcast("all").exchange])
     site.witness.wait("end", 2)
     assert site.witness.peak() == 1
 
@@ -342,12 +301,12 @@ def test_nothing_is_left_behind(site):
     site.declare(conf, job={**ONE_KEY, "lock_unique": "until_done"}).start()
     results([site.job.delay(n, sleep=0.01) for n in range(20)])
     until(lambda: not leftovers(site.redis, site.app.conf.redlock_prefix), 15)
-    assert site.redis.client.hlen("unacked") == 0
+    assert not site.redis.client.keys("*backlog*") + site.redis.client.keys("unacked")
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
-def test_a_warm_shutdown_gives_waiters_back_before_the_pool_drains(site, pool):
+def test_waiters_do_not_wait_for_a_worker_that_drains_its_pool(site, pool):
     worker = site.declare(job=ONE_KEY).start(pool)
     site.plain.delay(gate="go")
     lease, calls = park(site, 10)
@@ -376,7 +335,7 @@ def test_a_solo_worker_stops_between_waiters(site):
     lease = site.locks.try_lock("k")
     for n in range(6):
         site.job.delay(n, sleep=0.1, gate="go")
-    until(lambda: len(waiters(site)) == 6)
+    until(lambda: resting(site) == 6)
     lease.release()
     site.witness.wait("start")
     worker.kill(signal.SIGTERM)
@@ -444,21 +403,6 @@ def test_max_wait_holds_in_an_outage(site, servers, options):
     site.declare({"redlock_nodes": node.url}, job={"lock_max_wait": 0.5, **options}).start()
     node.kill()
     with pytest.raises(LockTimeout):
-        site.job.delay(1).get(30)
-
-
-#: As under steady traffic: the desk gets to its work late, with acknowledgements to confirm.
-BUSY = """
-import time
-from celery_redlock._celery.worker.desk import Acknowledger, Desk
-Acknowledger.is_due = lambda self: True
-Desk._work = lambda self, work=Desk._work: time.sleep(0.02) or work(self)
-"""
-
-
-def test_max_wait_holds_in_a_busy_worker(site):
-    site.declare({}, BUSY, job={**ONE_KEY, "lock_max_wait": 0.5}).start()
-    with site.locks.lock("k"), pytest.raises(LockTimeout):
         site.job.delay(1).get(30)
 
 

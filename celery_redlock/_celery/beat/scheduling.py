@@ -46,18 +46,6 @@ class Plan:
     backoff: float = 0.0
 
 
-class _DeclaringOnce:
-    """For a producer. kombu copies the queue at each publish before it looks in this cache."""
-
-    channel: Any
-
-    def maybe_declare(self, entity: Any, *args: Any, **kwargs: Any) -> Any:
-        connection = self.channel.connection
-        if connection and hash(entity) in connection.client.declared_entities:
-            return False
-        return super().maybe_declare(entity, *args, **kwargs)  # type: ignore[misc]
-
-
 class _Identifying(beat.Scheduler):  # type: ignore[misc]
     """Stands just above Celery's scheduler, and so sees each message that a tick is sent as."""
 
@@ -107,8 +95,6 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
         self._complained = self._publish_failed = False
         super().__init__(*args, **kwargs)
         self._has_cron_deadline = self.app.conf.beat_cron_starting_deadline is not None
-        if isinstance(self.Producer, type):
-            self.Producer: Any = type("Producer", (_DeclaringOnce, self.Producer), {})
 
     def tick(self, *_args: Any, **_kwargs: Any) -> float:
         """Send a batch of what is due, and return how many seconds to sleep."""

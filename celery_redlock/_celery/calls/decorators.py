@@ -16,8 +16,10 @@ def with_innermost(function: Function, wrap: Callable[[Function], Function]) -> 
     has said what its arguments mean, and is not followed.
     """
     inner = getattr(function, "__wrapped__", None)
-    if type(function) is not FunctionType or inner is None or hasattr(function, "__signature__"):
+    if inner is None or hasattr(function, "__signature__"):
         return None
+    if type(function) is not FunctionType:
+        return _with_attribute(function, inner, with_innermost(inner, wrap) or wrap(inner))
     cells = function.__closure__ or ()
     holds = [_holds(cell, inner) for cell in cells]
     if not any(holds):
@@ -43,6 +45,19 @@ def around(body: Function, manager: Callable[..., Any]) -> Function:
             return await body(*args, **kwargs)
 
     return functools.wraps(body)(call_and_await if inspect.iscoroutinefunction(body) else call)
+
+
+def _with_attribute(decorator: Any, inner: Function, replacement: Function) -> Function | None:
+    """Do the same for a decorator that is an object. The copy shares the rest of its state."""
+    kind: Any = type(decorator)
+    if not inspect.isfunction(kind.__call__) or kind.__new__ is not object.__new__:
+        return None
+    names = [name for name, value in vars(decorator).items() if value is inner]
+    copy: Any = object.__new__(
+        type(kind.__name__, (kind,), dict.fromkeys(names, property(lambda _: replacement)))
+    )
+    copy.__dict__ = vars(decorator)
+    return copy if names else None
 
 
 def _holds(cell: CellType, value: object) -> bool:

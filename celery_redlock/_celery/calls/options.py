@@ -8,6 +8,7 @@ from typing import Any
 from ..._base.errors import ConfigurationError
 from ..._base.values import choice, count, refuse_unknown, seconds
 from ..._lease.target import MOST_HOLDERS
+from ..internals import is_decorated
 from .canonical import Spelling
 from .keys import Builder, KeyCompiler
 from .parameters import Parameters
@@ -39,8 +40,11 @@ class Options:
     interrupt: bool
     #: Whether some call could be dropped or collapsed in favour of a run of this task.
     rivalled: bool
-    #: Whether the key is of the user's own making, so that any holder of it is a rival.
-    shared: bool
+    #: Whether a call is dropped only for a holder in its own scope. Any holder of a key that is of
+    #: the user's own making is a rival.
+    scoped: bool
+    #: Whether finding its keys runs code of the user's.
+    calls_user: bool
     #: Whether some key is made from particular parameters.
     selective: bool
     #: Whether a call that meets a line can only wait, and its key needs none of the user's code.
@@ -62,7 +66,7 @@ class Options:
             for option in dir(task_class)
             if option.startswith("lock_")
         }
-        app_class = vars(task_class)["app"].Task if "_decorated" in vars(task_class) else None
+        app_class = vars(task_class)["app"].Task if is_decorated(task_class) else None
         ours = (o for o, value in given.items() if not (_is_method(value) or hasattr(app_class, o)))
         refuse_unknown("option", ours, NAMES)
         for option, value in given.items():
@@ -96,7 +100,8 @@ class Options:
             predictable=not (
                 drop or any(map(callable, forms)) or given["lock_debounce"] or max_wait == 0
             ),
-            shared=shared,
+            scoped=drop and not shared,
+            calls_user=any(map(callable, [*forms, given["lock_unique_key"]])),
             selective=any((one, several, given["lock_unique_key"])),
             rivalled=shared or drop or unique == "until_done",
         )
@@ -136,5 +141,5 @@ def check_task(task: Any) -> None:
         return
     own, *bases = type(task).__mro__
     for option in NAMES:
-        if "_decorated" in vars(own) and option in vars(own) and not hasattr(bases[0], option):
+        if is_decorated(own) and option in vars(own) and not hasattr(bases[0], option):
             raise ConfigurationError(f"Task {task.name} sets {option} but lacks base=LockedTask")

@@ -7,6 +7,8 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Any
 
+from ..internals import validates_models
+
 SHIFTED = "A decorator that adds an argument of its own must leave it out of its __signature__"
 
 
@@ -76,8 +78,7 @@ class Parameters:
 
 def _models(function: Callable[..., Any]) -> dict[str, Any]:
     """Find the parameters that Celery's `pydantic=True` turns into models."""
-    code = getattr(function, "__code__", None)
-    if code is None or "task_signature" not in code.co_freevars:
+    if not validates_models(function):
         return {}
     hints = getattr(function, "__annotations__", {})
     with suppress(NameError, TypeError):

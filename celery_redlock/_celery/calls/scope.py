@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -31,9 +32,8 @@ class Route(NamedTuple):
     options: Mapping[str, Any] = {}
 
     @classmethod
-    def of_request(cls, request: Any) -> "Route":
+    def of_delivery(cls, info: Mapping[str, Any]) -> "Route":
         """Say where a worker's message was sent."""
-        info = request.delivery_info
         return cls((info["exchange"] or "", info["routing_key"]), info["priority"] or 0)
 
     @classmethod
@@ -78,6 +78,11 @@ class Scopes:
         except Exception as error:  # noqa: BLE001  # the call is sent, and gives way to no other
             log.warning("redlock_scope raised %s; the call's tenant is unknown", type(error))
             return None
+        if not isinstance(own, str | int | uuid.UUID | None):  # two objects may print alike
+            raise ConfigurationError(
+                "redlock_scope must return a string, an int, a UUID or None, "
+                f"not {type(own).__name__}"
+            )
         schema = (headers or {}).get(_SCHEMA_HEADER)
         if schema is None and ("django_tenants" in sys.modules or "tenant_schemas" in sys.modules):
             schema = getattr(sys.modules["django.db"].connection, "schema_name", None)

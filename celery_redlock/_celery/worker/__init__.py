@@ -1,1 +1,1 @@
-"""The worker's main process. All use of Celery's worker internals is in this package."""
+"""The worker's main process: following each message, and the backlogs of its queues."""

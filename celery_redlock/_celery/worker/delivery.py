@@ -1,126 +1,333 @@
-"""One message of a locked task, from its arrival until its body starts."""
+"""The lifecycle of one delivery of a locked task's message, in the worker's main process.
 
+    received ──▶ running ──▶ ended
+        ├──────────────────▶ ended     dropped, revoked, or a copy of one that has run
+        └──────▶ waiting               it comes again as a new delivery
+
+Only this module acknowledges a message. It also ends the claim and leaves the mark of one whose own
+process does not get to do so.
+"""
+
+import enum
 import hashlib
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from celery.worker import state
 
+from ..._base.chance import dice, new_name
 from ..._base.clock import now, wall
-from ..._lease.room import Waiter
+from ..._base.errors import RedlockError
+from ..._base.threads import outlive
 from ..._quorum.claims import EXPIRING, QUEUED
+from ..._quorum.owner import Holder
+from .. import internals
+from ..backlog.entry import Entry
+from ..backlog.stored import Stored
+from ..context import Context
 from ..header import Header, message_name
-from ..ticket import Ticket
+from ..message import Message
+from ..run.outcomes import Wait
+from .background import Background
+from .held import Held, Settlement
+from .loop import Loop, is_stopping
+from .taking import Taking, is_transient
+from .waiting import Waiter, Waiting
 
-if TYPE_CHECKING:
-    from .desk import Desk
-
+#: A connection may break this long before Celery notices, and swallow acknowledgements.
+_DOUBT = 30.0
 _serials = itertools.count(1)
 
 
+class State(enum.Enum):
+    """Where a delivery is."""
+
+    RECEIVED = enum.auto()
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    ENDED = enum.auto()
+
+
+class Deliveries:
+    """What the deliveries of one consumer share. It outlives the consumer's broker connections."""
+
+    def __init__(self, consumer: Any) -> None:
+        self.consumer, self.context = consumer, Context.of(consumer.app)
+        self.transport: str = consumer.conninfo.transport.driver_type
+        self.loop = Loop(consumer, self.started)
+        self.background = Background(self.context)
+        self.taking = Taking(self.context, self.loop, self.background)
+        self.waiting = Waiting(self.context, self.loop, self.background, self.taking)
+        #: The requests that are only received, by serial. Celery may discard them.
+        self.received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        #: When each of the latest messages that will leave no mark was acknowledged.
+        self.unmarked: deque[tuple[float, str]] = deque(maxlen=256)
+        self._claims_due = 0.0
+
+    def started(self, serial: int) -> None:
+        """Hear that a body is about to start."""
+        if request := self.received.get(serial):
+            request.delivery.start()
+
+    def keep_claims(self) -> float:
+        """Prolong claims briefly and often, so that those of messages held here end with us."""
+        if now() >= self._claims_due:
+            self._claims_due = now() + 0.2 + len(self.received) * 5e-5
+            for delivery in self._unstarted():
+                delivery.keep_claim()
+        return math.inf
+
+    def connection_ends(self) -> None:
+        """Prepare for the copies that the broker will now hand out."""
+        while self.unmarked:
+            moment, name = self.unmarked.pop()
+            if now() - moment < (1.0 if is_stopping() else _DOUBT):
+                self.context.mark_done(name)
+        for delivery in self._unstarted():  # some pools will still run these
+            delivery.expose()
+
+    def _unstarted(self) -> list["Delivery"]:
+        requests = (reference() for reference in self.received.valuerefs())
+        return [request.delivery for request in requests if request]
+
+
 class Delivery:
-    """What the desk knows of a request."""
+    """Follows one request. A step that does not apply in its state does nothing."""
 
-    def __init__(self, desk: "Desk", request: Any) -> None:
-        self.desk, self.request, self.message = desk, request, request.message
-        self.serial, self.received_at = next(_serials), now()
-        self.arrival = wall()
-        #: The broker connection that it came by. No other can acknowledge it.
-        self.session = desk.session
-        self.waiter: Waiter | None = None
-        self.place = b""
-        #: How many of its turns came while the pool was full.
-        self.crowded_out = 0
-        #: When its claim is next to be prolonged.
-        self.claim_due = self.received_at + 0.5
-        #: How many children have died while they tried to take its lock.
-        self.deaths = 0
-        #: Whether every worker got a copy that is its own to run.
-        self.broadcast = request.delivery_info["exchange"] in desk.broadcasts
+    def __init__(self, shared: Deliveries, request: Any) -> None:
+        self._shared, self._context, self._session = shared, shared.context, shared.loop.session
+        self._reference = weakref.ref(request)  # a cycle would keep the message in memory
+        self.state, self._arrival = State.RECEIVED, wall()
+        raw = request.message
+        self._held = raw.channel if isinstance(raw.channel, Held) else None
+        self.queue = (
+            self._held.queue
+            if self._held
+            else internals.queue_of(shared.consumer, raw.delivery_info)
+        )
+        declared = shared.consumer.app.amqp.queues.get(self.queue)
+        fanout = bool(declared and declared.exchange and declared.exchange.type == "fanout")
+        self._broadcast = fanout and is_transient(declared, shared.transport)
 
-        #: How to publish it to the queue that it came from.
-        self.route = desk.parking.route(self.message)
-
-        redelivered = request.delivery_info["redelivered"]
-        header = Header.read(self.message.headers, request.id) or self._missing_header()
-        self.header = header._replace(ambiguous=False) if redelivered else header
-        #: The same for every copy of the message.
-        self.name = message_name(request.id, request.request_dict.get("retries") or 0, header.nonce)
-        if self.broadcast:
-            self.name += f":{request.hostname}"
-        #: From this moment on the broker may have handed out another copy.
-        self.exposed_at = math.inf
-        if redelivered or request.eta or request.task.acks_late or header.since or header.tick:
-            self.exposed_at = 0.0
-        elif desk.transport == "redis":
-            self.exposed_at = self.received_at + desk.context.visibility_timeout / 2
-        elif desk.transport != "amqp":  # its timeout is the queue's own, and may be seconds
-            self.exposed_at = 0.0
+        header = Header.read(raw.headers, request.id) or self._missing_header()
+        if request.delivery_info["redelivered"]:
+            header = header._replace(ambiguous=False)
         if header.route:
             request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
-        self._issue_ticket()
-        self.keep_claim(desk.context.locker.settings.ttl)
+        name = message_name(request.id, request.request_dict.get("retries") or 0, header.nonce)
+        if fanout:  # each queue has a copy that is its own to run
+            name += f":{request.hostname}"
+        place = self._held.place if self._held else shared.taking.place(self.queue)
+        limit = (
+            request.time_limits[0]
+            or request.task.time_limit
+            or shared.consumer.controller.time_limit
+        )
+        # Celery passes on whatever the sender wrote.
+        limit = limit if isinstance(limit, int | float) and limit > 0 else math.inf
+        self._send_along(
+            Message(next(_serials), name, header, self._exposed_at(header), place, limit)
+        )
+        shared.received[self.message.serial] = request
+        # A producer's own confirmation of the claim may come just after ours.
+        self._claim_due = math.inf if self._held else 0.0
+        self.keep_claim(again_in=0.5)
 
-    def dispatch(self) -> None:
-        """Hand the request to the pool again, as Celery's strategy does with a new one."""
-        request, consumer = self.request, self.desk.consumer
-        if request is None or request.revoked():
+    def start(self) -> None:
+        """Do what Celery does when a task starts."""
+        if not self._leave(State.RUNNING):
             return
-        request.time_start = request.worker_pid = None
-        self._issue_ticket()
-        if bucket := self.bucket:  # at the front: it has waited longer than those in the bucket
-            bucket.contents.appendleft((request, 1))
-            consumer._schedule_bucket_request(bucket)
-        else:
-            state.task_reserved(request)
-            consumer.on_task_request(request)
+        request = self._request
+        if not request.task.acks_late:
+            outlive(
+                request.acknowledge
+            )  # after a reconnect it may raise, and must not fail the task
+            if not self.message.exposed:
+                # The run will leave no mark. If its acknowledgement is in doubt, we leave one.
+                if self._session is self._shared.loop.session:
+                    self._shared.unmarked.append((now(), self.message.name))
+                else:
+                    self._context.mark_done(self.message.name)
+        elif self._held:
+            self._held.settle("keep")
+        request.send_event("task-started")
+
+    def wait(self, wait: Wait) -> None:
+        """Hand the message to the background thread, which acknowledges it once it is stored."""
+        request, shared = self._request, self._shared
+        if not self._leave(State.WAITING):
+            return
+        internals.refund(shared.consumer, request.type)
+        if (
+            shared.transport == "amqp"
+            and not self._held
+            and self._session is not shared.loop.session
+        ):
+            return  # RabbitMQ has taken it back
+        header, info = self.message.header, request.delivery_info
+        header = header._replace(
+            # By arrival, since attempts end in any order and some messages make none.
+            since=header.since or (wall() if request.eta else self._arrival),
+            route=[info["exchange"] or "", info["routing_key"] or ""],
+            also=wait.also or header.also,
+        )
+        stored = Stored.of(request.message, header)
+        held = (
+            replace(self._held, stored=stored)
+            if self._held
+            else Held(self.queue, stored, partial(self._settle_original, request))
+        )
+        waiter = Waiter(held, header, self._entry(header, wait), wait, self._broadcast)
+        shared.background.submit(partial(shared.waiting.add, waiter))
+
+    def end(self, *, ran: bool = False, final: bool = False) -> None:
+        """End it for a process that will not. Celery may then store a result.
+
+        Args:
+            ran: Whether a child may hold its lock, which must stop counting as a running holder.
+            final: Whether no copy of the message may run either.
+        """
+        if ran and (self._request.task._options.rivalled or self.message.header.call):
+            locker = self._context.locker
+            for bid in locker.keeper.bids_of(self._request.worker_pid or 0):
+                if Holder.of(bid.owner).task_id == self._request.id:
+                    locker.locking.finish(bid)
+        with suppress(RedlockError):
+            self.message.end_claim(self._context, wait=True)
+        if final and self.message.exposed:
+            self._context.mark_done(self.message.name)
+
+    def discard(self) -> None:
+        """Note that it ends without starting, and leave its acknowledgement to Celery."""
+        self._leave(State.ENDED)
+
+    def give_back(self) -> None:
+        """Return a cancelled task's message, where no broken connection will do that."""
+        if self._held:
+            self._held.settle("requeue")
+
+    def acknowledge(self, through_celery: Any) -> None:
+        """Acknowledge a message that is not waiting."""
+        if self.state is State.WAITING:
+            return
+        if self._held is None:
+            through_celery()
+        elif not self._request.acknowledged:  # at once: the loop stops before a warm shutdown ends
+            self._request.acknowledged = True
+            self._held.settle("acknowledge")
+
+    def has_run_elsewhere(self) -> bool:
+        """Say whether a copy of the message has run, or is running."""
+        with suppress(RedlockError):
+            if self.message.exposed and not self.message.header.ambiguous:
+                return bool(self._context.progress(self.message.name))
+        return False
 
     @property
-    def bucket(self) -> Any:
-        """The task's rate limit, if it has one."""
-        consumer = self.desk.consumer
-        return None if consumer.disable_rate_limits else consumer.task_buckets[self.request.type]
-
-    def refund(self) -> None:
-        """Give back the rate limit's token after an attempt that ran nothing."""
-        if bucket := self.bucket:
-            bucket._tokens = min(bucket._tokens + 1, bucket.capacity)
+    def is_connected(self) -> bool:
+        """Whether the connection that it came by is still there."""
+        return self._session is self._shared.loop.session
 
     def expose(self) -> None:
         """Note that the broker may hand out another copy."""
-        self.exposed_at = 0.0
-        self._issue_ticket()
+        self._send_along(self.message._replace(exposed_at=0.0))
 
-    def keep_claim(self, lasts: float) -> None:
-        """Prolong the message's claim, if it has one."""
-        if self.header.call and (request := self.request):
-            kind = EXPIRING if request.expires else QUEUED
-            self.desk.context.claims.keep(self.header.claim, lasts, kind)
+    def keep_claim(self, again_in: float | None = None) -> None:
+        """Prolong its claim for one TTL, if that is due."""
+        if self.message.header.call and now() >= self._claim_due and self.state is State.RECEIVED:
+            lasts = self._context.locker.settings.ttl
+            self._claim_due = now() + (again_in or lasts / 3)
+            self._context.claims.keep(self.message.header.claim, lasts, self._claim_kind)
 
-    def forget(self) -> None:
-        """Break the cycle through which a large message would wait for the collector."""
-        self.desk.pending.pop(self.serial, None)
-        self.request = None
+    @property
+    def _request(self) -> Any:
+        return self._reference()
 
-    def _issue_ticket(self) -> None:
-        request, worker = self.request, self.desk.consumer.controller
-        limit = request.time_limits[0] or request.task.time_limit or worker.time_limit
-        # Celery passes on whatever the sender wrote.
-        limit = limit if isinstance(limit, int | float) and limit > 0 else math.inf
-        ticket = Ticket(self.serial, self.name, self.header, self.exposed_at, self.place, limit)
-        fields = request.request_dict
-        fields["properties"] = ticket.added_to(fields["properties"])
+    def _leave(self, new: State) -> bool:
+        """Go from `RECEIVED` to a new state. Of two threads that try, one wins."""
+        if self._shared.received.pop(self.message.serial, None) is None:
+            return False
+        self.state = new
+        if self._held and self._held.leave_line:
+            self._held.leave_line()
+        return True
+
+    def _settle_original(self, request: Any, how: Settlement) -> None:
+        def settle() -> None:
+            if self.is_connected:
+                self.state = State.ENDED
+                request.acknowledge() if how == "acknowledge" else request.reject(how == "requeue")
+
+        if how != "keep":
+            self._shared.loop.post(settle)
+
+    def _send_along(self, message: Message) -> None:
+        self.message, fields = message, self._request.request_dict
+        fields["properties"] = message.added_to(fields["properties"])
+
+    def _exposed_at(self, header: Header) -> float:
+        request, transport = self._request, self._shared.transport
+        again = request.delivery_info["redelivered"] or header.since or header.tick
+        # A retry is published again if it is not known to have arrived.
+        if again or request.eta or request.task.acks_late or request.request_dict.get("retries"):
+            return 0.0
+        if transport == "redis":
+            return now() + self._context.visibility_timeout / 2
+        return math.inf if transport == "amqp" else 0.0  # another's timeout may be seconds
+
+    @property
+    def _claim_kind(self) -> str:
+        return EXPIRING if self._request.expires else QUEUED
+
+    def _entry(self, header: Header, wait: Wait) -> Entry:
+        request, target, moment = self._request, wait.target, wall()
+        deadlines = [request.expires.timestamp() + 0.01] if request.expires else []
+        if wait.recheck:
+            deadlines.append(moment + (0.05 + (moment - header.since) / 2) * dice.uniform(0.5, 1))
+        if (limit := request.task._options.max_wait) is not None:
+            # Past its limit and still waiting, it is a copy that waits for its original.
+            deadlines.append(
+                header.since + limit if moment < header.since + limit + 1 else moment + 1
+            )
+        # All of a cooldown's waiters rest under one key, whichever of the two has refused them.
+        index = -1 if target.linger and not wait.key_index else wait.key_index
+        priority = request.delivery_info["priority"]
+        return Entry(
+            self._context.short(target.keys[index]),
+            target.limits[index],
+            min(max(priority, 0), 255) if type(priority) is int else 0,
+            header.since,
+            request.type,
+            request.id,
+            list(target.names),
+            new_name(6),
+            min(deadlines, default=0.0),
+            [header.call, header.nonce, self._claim_kind] if header.call else None,
+            request.stamps or None,
+        )
 
     def _missing_header(self) -> Header:
-        request = self.request
+        request, raw = self._request, self._request.message
         # These two tag each delivery anew. kombu's other transports tag a message when it is sent.
-        info = self.message.delivery_info
-        if received := info.get("sqs_message"):
+        if received := raw.delivery_info.get("sqs_message"):
             return Header(request.id, received["MessageId"])
-        if received := info.get("gcpubsub_message"):
+        if received := raw.delivery_info.get("gcpubsub_message"):
             return Header(request.id, received["message_id"])
-        if self.desk.transport != "amqp":
-            return Header(request.id, str(self.message.delivery_tag))
-        content = repr((request.eta, self.message.body)).encode()
+        if self._shared.transport != "amqp":
+            return Header(request.id, str(raw.delivery_tag))
+        content = repr((request.eta, raw.body)).encode()
         return Header(request.id, hashlib.sha256(content).hexdigest()[:24], ambiguous=True)
+
+
+def withdraw(request: Any) -> None:
+    """Take an attempt that ran nothing off the worker's books."""
+    state.task_ready(request)
+    for other in tuple(state.active_requests):
+        if other.id == request.id:  # the original of this copy: `terminate` must still find it
+            state.requests[other.id] = other

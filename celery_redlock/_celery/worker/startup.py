@@ -12,11 +12,12 @@ from celery.concurrency import get_implementation
 
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
-from .. import ticket
+from .. import internals
 from ..calls.options import check_task
 from ..context import Context
 from ..header import Header
-from .bell import Bell
+from ..run import calling, outcomes
+from .pipe import Pipe
 
 
 class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
@@ -35,18 +36,28 @@ def prepare(worker: Any) -> None:
         check_task(task)
     if "_redlock_prepared" in vars(worker) or not Context.is_wanted(worker.app):
         return
+    internals.check()
     locker = Context.of(worker.app).locker
     locker.quorum.verify()
     if locker.settings.in_memory:
         _refuse_unshared_memory(worker)
     folder = supervisor.make_folder()
-    Bell.of(folder)
+    Pipe.of(folder)
     if locker.settings.in_memory:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     else:
         locker.keeper.share_ledger()  # the watchdog stays while this process has a ledger
         supervisor.supervise(folder)
     worker._redlock_prepared = True
+
+
+def start_strategy(task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
+    """Stand in for a locked task's method of this name. The task may have come with a reload."""
+    from . import strategy  # noqa: PLC0415  # producers need none of Celery's worker
+
+    if "_redlock_prepared" not in vars(consumer.controller):
+        prepare(consumer.controller)
+    return strategy.start(task, calling.of_class(task, "start_strategy"), app, consumer, **kwargs)
 
 
 @signals.worker_init.connect(weak=False)  # type: ignore[untyped-decorator]
@@ -59,7 +70,7 @@ def _add_steps(sender: Any, **_: Any) -> None:
 def _join_pool(**_: Any) -> None:
     supervisor.join_worker()
     if supervisor.folder is not None and supervisor.killable_pid == os.getpid():
-        ticket.announce_start = Bell.of(supervisor.folder).ring
+        outcomes.announce_start = Pipe.of(supervisor.folder).write
 
 
 @signals.task_unknown.connect(weak=False)  # type: ignore[untyped-decorator]
@@ -71,7 +82,7 @@ def _end_claim_of_unknown_task(sender: Any, id: str, message: Any, **_: Any) -> 
 
 def _unless_waiting(_record: logging.LogRecord) -> bool:
     """Drop the tracer's line that a task was "ignored" when it only waits."""
-    return not isinstance(sys.exc_info()[1], ticket.Waiting)
+    return not isinstance(sys.exc_info()[1], outcomes.Waiting)
 
 
 logging.getLogger("celery.app.trace").addFilter(_unless_waiting)

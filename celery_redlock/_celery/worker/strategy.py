@@ -1,62 +1,114 @@
 """The way by which a locked task's messages enter the worker."""
 
-from collections.abc import Callable
+import atexit
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from celery.worker.consumer import Tasks
-from celery.worker.consumer.consumer import Evloop
+from celery.utils.functional import maybe_list
 from kombu.utils.imports import symbol_by_name
 
-from .. import ticket
-from . import patches, startup
-from .desk import Desk
+from ..._base.errors import RedlockError
+from .. import control, events, internals
+from ..backlog import stores
+from ..call import target_of
+from ..run import outcomes
+from .delivery import Deliveries, withdraw
 from .request import LockedRequest
 
+#: How long the end of a connection, or of the process, waits for the background thread.
+_FLUSH = 2.0
 
-def start_strategy(
-    task: Any, start: Callable[..., Any], app: Any, consumer: Any, **kwargs: Any
-) -> Any:
-    """Start the task's own strategy, with our `Request` and with the desk before the pool.
+
+def start(task: Any, own: Callable[..., Any], app: Any, consumer: Any, **kwargs: Any) -> Any:
+    """Start the task's own strategy, with our `Request` and with a look at it before the pool.
 
     Celery calls this for each broker connection, and its strategy reads both only here.
     """
-    desk = vars(consumer).get("_redlock_desk") or _attach(consumer)
+    deliveries = vars(consumer).get("redlock_deliveries") or _attach(consumer)
     own_request, to_pool = task.Request, consumer.on_task_request
-    task.Request = type("Request", (LockedRequest, symbol_by_name(own_request)), {"desk": desk})
-    consumer.on_task_request = partial(desk.receive, to_pool)
+    bases = LockedRequest, symbol_by_name(own_request)
+    task.Request = type("Request", bases, {"deliveries": deliveries})
+    consumer.on_task_request = partial(_receive, deliveries, to_pool)
     try:
-        return start(app, consumer, **kwargs)
+        return own(app, consumer, **kwargs)
     finally:
         task.Request, consumer.on_task_request = own_request, to_pool
 
 
-def _attach(consumer: Any) -> Desk:
-    """Give the consumer a desk that follows its broker connections.
-
-    No bootstep does this, because the first locked task may come with a reload, when all have run.
-    """
-    startup.prepare(consumer.controller)
-    desk = consumer._redlock_desk = Desk(consumer)
-    ticket.announce_start = desk.started
-    patches.follow_revokes()
-    patches.hear_dead_children()
-    for step in consumer.steps:
-        if isinstance(step, Evloop):
-            step.start = _after(desk.open, step.start)
-        elif isinstance(step, Tasks):
-            step.stop, step.shutdown = (
-                _after(desk.close, step.stop),
-                _after(desk.close, step.shutdown),
-            )
-    if consumer.task_consumer is not None:
-        desk.open()
-    return desk
+def _receive(deliveries: Deliveries, to_pool: Callable[[Any], object], request: Any) -> None:
+    """Take in a request that is due."""
+    delivery = getattr(request, "delivery", None)  # a user's strategy may make its own kind
+    if delivery and delivery.message.header.rejected and "x-death" not in request.message.headers:
+        withdraw(request)
+        delivery.discard()
+        request.reject()
+    elif delivery and (wait := _foresee(deliveries, request)):
+        withdraw(request)
+        events.waiting(request.task, request.id, wait.target.names, None, 0.0)
+        delivery.wait(wait)
+    else:
+        to_pool(request)
 
 
-def _after(first: Callable[[], object], method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def both(consumer: Any) -> Any:
-        first()
-        return method(consumer)
+def _foresee(deliveries: Deliveries, request: Any) -> outcomes.Wait | None:
+    """Spare the pool an attempt for a key whose backlog is growing."""
+    waiting, delivery = deliveries.waiting, request.delivery
+    if not waiting.has_backlog(delivery.queue) or delivery.message.header.since:
+        return None
+    with suppress(RedlockError, TypeError):
+        if request.task._options.predictable:
+            target = target_of(request.task, request.args, request.kwargs)
+            for index, key in enumerate(target.keys):
+                if waiting.has_backlog(delivery.queue, deliveries.context.short(key)):
+                    return outcomes.Wait(target, index, foreseen=True)
+    return None
 
-    return both
+
+def _attach(consumer: Any) -> Deliveries:
+    deliveries = consumer.redlock_deliveries = Deliveries(consumer)
+    outcomes.announce_start = deliveries.started
+    background = deliveries.background
+    background.steps += [deliveries.waiting.step, deliveries.keep_claims]
+    if stores.has_store(consumer.conninfo):
+        background.steps.append(deliveries.taking.step)
+    background.start()
+    atexit.register(background.flush, _FLUSH)  # a warm shutdown's last acknowledgements
+    internals.hear_dead_children()
+    internals.follow_commands(control.REVOKES, _revoking)
+    internals.follow_connections(consumer, partial(_open, deliveries), partial(_close, deliveries))
+    return deliveries
+
+
+def _open(deliveries: Deliveries) -> None:
+    if deliveries.transport == "redis":
+        internals.survive_crash(deliveries.consumer.task_consumer.channel)
+    deliveries.loop.open()
+    deliveries.background.wake()
+
+
+def _close(deliveries: Deliveries) -> None:
+    loop, background = deliveries.loop, deliveries.background
+    if loop.session is None:
+        return
+    loop.hear()
+    loop.close()
+    deliveries.connection_ends()
+    background.submit(deliveries.waiting.in_memory.give_back)
+    background.submit(deliveries.taking.give_back_unstarted)
+    background.flush(_FLUSH)
+
+
+@contextmanager
+def _revoking(consumer: Any, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Surround a revoke. Neither waiters nor claims are requests that Celery knows."""
+    deliveries = vars(consumer).get("redlock_deliveries")
+    if deliveries:
+        # First, because any worker stores REVOKED at once, and a new call may follow that.
+        control.note_revoke(consumer.app, arguments, wait=False)
+    yield
+    if deliveries:
+        ids = None if "headers" in arguments else list(maybe_list(arguments.get("task_id")) or ())
+        deliveries.background.submit(partial(deliveries.waiting.in_memory.revoked, ids))
+        deliveries.background.submit(partial(deliveries.taking.revoked, ids))

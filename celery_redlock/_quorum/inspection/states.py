@@ -41,7 +41,7 @@ class KeyState:
     key: str
     #: The longest holder first, and those on a minority last.
     holders: tuple[HolderState, ...]
-    #: A lower bound on the waiters: each process puts only its two oldest in the line.
+    #: How many wait. Of those that wait in `lock()`, each process shows its two oldest.
     in_line: int
     longest_wait: float
     #: Until `lock_cooldown` allows the next start.
@@ -87,6 +87,11 @@ class Sighting(NamedTuple):
         """Whether it is a place in the line, and not a lease."""
         return self.kind in WAITING
 
+    @property
+    def is_backlog(self) -> bool:
+        """Whether it is the place that all of a backlog's waiters share."""
+        return self.owner.endswith(b" 0")
+
 
 class Tally(NamedTuple):
     """Who answered a look-up."""
@@ -104,7 +109,7 @@ def key_state(
     key: str, record: Sequence[Sighting], cooldown: Sequence[Sighting], tally: Tally
 ) -> KeyState:
     """Merge all that the nodes show of a key and of its cooldown."""
-    waiters = [seen for seen in (*record, *cooldown) if seen.waits]
+    waiters = [seen for seen in (*record, *cooldown) if seen.waits and not seen.is_backlog]
     cooling = [holder.lease_left for holder in standing(holders(cooldown, tally))]
     return KeyState(
         key,

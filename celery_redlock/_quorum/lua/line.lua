@@ -18,17 +18,7 @@ for i = 2, #KEYS do
             owner = place}
     rows[#rows + 1] = mine
   end
-  if mine.kind == 'w' and not free_slot(rows, mine.limit, 0) then
-    -- Age alone decides. So nodes that gave the turn to different waiters come to agree, and
-    -- two waiters that each need the other's key cannot block each other.
-    local youngest = mine
-    for _, row in ipairs(rows) do
-      if row.kind == 't' and tonumber(row.since) > tonumber(youngest.since) then
-        youngest = row
-      end
-    end
-    youngest.kind, youngest.deadline = 'w', now + PLACE_MS
-  end
+  contest(rows, mine)
   mine.deadline = now + (mine.kind == 't' and TURN_MS or PLACE_MS)
   if open <= now then offer(key, rows, channel) end
   save(key, rows)

@@ -8,9 +8,22 @@
 -- h  a holder                      r  a holder that a renewal has just put back
 -- f  a holder whose body has ended x  a holder that an operator has told to stop
 -- w  a waiter in the line          t  a waiter whose turn it is; it reserves a slot
+--
+-- A waiter whose serial is 0 is a backlog. Its workers do not ask again while they wait, so its
+-- place lasts longer, and a turn that it does not use puts it last in line instead of out of it.
 local state = KEYS[1]
 local now
 local TURN_MS, PLACE_MS = 750, 5000  -- how long each lasts unless its waiter asks again
+local BACKLOG_MS, YOUNGEST = 600000, '9000000000000000'
+
+local function is_backlog(owner)
+  return string.sub(owner, -2) == ' 0'
+end
+
+local function step_back(row)
+  row.kind, row.deadline, row.since, row.tail = 'w', now + BACKLOG_MS, YOUNGEST, nil
+  return row
+end
 
 local function clock()
   local time = redis.call('TIME')
@@ -26,6 +39,8 @@ local function parse(text)
     if deadline + 0 >= now then
       rows[#rows + 1] = {kind = kind, deadline = deadline, tail = tail, since = since,
                          slot = slot + 0, limit = limit + 0, owner = owner}
+    elseif kind == 't' and is_backlog(owner) and deadline + BACKLOG_MS >= now then
+      rows[#rows + 1] = step_back({slot = 0, limit = limit + 0, owner = owner})
     end
   end
   return rows
@@ -35,15 +50,18 @@ local function load(key)
   return parse(redis.call('HGET', state, key))
 end
 
-local function save(key, rows)
+-- `was` is the record's text, if the caller has it: then only a change is written.
+local function save(key, rows, was)
   local texts = {}
   for i, row in ipairs(rows) do
     local tail = row.tail
         or table.concat({'', row.since, row.slot, row.limit, row.owner .. '\n'}, ' ')
     texts[i] = row.kind .. ' ' .. row.deadline .. tail
   end
+  local text = table.concat(texts)
+  if text == was then return end
   if texts[1] then
-    redis.call('HSET', state, key, table.concat(texts))
+    redis.call('HSET', state, key, text)
   else
     redis.call('HDEL', state, key)
   end
@@ -91,6 +109,20 @@ local function free_slot(rows, limit, first, ignore_turns)
   for step = 0, capacity - 1 do
     local slot = (first + step) % capacity
     if not taken[slot] then return slot end
+  end
+end
+
+-- Take the turn from a younger waiter. Age alone decides, so nodes that gave the turn to different
+-- waiters come to agree, and two waiters that each need the other's key cannot block each other.
+local function contest(rows, mine)
+  if mine.kind ~= 'w' or free_slot(rows, mine.limit, 0) then return end
+  local youngest = mine
+  for _, row in ipairs(rows) do
+    if row.kind == 't' and row.since + 0 > youngest.since + 0 then youngest = row end
+  end
+  if youngest ~= mine then
+    youngest.kind = 'w'
+    youngest.deadline = now + (is_backlog(youngest.owner) and BACKLOG_MS or PLACE_MS)
   end
 end
 

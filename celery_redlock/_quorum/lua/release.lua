@@ -9,9 +9,9 @@ for i = 2, #KEYS do
   local key = KEYS[i]
   local rows = load(key)
   local before = #rows
-  for _, owner in ipairs(ARGV) do
+  for n, owner in ipairs(ARGV) do
     local mine, index = find(rows, owner)
-    if mine then
+    if mine and (n == 1 or not is_backlog(owner)) then
       unset(key, mine)
       table.remove(rows, index)
     end

@@ -2,15 +2,13 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .._base.errors import ConfigurationError
-from .._lease.lease import Lease
-from .._lease.target import Target
-from .calls.parameters import SHIFTED
-
-if TYPE_CHECKING:
-    from .task import LockedTask
+from ..._base.errors import ConfigurationError
+from ..._lease.lease import Lease
+from ..._lease.target import Target
+from ..calls.parameters import SHIFTED
+from ..declared import DeclaredTask
 
 _UNCHANGEABLE = {str, int, float, bool, type(None)}
 
@@ -35,7 +33,7 @@ class Arguments(NamedTuple):
         )
 
 
-def uncovered(task: "LockedTask", sent: Arguments, given: Arguments, lease: Lease) -> Target | None:
+def uncovered(task: DeclaredTask, sent: Arguments, given: Arguments, lease: Lease) -> Target | None:
     """Return the keys of the `given` arguments that the lease for the `sent` ones lacks."""
     if sent.are(given) and set(map(type, (*sent.args, *sent.kwargs.values()))) <= _UNCHANGEABLE:
         return None

@@ -4,21 +4,19 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.exceptions import Ignore, Retry, TaskPredicate
 
-from .._base.clock import now
-from .._base.errors import LockLost, RedlockError
-from .._base.threads import caller
-from .._lease import block, sentry
-from .._lease.alarm import Alarm
-from .._lease.hold import Hold, opened
-from .._lease.lease import Lease
-from . import events
-
-if TYPE_CHECKING:
-    from .task import LockedTask
+from ..._base.clock import now
+from ..._base.errors import LockLost, RedlockError
+from ..._base.threads import caller
+from ..._lease import block, sentry
+from ..._lease.alarm import Alarm
+from ..._lease.hold import Hold, opened
+from ..._lease.lease import Lease
+from .. import events
+from ..declared import DeclaredTask
 
 current_run: "ContextVar[Run | None]" = ContextVar("current_run", default=None)
 
@@ -40,7 +38,7 @@ class Run:
 
     def __init__(
         self,
-        task: "LockedTask",
+        task: DeclaredTask,
         request: Any,
         lease: Lease,
         *,
@@ -57,6 +55,8 @@ class Run:
         self._began = now()
         #: Publishes the retry that the broker would not take.
         self.unsent_retry: Callable[[], None] | None = None
+        #: What is to be done once the lock is released.
+        self.afterwards: list[Callable[[], object]] = []
         current_run.set(self)
         if fresh:
             block.remember(task._context.locker, self._caller, lease)
@@ -104,16 +104,9 @@ class Run:
             raise
         self.finish()
 
-    @contextmanager
-    def unless_postponed(self) -> Iterator[None]:
-        """Surround a step that may send the message back to wait. It has not had its run then."""
-        message, self._message = self._message, ""
-        yield
-        self._message = message
-
-    def follow(self) -> None:
-        """Go on in a thread that the body was handed to."""
-        current_run.set(self)
+    def postpone(self) -> None:
+        """Note that the message goes back to wait, and so has not had its run."""
+        self._message = ""
 
     def send_retry(self) -> None:
         """Wait for the broker, if a retry is left to publish. Only after the body has ended."""
@@ -146,6 +139,8 @@ class Run:
             self._release(done=done)
         # Last, so that `task_postrun` still finds the run if an interrupt lands above.
         current_run.set(self._outer)
+        while self.afterwards:
+            self.afterwards.pop(0)()
 
     def _release(self, *, done: bool) -> None:
         task, lease, context = self.task, self.lease, self.task._context

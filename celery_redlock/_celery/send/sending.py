@@ -6,27 +6,25 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from celery import VERSION, states
-from celery._state import get_current_worker_task
+from celery import states
 from celery.backends.rpc import RPCBackend
 from celery.result import EagerResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from .._base import forks
-from .._base.chance import new_name
-from .._base.clock import wall
-from .._base.errors import ConfigurationError, DuplicateTask, LockLost, RedlockError
-from .._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
-from . import broker, events
-from .body import current_run
-from .call import call_name
-from .calls.scope import Route
-from .header import Header, message_name
-
-if TYPE_CHECKING:
-    from .task import LockedTask
+from ..._base import forks
+from ..._base.chance import new_name
+from ..._base.clock import wall
+from ..._base.errors import ConfigurationError, DuplicateTask, LockLost, RedlockError
+from ..._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
+from .. import events, internals
+from ..call import call_name
+from ..calls.scope import Route
+from ..declared import DeclaredTask
+from ..header import Header, message_name
+from ..run.body import current_run
+from . import broker
 
 _WORKFLOW_OPTIONS = ("link", "link_error", "chord", "parent_id")
 #: A worker that has fetched a message shortens its claim within this time.
@@ -45,7 +43,7 @@ class Sending:
 
     def __init__(
         self,
-        task: "LockedTask",
+        task: DeclaredTask,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         options: dict[str, Any],
@@ -62,7 +60,10 @@ class Sending:
         for name in options:
             if name.startswith("lock_"):
                 raise ConfigurationError(f"{name} is an option of the task, not of one call")
-        self._retry, self._member = bool(options.get("retries")), _is_member(options)
+        self._retry, self._member = (
+            bool(options.get("retries")),
+            _is_member(self._task.app, options),
+        )
         if given_id := options.get("task_id"):
             self._task_id = str(given_id)
             if inherited := Header.read(options.get("headers"), given_id):
@@ -73,8 +74,9 @@ class Sending:
 
     def send(self) -> Any:
         """Publish unless an equal call is pending. Return an `AsyncResult` either way."""
-        run = current_run.get()
-        if not (self._retry and run and run.task_id == self._task_id):
+        inner = current_run.get() if self._retry else None
+        runs = (inner, *inner.enclosing()) if inner else ()
+        if not (run := next((each for each in runs if each.task_id == self._task_id), None)):
             return self._send_once()
         # Celery gives a task up if its retry is not published, and the broker may be down with
         # the lock nodes. The run sends it again, once nothing can interrupt that.
@@ -194,9 +196,7 @@ class Sending:
             return result
         result = task.AsyncResult(rival.task_id)
         result.ignored, result.deduplicated = task.ignore_result, True
-        # Before 5.7, Celery tells only the first object that waits for an id.
-        if VERSION < (5, 7) and (first := task.backend._pending_results[0].get(result.id)):
-            first.on_ready.then(lambda ready: result._maybe_set_cache(ready._cache))
+        internals.share_result(result)
         return result
 
     def _send_debounced(self, quiet: float) -> Any:
@@ -227,13 +227,13 @@ class Sending:
         return wall() + float(when)
 
 
-def _is_member(options: Mapping[str, Any]) -> bool:
+def _is_member(app: Any, options: Mapping[str, Any]) -> bool:
     """Say whether a call with these options has links, or is part of a chain or chord."""
     if options.get("chain") is not None or any(map(options.get, _WORKFLOW_OPTIONS)):
         return True
     if "reply_to" not in options:  # Celery adds it when it freezes a workflow's signatures
         return False
     # What is left is a chord's body, or a member of a group, which may itself be such a body.
-    sender = get_current_worker_task()
+    sender = app.current_worker_task
     ends_chord = sender and (sender.request.chord or sender.name == "celery.chord_unlock")
     return options.get("group_index") is None or bool(ends_chord)

@@ -7,17 +7,17 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-_NOTE = struct.Struct("Q")
+_NUMBER = struct.Struct("Q")
 
 
-class Bell:
+class Pipe:
     """Carries numbers. Each is written whole, so writers need no lock."""
 
     @staticmethod
     @functools.cache
-    def of(folder: Path) -> "Bell":
-        """Return the worker's bell. A forked child inherits it, even if the folder has gone."""
-        return Bell(folder / "bell")
+    def of(folder: Path) -> "Pipe":
+        """Return the worker's pipe. A forked child inherits it, even if the folder has gone."""
+        return Pipe(folder / "pipe")
 
     def __init__(self, path: Path) -> None:
         with suppress(FileExistsError):
@@ -25,15 +25,15 @@ class Bell:
         # Open at both ends, so that it neither blocks here nor ever reads as closed.
         self.fileno = posix.open(path, os.O_RDWR | os.O_NONBLOCK)
 
-    def ring(self, number: int = 0) -> None:
+    def write(self, number: int = 0) -> None:
         """Never blocks. A full pipe wakes the reader anyway, and a task's end says it began."""
         with suppress(BlockingIOError):
-            posix.write(self.fileno, _NOTE.pack(number))
+            posix.write(self.fileno, _NUMBER.pack(number))
 
-    def hear(self) -> list[int]:
-        """Return the numbers rung since the last call."""
+    def read(self) -> list[int]:
+        """Return the numbers other than 0 that were written since the last call."""
         try:
-            notes = posix.read(self.fileno, 65536)
+            written = posix.read(self.fileno, 65536)
         except BlockingIOError:
             return []
-        return [number for (number,) in _NOTE.iter_unpack(notes) if number]
+        return [number for (number,) in _NUMBER.iter_unpack(written) if number]

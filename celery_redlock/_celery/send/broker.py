@@ -10,9 +10,9 @@ from typing import Any
 from celery import Celery
 from celery.exceptions import OperationalError, SoftTimeLimitExceeded
 
-from .._base.clock import now
-from .._base.threads import log
-from .calls.scope import Route
+from ..._base.clock import now
+from ..._base.threads import log
+from ..calls.scope import Route
 
 _LOOK_INTERVAL = 1.0
 #: Until when each queue is taken not to be empty.

@@ -1,0 +1,1 @@
+"""Where waiting messages rest: in the broker, with an index that says which is next."""

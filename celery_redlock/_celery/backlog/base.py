@@ -1,0 +1,195 @@
+"""One queue's backlog. The index is the same on every broker; an adapter stores the messages."""
+
+import abc
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..._base.clock import wall
+from ..._node.script import Argument, Script
+from ..context import Context
+from .entry import Entry, Line, digest
+from .stored import Stored
+
+_ADD, _TAKE, _SETTLE, _SWEEP, _HASTEN, _FIND = (
+    Script(__package__, "index", name)
+    for name in ("add", "take", "settle", "sweep", "hasten", "find")
+)
+_PARTS = ("waiting", "taken", "trying", "entries", "keys", "timers", "claims", "tasks")
+_PAGE = 500
+#: How long a taken entry keeps its key's others back. A longer way to the lock is a full pool's.
+TRYING = 1.0
+
+
+@dataclass(eq=False)
+class Taken:
+    """A message that is hidden from other workers until it is removed or given back."""
+
+    id: str
+    entry: Entry
+    stored: Stored
+    #: The broker's own delivery, where it has one.
+    delivery: Any = None
+
+
+class Busy(Exception):
+    """Another of the key's entries is on its way to the lock."""
+
+
+class Store(abc.ABC):
+    """A connection to the backlogs of one broker, for one thread. Methods raise what they meet."""
+
+    #: Tells this broker from others that use the same lock nodes.
+    identity: str
+    #: What the index's keys start with.
+    stem: bytes
+
+    def __init__(self, context: Context, connection: Any) -> None:
+        self.context, self.connection = context, connection
+
+    @abc.abstractmethod
+    def backlog(self, queue: str) -> "Backlog":
+        """Return a queue's backlog."""
+
+    @abc.abstractmethod
+    def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
+        """Run a script on the index."""
+
+    @abc.abstractmethod
+    def command(self, *words: Argument) -> Any:
+        """Send a command to the index, and return the reply as Redis gives it."""
+
+    def queues(self) -> list[str]:
+        """Name the queues that have a backlog."""
+        return sorted(name.decode() for name in self.command("HKEYS", self.stem + b"queues"))
+
+
+class Backlog(abc.ABC):
+    """The waiters of one queue."""
+
+    def __init__(self, store: Store, queue: str) -> None:
+        self.queue, self._store = queue, store
+        self._stem = stem = b"%b%b:" % (store.stem, queue.encode())
+        parts = [stem + part.encode() for part in (*_PARTS, "messages", "sides")]
+        self._keys = [*parts, store.stem + b"queues"]
+        # Sooner than a dead host's lease ends, so that its message is first when the key opens.
+        self._taken_ms = _ms(store.context.locker.settings.ttl / 2)
+        self._claim_ms = _ms(store.context.unique_ttl / 2)
+
+    @abc.abstractmethod
+    def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
+        """Store messages. They are as durable as the queue when this returns."""
+
+    @abc.abstractmethod
+    def rank(self, priority: int) -> int:
+        """Turn the broker's kind of priority into an `Entry.rank`."""
+
+    @abc.abstractmethod
+    def _fetch(self, id_: str, entry: Entry, data: bytes) -> Taken | None:
+        """Get the message of an entry that has just been taken, or settle the entry."""
+
+    def take(self, key: str | None, *, alone: bool = True) -> Taken | None:
+        """Take a key's first waiter, or with None one that is due. Raises `Busy` if `alone`."""
+        trying = _ms(TRYING) if key and alone else 0
+        while True:
+            id_, *found = self._run(_TAKE, digest(key) if key else "", self._taken_ms, trying)
+            if id_ == b"busy":
+                raise Busy
+            if not found:
+                return None
+            if taken := self._fetch(id_.decode(), Entry.loads(found[0]), found[1]):
+                return taken
+
+    def keep(self, taken: Taken) -> Line | None:
+        """Let the key's next waiter be taken. This and the next two return what is left."""
+        return self._settle(taken.id, "kept")
+
+    def give_back(self, taken: Taken, due: float) -> Line | None:
+        """Let it rest again, in its old place."""
+        return self._settle(taken.id, "back", _ms_until(due))
+
+    def remove(self, taken: Taken) -> Line | None:
+        """End it."""
+        return self._settle(taken.id, "gone", _encoded(taken.entry.task_id), self.queue)
+
+    def reject(self, taken: Taken) -> Line | None:
+        """End it as the queue would end a rejected message."""
+        return self.remove(taken)
+
+    def line(self, key: str) -> Line | None:
+        """Describe the waiters for a key."""
+        row = self._store.command("HMGET", self._stem + b"keys", digest(key))[0]
+        return Line.loads(row) if row else None
+
+    def survey(self) -> Iterator[list[Line]]:
+        """Go through the keys that have waiters, a page at a time."""
+        return ([*map(Line.loads, page)] for page in self._scan(b"keys"))
+
+    def repair(self) -> None:  # noqa: B027
+        """Add to the index whatever messages it lacks."""
+
+    def sweep(self, renewed: Sequence[Taken]) -> tuple[float, list[Entry], list[Line]]:
+        """Renew what this worker has taken, and give back what dead ones have.
+
+        Return seconds until an entry is due, the entries whose claims are to be prolonged, and
+        the lines that have grown.
+        """
+        ids = (taken.id for taken in renewed)
+        due, claimed, rows = self._run(_SWEEP, self._taken_ms, self._claim_ms, *ids)
+        left = math.inf if due < 0 else due / 1000
+        return left, [*map(Entry.loads, claimed)], [*map(Line.loads, rows)]
+
+    def hasten(self, task_ids: Sequence[str]) -> None:
+        """Make these tasks due, if they rest here."""
+        for start in range(0, len(task_ids), _PAGE):
+            self._run(_HASTEN, *map(_encoded, task_ids[start : start + _PAGE]))
+
+    def entries(self) -> Iterator[Entry]:
+        """Go through all entries."""
+        for page in self._scan(b"entries"):
+            yield from (Entry.loads(row.split(b" ", 2)[2].partition(b"\n")[0]) for row in page)
+
+    def find(self, task_id: str) -> tuple[Entry, int] | None:
+        """Return a task's entry and how many are ahead of it, if it rests here."""
+        found = self._run(_FIND, _encoded(task_id))
+        return (Entry.loads(found[0]), found[1]) if found else None
+
+    def _add(
+        self, entry: Entry, *, id_: str = "", data: bytes = b"", sides: int = 0, taken: bool = False
+    ) -> str:
+        """Add an entry. A new id gets one of the `sides`, if there are any."""
+        id_ = id_ or entry.id() + ("" if sides else "000")
+        described = _encoded(f"{entry.limit} {entry.dumps()}\n{entry.key}")
+        times = _ms_until(entry.due), self._claim_ms if entry.claim else ""
+        ends = data, self._taken_ms if taken else "", sides
+        added = self._run(_ADD, self.queue, id_, described, _encoded(entry.task_id), *times, *ends)
+        return str(added.decode())
+
+    def _settle(self, id_: str, *outcome: Argument) -> Line | None:
+        row = self._run(_SETTLE, id_, *outcome)
+        return Line.loads(row) if row else None
+
+    def _scan(self, part: bytes) -> Iterator[list[bytes]]:
+        cursor = b"0"
+        while True:
+            cursor, page = self._store.command("HSCAN", self._stem + part, cursor, "COUNT", _PAGE)
+            yield page[1::2]
+            if cursor == b"0":
+                return
+
+    def _run(self, script: Script, *args: Argument) -> Any:
+        return self._store.run(script, self._keys, *args)
+
+
+def _ms(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+def _ms_until(moment: float) -> int | str:
+    """Give a moment as a duration, so that the index's clock need not agree with ours."""
+    return _ms(max(moment - wall(), 0)) if moment else ""
+
+
+def _encoded(text: object) -> bytes:
+    return str(text).encode(errors="surrogatepass")

@@ -1,0 +1,240 @@
+"""Backlogs in RabbitMQ: messages lie in side queues, and a lock node has the index.
+
+A queue has up to `_SIDES` side queues with well-known names, which are lent to keys and never
+deleted. Each message carries its entry, so the index can be rebuilt from them. An entry is added
+before its message and removed after it: a side queue with more messages than entries has lost some.
+"""
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from typing import Any
+
+from amqp import NotFound
+from kombu.messaging import Producer
+
+from ..._base.clock import wall
+from ..._base.errors import LockUnavailable
+from ..._node.fanout import Fanout
+from ..._node.script import Argument, Script, pack
+from ..._node.settings import Settings
+from ..context import Context
+from ..header import Header
+from .base import Backlog, Store, Taken
+from .entry import RUN, Entry, Line
+from .stored import Stored
+
+_SIDES = 64
+_HEADER = "redlock_entry"
+#: Workers append in nearly the order of the index. A message this far from its place is not there.
+_DISORDER = 200
+#: Another worker's search, or a requeue that is under way, hides a message for a moment.
+_PAUSES = (0.0, 0.01, 0.05, 0.25)
+# Each message that a search passes counts as delivered, and RabbitMQ 4 drops one after 20.
+_QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+
+
+class RabbitStore(Store):
+    """Keeps the index on the first lock node that answers."""
+
+    def __init__(self, context: Context, connection: Any) -> None:
+        super().__init__(context, connection)
+        self.channel = connection.default_channel
+        cluster = connection.connection.server_properties.get("cluster_name")
+        self.identity = sha256(f"{cluster} {connection.virtual_host}".encode()).hexdigest()[:16]
+        self.stem = context.key("backlog", f"{self.identity}:")
+        self._nodes = _each_node(context.locker.settings)
+
+    @functools.cached_property
+    def producer(self) -> Any:
+        """Publishes in a transaction, so that one commit confirms many messages."""
+        channel = self.connection.channel()
+        channel.tx_select()
+        return Producer(channel, auto_declare=False)
+
+    def backlog(self, queue: str) -> Backlog:
+        """Return a queue's backlog."""
+        return _RabbitBacklog(self, queue)
+
+    def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
+        """Run a script on the index."""
+        return self._ask(script(keys, *args))
+
+    def command(self, *words: Argument) -> Any:
+        """Send a command to the index."""
+        return self._ask(pack(words))
+
+    def _ask(self, command: bytes) -> Any:
+        for node in self._nodes:
+            if not isinstance(reply := node.ask(command).replies[0], Exception):
+                return reply
+        raise LockUnavailable(f"No lock node can keep the backlog's index: {reply}")
+
+
+@functools.cache
+def _each_node(settings: Settings) -> list[Fanout]:
+    return [Fanout(dataclasses.replace(settings, nodes=(node,))) for node in settings.nodes]
+
+
+class _RabbitBacklog(Backlog):
+    def __init__(self, store: RabbitStore, queue: str) -> None:
+        super().__init__(store, queue)
+        self._rabbit = store
+        #: How many side queues are known to exist. They are made in order.
+        self._known = 0
+
+    def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
+        ids = []
+        for entry, _ in waiters:
+            try:
+                ids.append(self._add(entry, sides=_SIDES, taken=True))
+            except LockUnavailable:  # `repair` will find it
+                ids.append(entry.id() + "000")
+        taken = [Taken(id_, *waiter) for id_, waiter in zip(ids, waiters, strict=True)]
+        try:
+            self._declare(max(int(id_[-3:]) for id_ in ids))
+            for each in taken:
+                headers = {**each.stored.headers, _HEADER: f"{each.id} {each.entry.dumps()}"}
+                side = self._side(int(each.id[-3:]))
+                each.stored.publish(self._rabbit.producer, side, headers=headers, mandatory=True)
+            self._rabbit.producer.channel.tx_commit()
+        except Exception:
+            with suppress(LockUnavailable):
+                for each in taken:
+                    super().remove(each)
+            raise
+        with suppress(LockUnavailable):  # else they lapse, and so come to rest
+            for each in taken:
+                super().give_back(each, each.entry.due)
+
+    def rank(self, priority: int) -> int:
+        return 255 - priority
+
+    def give_back(self, taken: Taken, due: float) -> Line | None:
+        if self._has(taken):
+            taken.delivery.requeue()
+        return super().give_back(taken, due)
+
+    def remove(self, taken: Taken) -> Line | None:
+        if not self._has(taken):  # it will come again, and its mark will end it
+            return self.give_back(taken, wall())
+        taken.delivery.ack()
+        return super().remove(taken)
+
+    def reject(self, taken: Taken) -> Line | None:
+        """Have a worker reject it from its own queue, which alone knows where dead letters go."""
+        if self._has(taken) and (header := Header.read(taken.stored.headers, taken.entry.task_id)):
+            headers = header._replace(rejected=True).added_to(taken.stored.headers)
+            taken.stored.publish(self._rabbit.producer, self.queue, headers=headers)
+            self._rabbit.producer.channel.tx_commit()
+        return self.remove(taken)
+
+    def repair(self) -> None:
+        before, ready = self._indexed(), list(self._lengths())
+        after = self._indexed()
+        for side, length in enumerate(ready):
+            if length > max(before[side], after[side]):
+                with self._search(side) as messages:
+                    for message in messages:
+                        id_, _, described = str(message.headers.get(_HEADER, "")).partition(" ")
+                        if described:
+                            self._add(Entry.loads(described), id_=id_)
+
+    def _fetch(self, id_: str, entry: Entry, _data: bytes) -> Taken | None:
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if message := self._get(id_):
+                return Taken(id_, entry, Stored.of(message), message)
+        if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn
+            self._settle(id_, "back", "")
+        else:
+            self._settle(id_, "gone", entry.task_id, self.queue)
+        return None
+
+    def _has(self, taken: Taken) -> bool:
+        """Say whether it came by this connection. RabbitMQ has requeued those of an earlier one."""
+        return taken.delivery.channel is self._rabbit.channel
+
+    def _is_deep(self, id_: str) -> bool:
+        bounds = f"[{id_[:RUN]}", f"({id_}"
+        return bool(self._store.command("ZLEXCOUNT", self._keys[0], *bounds) >= _DISORDER)
+
+    def _get(self, id_: str) -> Any:
+        if self._is_missing(int(id_[-3:])):
+            return None
+        with self._search(int(id_[-3:])) as messages:
+            same = 0
+            for message in messages:
+                found = str(message.headers.get(_HEADER, ""))
+                if found.startswith(id_):
+                    messages.keep(message)
+                    return message
+                if (same := same + found.startswith(id_[:RUN])) > _DISORDER:
+                    break
+        return None
+
+    @contextmanager
+    def _search(self, side: int) -> Iterator["_Search"]:
+        search = _Search(self._rabbit.channel, self._side(side))
+        yield search
+        search.close()  # after an error the connection is closed, which does the same
+
+    def _indexed(self) -> Counter[int]:
+        rows = self._store.command("HGETALL", self._stem + b"sides")
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        return Counter({int(side): int(row.split()[0]) for side, row in pairs})
+
+    def _lengths(self) -> Iterator[int]:
+        channel = self._store.connection.channel()
+        try:
+            for side in range(_SIDES):
+                yield channel.queue_declare(self._side(side), passive=True).message_count
+                self._known = max(self._known, side + 1)
+        except NotFound:
+            self._known = side
+        channel.close()
+
+    def _is_missing(self, side: int) -> bool:
+        return side >= self._known and side >= len(list(self._lengths()))
+
+    def _declare(self, last: int) -> None:
+        if last < self._known:
+            return
+        own = self._store.context.app.amqp.queues.get(self.queue)
+        quorum = own and (own.queue_arguments or {}).get("x-queue-type") == "quorum"
+        arguments = _QUORUM if quorum else {"x-queue-type": "classic"}
+        for side in range(len(list(self._lengths())), last + 1):
+            self._rabbit.channel.queue_declare(
+                self._side(side), durable=True, auto_delete=False, arguments=arguments
+            )
+        self._known = max(self._known, last + 1)
+
+    def _side(self, number: int) -> str:
+        return f"{self.queue}.redlock.{number}"
+
+
+class _Search:
+    """Gets a queue's messages one by one. Those that are not kept go back to their places."""
+
+    def __init__(self, channel: Any, queue: str) -> None:
+        self._channel, self._queue = channel, queue
+        self._passed: list[int] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        for raw in itertools.takewhile(
+            bool, map(self._channel.basic_get, itertools.repeat(self._queue))
+        ):
+            self._passed.append(raw.delivery_tag)
+            yield self._channel.message_to_python(raw)
+
+    def keep(self, message: Any) -> None:
+        self._passed.remove(message.delivery_tag)
+
+    def close(self) -> None:
+        for tag in self._passed:
+            self._channel.basic_reject(tag, requeue=True)

@@ -1,0 +1,54 @@
+"""Backlogs in a Redis broker: the index and the messages lie beside the queues."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import redis
+
+from ..._node.script import Argument, Script
+from ..context import Context
+from .base import Backlog, Store, Taken
+from .entry import Entry
+from .stored import Stored
+
+
+class RedisStore(Store):
+    """Uses the connections that kombu makes, and so all of the broker's settings."""
+
+    def __init__(self, context: Context, connection: Any) -> None:
+        super().__init__(context, connection)
+        channel = connection.default_channel
+        # Not kombu's client, which puts its prefix before only some keys of some commands.
+        self._client = redis.Redis(connection_pool=channel.pool)
+        self._client.response_callbacks.clear()
+        prefix = os.fsencode(channel.global_keyprefix)
+        self.stem = prefix + b"redlock:{v1}:backlog:"
+        self.identity = f"{channel.pool.connection_kwargs.get('db')} {prefix!r}"
+
+    def backlog(self, queue: str) -> Backlog:
+        """Return a queue's backlog."""
+        return _RedisBacklog(self, queue)
+
+    def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
+        """Run a script on the index."""
+        try:
+            return self.command("EVALSHA", script.sha, len(keys), *keys, *args)
+        except redis.exceptions.NoScriptError:
+            return self.command("EVAL", script.source, len(keys), *keys, *args)
+
+    def command(self, *words: Argument) -> Any:
+        """Send a command to the index."""
+        return self._client.execute_command(*words)
+
+
+class _RedisBacklog(Backlog):
+    def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
+        for entry, stored in waiters:
+            self._add(entry, data=stored.dumps())
+
+    def rank(self, priority: int) -> int:
+        return priority
+
+    def _fetch(self, id_: str, entry: Entry, data: bytes) -> Taken:
+        return Taken(id_, entry, Stored.loads(data))

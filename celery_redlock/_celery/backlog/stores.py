@@ -1,0 +1,105 @@
+"""Choosing the store for an app's broker, and emptying backlogs."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from celery.app.task import Context as Request
+from celery.exceptions import TaskRevokedError
+from kombu.exceptions import KombuError
+from kombu.serialization import loads, prepare_accept_content
+
+from ..._base.errors import LockUnavailable, RedlockError
+from ..context import Context
+from .base import Backlog, Store, Taken
+from .entry import Line
+from .on_rabbitmq import RabbitStore
+from .on_redis import RedisStore
+
+_STORES: dict[str, type[Store]] = {"redis": RedisStore, "amqp": RabbitStore}
+_TIMEOUT = 10.0
+
+
+def has_store(connection: Any) -> bool:
+    """Say whether waiters can rest in this kind of broker."""
+    return connection.transport.driver_type in _STORES
+
+
+def connect(context: Context) -> Store:
+    """Open a connection of its own. Nothing there answers heartbeats, or waits for ever."""
+    app = context.app
+    options = {"socket_timeout": _TIMEOUT, **app.conf.broker_transport_options}
+    options |= {"confirm_publish": False, "read_timeout": _TIMEOUT, "write_timeout": _TIMEOUT}
+    connection = app.connection_for_write(heartbeat=0, transport_options=options)
+    try:
+        connection.ensure_connection(max_retries=len(connection.alt or ()), interval_start=0)
+        return _STORES[connection.transport.driver_type](context, connection)
+    except BaseException:
+        disconnect(connection)
+        raise
+
+
+def disconnect(connection: Any) -> None:
+    """Close a connection that may be broken."""
+    with suppress(Exception):
+        connection.release()
+
+
+@contextmanager
+def backlogs(context: Context, queues: Collection[str] | None = None) -> Iterator[list[Backlog]]:
+    """Give these queues' backlogs, or all. The broker's errors become `LockUnavailable`."""
+    kind = context.app.connection_for_write()
+    if not has_store(kind):
+        yield []
+        return
+    try:
+        store = connect(context)
+        try:
+            names = {*store.queues(), *context.app.amqp.queues} if queues is None else queues
+            yield [store.backlog(name) for name in sorted(names)]
+        finally:
+            disconnect(store.connection)
+    except (KombuError, *kind.connection_errors, *kind.channel_errors) as error:
+        raise LockUnavailable(f"The backlog in {kind.as_uri()} cannot be read: {error}") from None
+
+
+def lines(backlog: Backlog) -> dict[str, Line]:
+    """Describe a backlog's lines, by key."""
+    return {line.key: line for page in backlog.survey() for line in page}
+
+
+def drain(
+    backlog: Backlog, matches: Callable[[str], object], end: Callable[[Taken], object]
+) -> int:
+    """Remove the present waiters for the matching keys, each after its `end`, and count them."""
+    backlog.repair()
+    count = 0
+    for line in lines(backlog).values():
+        for _ in range(line.length if matches(line.key) else 0):
+            if not (taken := backlog.take(line.key, alone=False)):
+                break
+            end(taken)
+            backlog.remove(taken)
+            count += 1
+    return count
+
+
+def revoke(context: Context, taken: Taken) -> None:
+    """End a purged call: its claim, its result, and those of the workflow that waits for it."""
+    app, stored, entry = context.app, taken.stored, taken.entry
+    if claim := entry.claimed:
+        with suppress(RedlockError):
+            context.claims.end(claim, wait=True)
+    request = Request({**stored.properties, **stored.headers}, id=entry.task_id)
+    with suppress(KombuError, LookupError, TypeError):  # the first protocol embeds no workflow
+        accept = prepare_accept_content(app.conf.accept_content)
+        request.update(loads(stored.body, stored.content_type, stored.content_encoding, accept)[2])
+    task = app.tasks.get(entry.task)
+    (task or app).backend.mark_as_failure(
+        entry.task_id,
+        TaskRevokedError("purged"),
+        request=request,
+        store_result=not request.ignore_result,
+        call_errbacks=False,
+        state="REVOKED",
+    )

@@ -1,0 +1,225 @@
+"""Every private name of Celery, kombu and billiard that the library uses. `check` looks for them.
+
+A producer imports this too, so the worker's modules are imported only where they are needed.
+"""
+
+# ruff: noqa: PLC0415
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import celery
+import kombu
+from celery import canvas
+
+from .._base.errors import ConfigurationError
+
+_Class = TypeVar("_Class", bound=type)
+
+# Tasks and results.
+
+
+def is_decorated(task_class: type) -> bool:
+    """Say whether `app.task` made this very class from a function."""
+    return "_decorated" in vars(task_class)
+
+
+def validates_models(function: Callable[..., Any]) -> bool:
+    """Say whether it is the wrapper that `pydantic=True` adds."""
+    code = getattr(function, "__code__", None)
+    return code is not None and "task_signature" in code.co_freevars
+
+
+def with_tracer_inside(wrapper: Callable[..., Any]) -> Callable[[_Class], _Class]:
+    """Decorate a task class, so that a worker calls `wrapper(task, tracer, *its arguments)`."""
+
+    def store(task: Any, tracer: Any) -> None:
+        vars(task)["__trace__"] = tracer and functools.partial(wrapper, task, tracer)
+
+    def decorate(task_class: _Class) -> _Class:
+        task_class.__trace__ = property(lambda task: vars(task).get("__trace__"), store)  # type: ignore[attr-defined]
+        return task_class
+
+    return decorate
+
+
+def untraced(outcome: object) -> tuple[Any, ...]:
+    """Make a tracer's answer that gives `outcome` to the main process as a success's value."""
+    return None, None, 0.0, outcome
+
+
+def in_eager_workflow() -> bool:
+    """Say whether this call is a step of an eager chain or chord, which tell it nothing of that."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals is vars(canvas):
+            if isinstance(frame.f_locals.get("self"), canvas._chain | canvas._chord):
+                return True
+    return False
+
+
+def share_result(result: Any) -> None:
+    """Let a second object wait for one id. Before 5.7, Celery tells only the first."""
+    if celery.VERSION < (5, 7) and (first := result.backend._pending_results[0].get(result.id)):
+        first.on_ready.then(lambda ready: result._maybe_set_cache(ready._cache))
+
+
+# The worker's requests.
+
+
+def request_base() -> type:
+    """Make a base for a `Request`, which hears of revokes as `on_revoked(terminated, expired)`."""
+    from celery.worker.request import Request
+
+    class Base(Request):  # type: ignore[misc]
+        def _announce_revoked(
+            self, reason: str, terminated: bool, signum: Any, expired: bool
+        ) -> None:
+            if self.on_revoked(terminated=terminated, expired=expired):
+                super()._announce_revoked(reason, terminated, signum, expired)
+            else:
+                self._already_revoked = True
+
+        @property
+        def was_revoked(self) -> bool:
+            return bool(self._already_revoked)
+
+        @property
+        def was_cancelled(self) -> bool:
+            return bool(self._already_cancelled)
+
+    return Base
+
+
+def refund(consumer: Any, task_name: str) -> None:
+    """Give back the rate limit's token after an attempt that ran nothing."""
+    if bucket := consumer.task_buckets.get(task_name):
+        bucket._tokens = min(bucket._tokens + 1, bucket.capacity)
+
+
+@functools.cache
+def hear_dead_children() -> None:
+    """Have the prefork pool read a dead child's pipe before it gives the child's task to another.
+
+    It skips that for a child that dies while it reaps another, and so takes a started task for
+    unsent. The body would run twice, or meet a held lock with its message acknowledged.
+    """
+    from celery.concurrency.asynpool import AsynPool
+
+    give_to_another = AsynPool.on_partial_read
+
+    @functools.wraps(give_to_another)
+    def on_partial_read(pool: Any, job: Any, child: Any) -> Any:
+        pool.process_flush_queues(child)
+        return give_to_another(pool, job, child)
+
+    AsynPool.on_partial_read = on_partial_read
+
+
+# The worker's consumer.
+
+
+def follow_connections(
+    consumer: Any, opened: Callable[[], object], closing: Callable[[], object]
+) -> None:
+    """Call these as each broker connection begins and ends.
+
+    No bootstep does this, because the first locked task may come with a reload, when all have run.
+    """
+    from celery.worker.consumer import Tasks
+    from celery.worker.consumer.consumer import Evloop
+
+    def after(first: Callable[[], object], method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def both(consumer: Any) -> Any:
+            first()
+            return method(consumer)
+
+        return both
+
+    for step in consumer.steps:
+        if isinstance(step, Evloop):
+            step.start = after(opened, step.start)
+        elif isinstance(step, Tasks):
+            step.stop, step.shutdown = after(closing, step.stop), after(closing, step.shutdown)
+    if consumer.task_consumer is not None:
+        opened()
+
+
+@functools.cache
+def follow_commands(names: Iterable[str], around: Callable[..., Any]) -> None:
+    """Have these remote commands run inside `around(consumer, arguments)`."""
+    from celery.worker.control import Panel
+
+    def following(command: Callable[..., Any], first: str) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def followed(state: Any, *args: Any, **kwargs: Any) -> Any:
+            with around(state.consumer, {first: args[0], **kwargs} if args else kwargs):
+                return command(state, *args, **kwargs)
+
+        return followed
+
+    for name in names:
+        Panel.data[name] = following(Panel.data[name], Panel.meta[name].variadic)
+
+
+def queue_of(consumer: Any, info: Mapping[str, Any]) -> str:
+    """Name the queue that a message with this `delivery_info` came from."""
+    tags = consumer.task_consumer._active_tags
+    names = [name for name, tag in tags.items() if tag == info.get("consumer_tag")]
+    if not names and len(tags) == 1:
+        names = list(tags)
+    elif not names and hasattr(channel := consumer.task_consumer.channel, "_lookup"):
+        bound = _bound(channel, info.get("exchange"), info.get("routing_key"))
+        names = [name for name in bound if name in tags] or bound
+    return str(names[0] if names else info.get("routing_key"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _bound(channel: Any, exchange: str, routing_key: str) -> list[str]:
+    return sorted(channel._lookup(exchange, routing_key))
+
+
+def survive_crash(channel: Any) -> None:
+    """Keep kombu from ending the worker when Redis dies while messages are unacknowledged.
+
+    It would restore, acknowledge or reject them through a connection that it has taken apart.
+    They stay in Redis, if that kept its data, until their visibility timeout.
+    """
+
+    def while_connected(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (
+            method(*args, **kwargs) if channel.connection and channel.connection.client else None
+        )
+
+    channel.qos.restore_unacked = while_connected(channel.qos.restore_unacked)
+    channel.basic_ack = while_connected(channel.basic_ack)
+    channel.basic_reject = while_connected(channel.basic_reject)
+
+
+def check() -> None:
+    """Raise unless the installed versions have all that a worker is about to use."""
+    from celery.concurrency.asynpool import AsynPool
+    from celery.worker.request import Request
+    from kombu.messaging import Consumer
+    from kombu.transport import virtual
+    from kombu.utils.limits import TokenBucket
+
+    needed = {
+        celery.Task: ["__trace__"],
+        canvas: ["_chain", "_chord"],
+        Request: ["_announce_revoked", "_already_revoked", "_already_cancelled"],
+        AsynPool: ["on_partial_read", "process_flush_queues"],
+        TokenBucket(1): ["_tokens"],
+        Consumer(None): ["_active_tags"],
+        virtual.Channel: ["_lookup"],
+        virtual.QoS: ["restore_unacked"],
+    }
+    if lacking := [
+        name for owner, names in needed.items() for name in names if not hasattr(owner, name)
+    ]:
+        raise ConfigurationError(
+            f"celery_redlock cannot run on Celery {celery.__version__} with kombu "
+            f"{kombu.__version__}, which lack {', '.join(lacking)}"
+        )

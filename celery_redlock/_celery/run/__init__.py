@@ -1,0 +1,1 @@
+"""The process that runs a task: deciding whether it may, and holding its lock meanwhile."""

@@ -1,0 +1,239 @@
+"""One attempt of a message in a worker. It never waits: the main process has it rest.
+
+`decide` comes before Celery's tracer, so that a message that must wait leaves no span and calls
+no hook. It changes nothing but the lock. `carry_out` comes inside the tracer, and does the rest.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ..._base.chance import new_name
+from ..._base.clock import now
+from ..._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
+from ..._lease.lease import Lease
+from ..._lease.target import Target
+from ..._quorum.locking import Refusal
+from ..._quorum.owner import Holder
+from .. import events
+from ..call import call_name, target_of
+from ..calls.scope import Route
+from ..declared import DeclaredTask
+from ..message import Message
+from . import outcomes, policies
+from .body import Run
+from .outcomes import Dropped, Repeated, Wait, Waiting
+from .policies import Attempt, Policy
+
+_DAY = 86_400
+#: In a worker that has started, a node's refusal is an outage too, and so is a slow answer.
+_OUTAGES = (RedlockError, SoftTimeLimitExceeded)
+
+#: A lease, or what ends the attempt.
+Outcome = Lease | Exception
+
+
+class Admission:
+    """Takes a message from its arrival in the pool to the start of its body."""
+
+    def __init__(self, task: DeclaredTask, request: Mapping[str, Any], message: Message) -> None:
+        self._task, self._request, self._message = task, request, message
+        self._context, self._options = task._context, task._options
+        self._deadline = now() + message.time_limit
+        self._also = message.header.also
+        self._attempt: Attempt | None = None
+        #: None until it is decided, and again once it is carried out.
+        self.outcome: Outcome | None = None
+
+    def decide(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
+        """Find the call's keys, try for them and ask the policies."""
+        self.abandon()
+        try:
+            self._attempt = attempt = self._describe(args, kwargs)
+        except (ConfigurationError, TypeError) as error:
+            self._attempt, self.outcome = None, error
+            return error
+        try:
+            self.outcome = self._try(attempt)
+        except _OUTAGES as error:
+            self.outcome = self._in_outage(attempt, error)
+        return self.outcome
+
+    def is_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Say whether the call has the keys now that it had when it was decided."""
+        with suppress(ConfigurationError, TypeError):
+            return bool(
+                self._attempt
+                and self._attempt.target.keys == self._describe(args, kwargs).target.keys
+            )
+        return False
+
+    def carry_out(self, request: Any) -> Run:
+        """Return the run, or raise what ends this attempt."""
+        outcome, attempt = self.outcome, self._attempt
+        assert outcome is not None  # noqa: S101
+        if isinstance(outcome, Waiting):
+            raise outcome
+        try:
+            self._end_claim(outcome)
+        except _OUTAGES as error:
+            if attempt and isinstance(outcome, Lease | Dropped):  # the others end all the same
+                self.abandon()
+                raise self._waiting(attempt, _outage(error)) from None
+        self.outcome = None
+        if isinstance(outcome, Lease):
+            assert attempt  # noqa: S101
+            self._supersede_earlier_calls(attempt)
+            return Run(
+                self._task,
+                request,
+                outcome,
+                fresh=True,
+                message=attempt.message,
+                waited=attempt.waited,
+            )
+        raise (
+            self._drop(request, attempt, outcome)
+            if attempt and isinstance(outcome, Dropped)
+            else outcome
+        )
+
+    def widen(self, more: Target) -> Run:
+        """Take further keys for a run that has not begun its body, or wait for all of them."""
+        assert self._attempt  # noqa: S101
+        attempt, held = self._attempt, self._attempt.target
+        self._also = [*(self._also or ()), *more.names]
+        attempt.target = Target(
+            more.names + held.names, more.keys + held.keys, more.limits + held.limits, held.linger
+        )
+        outcome = self._acquire(attempt, more)
+        if isinstance(outcome, Refusal):  # its next attempt takes all at once, with its policies
+            attempt.refusal, waiting = outcome, self._waiting(attempt, outcome)
+            self.report(waiting)
+            raise waiting
+        return Run(self._task, None, outcome, fresh=True)
+
+    def announce(self) -> None:
+        """Have the message acknowledged, since its body is about to start."""
+        outcomes.announce_start(self._message.serial)
+
+    def abandon(self) -> None:
+        """Release a lease that no run has taken over."""
+        if isinstance(self.outcome, Lease):
+            self.outcome.release()
+        self.outcome = None
+
+    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Attempt:
+        task, request, header = self._task, self._request, self._message.header
+        call, name = "", self._message.name if self._message.exposed else ""
+        # Nobody may collapse into a run that will not store the result they expect.
+        if self._options.unique == "until_done" and (
+            task.ignore_result or not request.get("ignore_result")
+        ):
+            call = header.call or call_name(task, args, kwargs, self._scope(queued=True))
+        target = target_of(task, args, kwargs, call, name, self._also or ())
+        scope = self._scope(queued=False) if self._options.scoped else ""
+        return Attempt(task, request, header, target, scope, name, self._deadline)
+
+    def _scope(self, *, queued: bool) -> str:
+        scopes, route = self._context.scopes, Route.of_delivery(self._request["delivery_info"])
+        if (tenant := self._message.header.tenant) is None:
+            tenant = scopes.tenant_of_message(self._request)
+        if tenant is None:
+            return new_name()
+        return scopes.name(tenant, route.address, route.priority if queued else 0)
+
+    def _try(self, attempt: Attempt) -> Outcome:
+        options = self._options
+        early: list[Policy] = [policies.debounce]
+        # A grant starts a cooldown, and has other calls dropped or collapsed in its favour. So a
+        # message that is not to run must find that out before its attempt, as well as after.
+        if options.cooldown or options.drop or options.unique == "until_done":
+            early = [policies.copy_is_about, policies.debounce, policies.singleton]
+        if verdict := _first(early, attempt):
+            return self._checked(attempt, verdict)
+        outcome = self._acquire(attempt, attempt.target)
+        if isinstance(outcome, Refusal):
+            attempt.refusal = outcome
+            verdict = _first([policies.conflict, policies.max_wait], attempt)
+            return self._checked(attempt, verdict or self._waiting(attempt, outcome))
+        self.outcome = outcome
+        if verdict := _first([policies.copy_has_run, policies.singleton], attempt):
+            self.abandon()
+        return verdict or outcome
+
+    def _checked(self, attempt: Attempt, verdict: Exception) -> Exception:
+        """Keep a copy from storing a result without running: it must leave the original's alone."""
+        if isinstance(verdict, Waiting | Repeated):
+            return verdict
+        return policies.copy_is_about(attempt) or verdict
+
+    def _in_outage(self, attempt: Attempt, error: Exception) -> Exception:
+        self.abandon()
+        attempt.refusal = _outage(error)
+        return policies.max_wait(attempt) or self._waiting(attempt, attempt.refusal)
+
+    def _acquire(self, attempt: Attempt, target: Target) -> Lease | Refusal:
+        request = self._request
+        label = Holder.label(self._task.name, request["id"], request["hostname"], attempt.scope)
+        return self._context.locker.attempt(
+            target, label, self._message.place, self._options.max_hold, attempt.patience
+        )
+
+    def _waiting(self, attempt: Attempt, refusal: Refusal) -> Waiting:
+        outage, recheck = str(refusal.outage or ""), attempt.droppable and not refusal.holder
+        return Waiting(
+            Wait(
+                attempt.target, refusal.key_index, outage, refusal.guarded_for, recheck, self._also
+            )
+        )
+
+    def report(self, outcome: Waiting | Repeated) -> None:
+        """Tell the world of an attempt that comes to nothing."""
+        assert self._attempt  # noqa: S101
+        task, attempt, task_id = self._task, self._attempt, self._request["id"]
+        if isinstance(outcome, Repeated):
+            events.repeated(task, task_id)
+        else:
+            events.waiting(
+                task, task_id, attempt.target.names, attempt.refusal.holder, attempt.waited
+            )
+
+    def _end_claim(self, outcome: Outcome) -> None:
+        # From here on an "until_start" call must not collapse into this run: it would be missed.
+        # An "until_done" claim is carried by the lease. A result comes only after its claim's end.
+        wait = not (isinstance(outcome, Lease) and self._options.unique == "until_done")
+        self._message.end_claim(self._context, wait=wait, timeout=(self._deadline - now()) / 2)
+
+    def _supersede_earlier_calls(self, attempt: Attempt) -> None:
+        context, header = self._context, attempt.header
+        if self._task._singleton and header.call:
+            # The older this call, the longer the queue behind it.
+            lasts = context.unique_ttl + min(attempt.age, _DAY)
+            context.marks.write(context.key("began", header.call), header.task_id, lasts)
+            # Whichever queued call has the claim is superseded now, and must swallow no later one.
+            context.claims.clear(header.call)
+
+    def _drop(self, request: Any, attempt: Attempt, reason: Dropped) -> Dropped:
+        task = self._task
+        error = DuplicateTask(events.dropped(task, request.id, attempt.target.names, str(reason)))
+        ignored = task.ignore_result or request.ignore_result
+        store = not ignored or task.store_errors_even_if_ignored
+        task.backend.mark_as_failure(request.id, error, request=request, store_result=store)
+        if attempt.message:
+            self._context.mark_done(attempt.message)
+        return Dropped(str(error))
+
+
+def _first(candidates: Iterable[Policy], attempt: Attempt) -> Exception | None:
+    for policy in candidates:
+        if (verdict := policy(attempt)) is not None:
+            return verdict
+    return None
+
+
+def _outage(error: Exception) -> Refusal:
+    slow = LockUnavailable("The nodes took longer than the time limit")
+    return Refusal(outage=error if isinstance(error, RedlockError) else slow)

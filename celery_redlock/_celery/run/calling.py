@@ -1,0 +1,209 @@
+"""The way from a task's `__call__` through its decorators to its body, which must have its lock."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from celery import Task
+
+from ..._base.errors import ConfigurationError
+from ..._base.threads import native, outlive
+from ..._lease.hold import Lifetime
+from ..._lease.watchdog import supervisor
+from ..call import target_of
+from ..calls.decorators import around, with_innermost
+from ..declared import DeclaredTask
+from .admission import Admission
+from .arguments import Arguments, uncovered
+from .body import Run, current_run
+from .in_place import admit_in_place, is_errback
+from .outcomes import Waiting
+
+
+@dataclass
+class Start:
+    """A call on its way to its body, through the user's own code."""
+
+    task: DeclaredTask
+    #: A direct call has none.
+    request: Any
+    arguments: Arguments
+    run: Run | None = None
+    #: Set for a message that is not acknowledged yet.
+    admission: Admission | None = None
+    #: What keeps it from its body. It is raised there, as that is all that error trackers wrap.
+    refusal: Exception | None = None
+    #: Set while `autoretry_for` is about to see the refusal, which is not for it.
+    autoretrying: bool = False
+    #: That of the task which has applied this one.
+    outer: "Start | None" = None
+
+    def raise_refusal(self) -> None:
+        """Raise it, whatever the user's code has made of it."""
+        if self.refusal is not None:
+            raise self.refusal
+
+    def announce(self) -> None:
+        """Have the message acknowledged, now that nothing can send it back to wait."""
+        if admission := self.admission:
+            self.admission = None
+            admission.announce()
+
+
+starting: ContextVar[Start | None] = ContextVar("starting", default=None)
+#: The starts that are inside a user's `__call__`, by their ids.
+_calling: dict[int, Start] = {}
+_in_call: ContextVar[bool] = ContextVar("in_call", default=False)
+
+
+def of_class(task: DeclaredTask, name: str) -> Any:
+    """Return the method that the instance's wrapper hides."""
+    kind = type(task)
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            method = base.__dict__[name]
+            return method.__get__(task, kind) if hasattr(method, "__get__") else method
+    raise AttributeError(name)
+
+
+def guard_call(task_class: Any) -> None:
+    """Keep a user's `__call__` from running for a call that has no lock."""
+    call = task_class.__call__
+    if call is Task.__call__ or hasattr(call, "_guarded"):
+        return
+
+    @functools.wraps(call)
+    def guarded(task: DeclaredTask, /, *args: Any, **kwargs: Any) -> Any:
+        start, outer = _pending(task), _in_call.set(True)
+        try:
+            if start:
+                start.raise_refusal()
+                _calling[id(start)] = start
+            return call(task, *args, **kwargs)
+        finally:
+            _in_call.reset(outer)
+            if start and _calling.pop(id(start), None):
+                start.raise_refusal()
+
+    guarded._guarded = True  # type: ignore[attr-defined]
+    task_class.__call__ = guarded
+
+
+def guard_run(task: DeclaredTask) -> Callable[..., Any]:
+    """Wrap `run`. Every way of calling a task ends there, even a `__call__` without `super()`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # No interrupt keeps a native lock from being released, and a direct call's lease with it.
+        inside = native("_thread", "allocate_lock")()
+        with inside, _running(task, Arguments(args, kwargs), inside.locked) as body:
+            return body(*args, **kwargs)
+
+    async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+        inside = native("_thread", "allocate_lock")()
+        with inside, _running(task, Arguments(args, kwargs), inside.locked) as body:
+            return await body(*args, **kwargs)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if is_errback(args) and _put_off(task, Arguments(args, kwargs), call):
+            return None
+        return call(*args, **kwargs)
+
+    declared = of_class(task, "run")
+    wrapper = call_and_await if inspect.iscoroutinefunction(declared) else guarded
+    return functools.wraps(declared)(wrapper)
+
+
+def _pending(task: DeclaredTask) -> Start | None:
+    """Return the start that the tracer has made for this call, unless it is a direct one."""
+    start = starting.get()
+    if start is None or start.task is not task:
+        return None
+    return start if start.refusal or (start.run and not start.run.body_started) else None
+
+
+@contextmanager
+def _running(task: DeclaredTask, arguments: Arguments, lifetime: Lifetime) -> Iterator[Any]:
+    """Hold the lock, and give the function to call."""
+    if start := _pending(task):
+        start.autoretrying = isinstance(start.refusal, tuple(getattr(task, "autoretry_for", ())))
+        start.raise_refusal()
+    else:
+        _refuse_bare_thread(task, arguments)
+        start = Start(task, None, arguments, admit_in_place(task, None, *arguments, lifetime))
+    assert start.run  # noqa: S101
+    try:
+        body = of_class(task, "run")
+        inside = functools.partial(around, manager=functools.partial(_at_body, start))
+        decorated = with_innermost(getattr(body, "__func__", body), inside)
+        if decorated:
+            body = MethodType(decorated, task) if inspect.ismethod(body) else decorated
+        changeable = start.request is not None and task._has_prelude
+        if not (decorated or changeable):
+            start.announce()
+        with start.run.body():
+            try:
+                with _at_body(start, *arguments) if changeable and not decorated else nullcontext():
+                    yield body
+            finally:
+                start.raise_refusal()
+    finally:
+        if start.request is None:
+            start.run.end(done=False)
+
+
+@contextmanager
+def _at_body(start: Start, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """Also hold the keys of the arguments that the body gets, if they are not those of its call."""
+    task, run = start.task, None
+    assert start.run  # noqa: S101
+    start.raise_refusal()
+    arguments = Arguments(args[bool(args) and args[0] is task :], kwargs)
+    if more := uncovered(task, start.arguments, arguments, start.run.lease):
+        try:
+            if start.admission:
+                run = start.admission.widen(more)
+            else:
+                run = admit_in_place(task, None, *arguments, target=more)
+        except Waiting as waiting:
+            start.run.postpone()
+            start.refusal = waiting
+            raise
+    try:
+        start.announce()
+        with run.body() if run else nullcontext():
+            yield
+    finally:
+        if run:
+            run.end(done=False)
+
+
+def _refuse_bare_thread(task: DeclaredTask, arguments: Arguments) -> None:
+    """Raise if this may be a body that its `__call__` has handed to a thread with no context."""
+    if _calling and not _in_call.get() and current_run.get() is None:
+        for start in _calling.copy().values():
+            waiting = start.run and not start.run.body_started
+            if waiting and start.task is task and start.arguments.are(arguments):
+                raise ConfigurationError(
+                    f"The body of {task.name} would wait for its own lock. A __call__ that hands "
+                    "it to another thread must use contextvars.copy_context().run"
+                )
+
+
+def _put_off(task: DeclaredTask, arguments: Arguments, call: Callable[..., Any]) -> bool:
+    """Put an errback off if it might wait while the task that failed holds its lock."""
+    later = functools.partial(outlive, functools.partial(call, *arguments.args, **arguments.kwargs))
+    if (failed := current_run.get()) and failed.request is arguments.args[0]:
+        if not set(target_of(task, *arguments).names) <= set(failed.lease.keys):
+            failed.afterwards.append(later)
+            return True
+    elif supervisor.folder and not (supervisor.killable_pid or task.app.current_worker_task):
+        # The worker's main process calls it, and only afterwards kills the child that has the lock.
+        threading.Thread(target=later, name="redlock errback").start()
+        return True
+    return False

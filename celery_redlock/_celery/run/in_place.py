@@ -1,0 +1,87 @@
+"""Eager and direct calls. They have no message, so they wait in their own thread."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from celery.app.task import Context as Request
+
+from ..._base.clock import now
+from ..._base.errors import DuplicateTask, LockUnavailable, RedlockError
+from ..._base.threads import caller
+from ..._lease.block import reenter
+from ..._lease.hold import Lifetime
+from ..._lease.lease import Lease
+from ..._lease.target import Target
+from ..._lease.waiting import acquire
+from ..._lease.watchdog import supervisor
+from ..._quorum.locking import Refusal
+from ..._quorum.owner import Holder
+from .. import events, internals
+from ..call import target_of, usual_scope
+from ..declared import DeclaredTask
+from ..header import Header
+from . import policies
+from .body import Run
+
+_RECHECK, _DAY = 0.1, 86_400
+#: How long a call outside a worker waits for nodes that may never have been there.
+_FIRST_CONTACT = 3.0
+
+
+def admit_in_place(
+    task: DeclaredTask,
+    request: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    lifetime: Lifetime | None = None,
+    target: Target | None = None,
+) -> Run:
+    """Wait for the call's lock, or a `target` that is part of it. Direct calls lack a `request`."""
+    options, locker = task._options, task._context.locker
+    task_id = request.id if request else None
+    outer, target = reenter(locker, caller(), target or target_of(task, args, kwargs))
+    if outer is not None and not target.names:
+        return Run(task, request, outer, fresh=False)
+    scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
+    member = options.drop and (is_errback(args) or _in_chunk(task) or internals.in_eager_workflow())
+    attempt = policies.Attempt(task, request or {}, Header("", "", member), target, scope)
+    label = Holder.label(task.name, task_id, scope=scope)
+    heard_at = began = now()
+
+    def try_once(place: bytes) -> Lease | Refusal:
+        nonlocal heard_at
+        outcome = locker.attempt(target, label, place, options.max_hold, lifetime=lifetime)
+        if isinstance(outcome, Lease):
+            return outcome
+        attempt.refusal, dropped = outcome, None
+        with suppress(RedlockError):
+            dropped = policies.conflict(attempt)
+        if dropped:
+            raise DuplicateTask(events.dropped(task, task_id, target.names, str(dropped)))
+        if not outcome.outage or outcome.guarded_for:
+            heard_at = now()
+        elif supervisor.folder is not None:  # in a worker that has started, a refusal will pass
+            outcome = outcome._replace(outage=LockUnavailable(*outcome.outage.args))
+        elif request or not locker.quorum.fanout.wiring.greetings:
+            if now() - heard_at > _FIRST_CONTACT:
+                raise LockUnavailable(
+                    f"{outcome.outage}. Eager and direct calls take their lock too: start Redis, "
+                    "or in tests set redlock_nodes to 'memory://'."
+                )
+        events.waiting(task, task_id, target.names, outcome.holder, now() - began)
+        return outcome
+
+    recheck = _RECHECK if attempt.droppable else _DAY
+    lease = acquire(locker, target, options.max_wait, try_once, recheck)
+    return Run(task, request, lease, fresh=True, waited=now() - began)
+
+
+def is_errback(args: Sequence[Any]) -> bool:
+    """Say whether Celery is calling an errback with `(request, exc, traceback)`."""
+    return bool(args) and isinstance(args[0], Request)
+
+
+def _in_chunk(task: DeclaredTask) -> bool:
+    outer = task.app.current_worker_task
+    return bool(outer and outer.name in ("celery.map", "celery.starmap"))

@@ -1,0 +1,48 @@
+"""What the process that runs a task tells the worker's main process."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from celery.exceptions import Ignore
+
+from ..._lease.target import Target
+
+
+class Wait(NamedTuple):
+    """What a message must wait for."""
+
+    target: Target
+    #: Which of the target's keys was refused.
+    key_index: int = 0
+    #: Why the nodes could not vote, and for how long if that is their restart guard.
+    outage: str = ""
+    guarded_for: float = 0.0
+    #: Set if a holder may yet show that the call should be dropped for. No turn would say so.
+    recheck: bool = False
+    #: For `Header.also`.
+    also: list[str] | None = None
+    #: Set if it made no attempt, because others were refused just now.
+    foreseen: bool = False
+
+
+class Waiting(Ignore):  # type: ignore[misc]
+    """The body did not start, and the message is not acknowledged. Its argument is the `Wait`."""
+
+    def __str__(self) -> str:
+        return f"waiting for the lock on {self.args[0].target}"
+
+
+class Dropped(Ignore):  # type: ignore[misc]
+    """The body will not run, and `DuplicateTask` is stored as its result."""
+
+
+class Repeated(Ignore):  # type: ignore[misc]
+    """Another copy of the message has run, and its result stands."""
+
+
+def _unannounced(_serial: int) -> None:
+    """Stand in where no worker listens."""
+
+
+#: Tells the main process that a message's body is about to start. The worker sets it.
+announce_start: Callable[[int], None] = _unannounced

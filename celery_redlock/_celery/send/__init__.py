@@ -1,0 +1,1 @@
+"""The producer: publishing a call, or collapsing it into an equal one."""

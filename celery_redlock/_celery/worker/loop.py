@@ -1,0 +1,99 @@
+"""The worker's event loop, as other threads and the pool reach it."""
+
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from celery.worker import state
+from kombu.serialization import prepare_accept_content
+
+from ..._base.clock import now
+from ..._base.threads import outlive, spawn
+from ..._lease.watchdog import supervisor
+from .pipe import Pipe
+
+_LONGEST_RUN = 0.05
+
+
+def is_stopping() -> bool:
+    """Say whether the worker has been told to shut down."""
+    return state.should_stop is not None or state.should_terminate is not None
+
+
+class Loop:
+    """Runs what is posted to it one thing at a time, where Celery lets tasks be dispatched."""
+
+    def __init__(self, consumer: Any, on_start: Callable[[int], object]) -> None:
+        """`on_start` hears the serial of each message whose body a child is about to start."""
+        self.consumer, self._on_start = consumer, on_start
+        #: Stands for the current broker connection; None while there is none.
+        self.session: object = None
+        self.accept = prepare_accept_content(consumer.app.conf.accept_content)
+        self._pipe = Pipe.of(supervisor.make_folder())
+        self._posted: deque[Callable[[], object]] = deque()
+        self._woken = False
+        if consumer.hub is None:
+            spawn(self._serve, os.getpid())
+
+    def open(self) -> None:
+        """Begin a broker connection."""
+        self.session = object()
+        self._receive = self.consumer.create_task_handler()
+        if self.consumer.hub is not None:
+            self.consumer.hub.add_reader(self._pipe.fileno, self._work)
+
+    def close(self) -> None:
+        """End a broker connection."""
+        self.session = None
+        if self.consumer.hub is not None:
+            self.consumer.hub.remove(self._pipe.fileno)
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Have `action` run in the loop. Safe from any thread."""
+        self._posted.append(action)
+        if not self._woken:  # so the pipe always has room for the children
+            self._woken = True
+            self._pipe.write()
+
+    def deliver(self, message: Any, then: Callable[[], object] = lambda: None) -> None:
+        """Give Celery a message as if the broker had. Without a connection, give it back."""
+
+        def receive() -> None:
+            try:
+                if self.session is None or is_stopping():
+                    message.requeue()
+                else:
+                    self._receive(message)
+            finally:
+                then()
+
+        if self.consumer.pool.is_green:  # a full green pool blocks its caller
+            spawn(outlive, receive)
+        else:
+            self.post(receive)
+
+    def hear(self) -> None:
+        """Read the children's reports."""
+        for serial in self._pipe.read():
+            self._on_start(serial)
+        if self._woken:  # that write was for the loop, which must still see it
+            self._pipe.write()
+
+    def _work(self) -> None:
+        serials = self._pipe.read()
+        self._woken = False
+        for serial in serials:
+            self._on_start(serial)
+        # On the solo pool a delivery runs a whole task, and the loop has its own work to do.
+        pause_at = now() + _LONGEST_RUN
+        while self._posted and now() < pause_at:
+            outlive(self._posted.popleft())
+        if self._posted:
+            self._pipe.write()
+
+    def _serve(self, pid: int) -> None:
+        while pid == os.getpid():  # a greenlet outlives a fork
+            select.select([self._pipe.fileno], [], [], 1.0)
+            self._work()

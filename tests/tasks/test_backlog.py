@@ -1,0 +1,406 @@
+"""Promise 11: a backlog rests in the broker, and costs nobody else anything."""
+
+import json
+import signal
+import subprocess
+import threading
+import uuid
+
+import pytest
+from celery import chain, chord
+from celery.exceptions import TaskRevokedError
+from kombu import Exchange, Queue
+
+from celery_redlock.inspect import Inspector
+
+from ..operating.command import celery, redlock
+from ..support import sqs
+from ..support.processes import ROOT
+from ..support.site import results
+from ..support.waiting import throughout, until
+from .test_waiting import ONE_KEY, park, resting
+
+BY_TAG = {"lock_key": "{tag}"}
+QUORUM = {"task_default_queue_type": "quorum"}
+on_each_broker = pytest.mark.parametrize(
+    ("broker", "conf"),
+    [("redis", {}), ("rabbitmq", {}), ("rabbitmq", QUORUM)],
+    ids=["redis", "rabbitmq", "rabbitmq-quorum"],
+)
+
+
+def started(site):
+    return [start.key for start in site.witness.events("start", task="job")]
+
+
+@on_each_broker
+def test_a_killed_worker_strands_no_waiter_and_their_order_stays(site, conf):
+    worker = site.declare(conf, job=ONE_KEY).start(concurrency=1)
+    lease, calls = park(site, 200)
+    assert site.plain.delay(1).get(30) == 1  # so it has acknowledged them all
+    assert not site.redis or site.redis.client.hlen("unacked") <= 1
+    worker.container.kill_everything()
+    site.start(workers=2)
+    lease.release()
+    assert results(calls) == started(site) == list(range(200))
+
+
+@on_each_broker
+@pytest.mark.parametrize("late", [False, True])
+def test_a_waiter_that_a_killed_worker_had_taken_runs_once_or_again(site, conf, late):
+    conf = {**conf, "redlock_ttl": 2}
+    worker = site.declare(conf, job={**ONE_KEY, "acks_late": late}).start()
+    with site.locks.lock("k"):
+        calls = [site.job.delay(n, gate="go") for n in range(3)]
+        until(lambda: resting(site) == 3)
+    site.witness.wait("start")
+    assert site.plain.delay(1).get(30) == 1
+    throughout(1.5, lambda: resting(site) == 2)  # its worker renews it
+    worker.container.kill_everything()
+    site.witness.open("go")
+    site.start()
+    assert results(calls[not late :]) == [0, 1, 2][not late :]
+    assert sorted(started(site)) == [0] * late + [0, 1, 2]
+
+
+DIE_AT = """
+import os
+from celery_redlock._celery.backlog import base, on_rabbitmq, on_redis
+def dying(method, after):
+    def die(*args, **kwargs):
+        if app.witness.events("died"):
+            return method(*args, **kwargs)
+        if not after or method(*args, **kwargs) is not NotImplemented:
+            app.witness.note("died")
+            os.kill(os.getpid(), 9)
+    return die
+for kind in (on_redis._RedisBacklog, on_rabbitmq._RabbitBacklog):
+    setattr(kind, "{step}", dying(getattr(kind, "{step}"), {after}))
+"""
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize(
+    ("step", "after"), [("_add", True), ("put", True), ("take", True), ("remove", False)]
+)
+def test_a_death_between_two_steps_loses_no_call_and_repeats_none(site, step, after):
+    transport = {"visibility_timeout": 1, "unacked_mutex_expire": 1}
+    conf = {"redlock_ttl": 2, "broker_transport_options": transport}
+    sabotage = DIE_AT.format(step=step, after=after)
+    first = site.declare(conf, sabotage, job={**ONE_KEY, "acks_late": True}).start(concurrency=1)
+    with site.locks.lock("k"):
+        calls = [site.job.delay(n) for n in range(3)]
+        until(lambda: resting(site) == 3 or site.witness.events("died"))
+    first.container.exit_code()
+    if site.redis:  # Redis redelivers when a worker starts after the visibility timeout
+        client = site.redis.client
+        until(lambda: not client.zrangebyscore("unacked_index", client.time()[0] - 2, "inf"))
+    site.start()
+    assert results(calls) == [0, 1, 2]
+    until(lambda: not resting(site))
+    throughout(0.5, lambda: sorted(started(site)) == [0, 1, 2])
+
+
+@on_each_broker
+def test_an_urgent_call_runs_next(site, broker, conf):
+    low, high = (9, 0) if broker == "redis" else (0, 9)
+    conf = conf or {"task_queue_max_priority": 9}
+    site.declare(conf, job=ONE_KEY).start()
+    lease, calls = park(site, 40, priority=low)
+    urgent = site.job.apply_async([99], priority=high)
+    assert until(lambda: Inspector(site.app).waiter(urgent.id)).ahead == 0
+    lease.release()
+    results(calls)
+    assert started(site) == [99, *range(40)]
+
+
+@on_each_broker
+def test_a_worker_that_joins_takes_the_free_keys(site, conf):
+    site.declare({**conf, "redlock_ttl": 600}, job=BY_TAG).start(concurrency=1)
+    with site.locks.lock(list("abcdef")):
+        calls = [site.job.delay(0, tag, gate="go") for tag in "abcdef" * 3]
+        until(lambda: resting(site) == 18)
+    site.witness.wait("start")
+    site.start(concurrency=5)
+    site.witness.wait("start", 6)
+    site.witness.open("go")
+    results(calls)
+    assert {site.witness.peak(tag=tag) for tag in "abcdef"} == {1}
+
+
+@on_each_broker
+def test_keys_take_turns(site, conf):
+    site.declare(conf, job=BY_TAG).start(concurrency=1)
+    with site.locks.lock(["deep", "quiet"]):
+        calls = [site.job.delay(tag, tag) for tag in ["deep"] * 30 + ["quiet"] * 3]
+        until(lambda: resting(site) == 33)
+    results(calls)
+    assert started(site)[:12].count("quiet") == 3
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
+def test_neither_a_backlog_nor_the_queue_starves_the_other(site, pool):
+    site.declare(job=ONE_KEY).start(pool, concurrency=1)
+    lease, calls = park(site, 30)
+    plain = [site.plain.delay(n, gate="go", sleep=0.01) for n in range(150)]
+    site.witness.wait("start")
+    lease.release()
+    site.witness.open("go")
+    results(calls + plain)
+    assert 3 <= [start.task for start in site.witness.events("start")][:100].count("job") <= 30
+    assert [start.task for start in site.witness.events("start")][:20].count("plain") >= 5
+
+
+def test_a_block_stands_in_the_same_line(site):
+    site.declare(job=ONE_KEY).start()
+    lease, calls = park(site, 1)
+
+    def block():
+        with site.locks.lock("k"):
+            site.witness.note("start", task="job", key="block")
+
+    thread = threading.Thread(target=block)
+    thread.start()
+    until(lambda: Inspector(site.app).key("k").in_line == 2)
+    calls += [site.job.delay(n) for n in range(1, 4)]
+    until(lambda: resting(site) == 4)
+    lease.release()
+    results(calls)
+    thread.join()
+    assert started(site).index("block") in (1, 2)
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_many_keys_that_only_wait_cost_no_more_than_one(site, servers):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url, "redlock_ttl": 600}, job=BY_TAG).start()
+    leases = [site.locks.try_lock(f"k{n}") for n in range(150)]
+    calls = [site.job.delay(n, f"k{n}") for n in range(150)]
+    until(lambda: resting(site) == 150)
+
+    def commands():
+        watched = filter(None, (node, site.redis))
+        return sum(each.client.info("stats")["total_commands_processed"] for each in watched)
+
+    def is_quiet():
+        before = commands()
+        throughout(1, lambda: not site.witness.events("start"))
+        return commands() - before < 50
+
+    until(is_quiet, 10)
+    for lease in reversed(leases):
+        lease.release()
+    assert results(calls) == list(range(150))
+
+
+@on_each_broker
+def test_waiters_are_counted_found_and_purged(site, conf):
+    site.declare(conf, job=BY_TAG).start()
+    job, app = site.job, site.app
+    with site.locks.lock(["a:1", "b"]):
+        calls = [job.delay(n, "a:1") for n in range(30)]
+        workflows = [
+            chain(job.s(0, "a:1"), site.plain.s()),
+            chord([job.s(0, "a:1")], site.plain.s()),
+        ]
+        chained, chorded = (workflow.delay() for workflow in workflows)
+        other = job.delay(7, "b")
+        until(lambda: resting(site) == 33)
+        assert [key["in_line"] for key in redlock(app, "list", "--json").json["keys"]] == [32, 1]
+        assert redlock(app, "top", "--json").json["contended"][0]["in_line"] == 32
+        assert redlock(app, "show", "a:1").row("Waiters")[1] == "32,"
+        shown = redlock(app, "show", calls[20].id)
+        assert (shown.row("Waits")[-1], shown.row("Ahead")[-1]) == ("a:1", "20")
+
+        assert redlock(app, "purge", "a:*", typed="n\n").code == 1
+        assert Inspector(app).backlog("a:*") == 32
+        assert redlock(app, "purge", "a:*", "--json", typed="y\n").json == {"purged": 32}
+    for call in (*calls, chained):
+        with pytest.raises(TaskRevokedError, match="purged"):
+            call.get(30)
+    assert chorded.state == "FAILURE"
+    assert other.get(30) == 7
+    assert started(site) == [7]
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("way", ["command", "control"])
+def test_celerys_own_purge_empties_the_backlog(site, way):
+    site.declare(job={**ONE_KEY, "lock_unique": "until_done"}).start()
+    lease, calls = park(site, 10)
+    if way == "command":
+        assert "Purged 10 more" in celery(site, "purge", "-f").out
+    else:
+        assert site.app.control.purge() == 10
+    lease.release()
+    assert {call.state for call in calls} == {"REVOKED"}
+    assert site.job.delay(0).get(30) == 0
+    assert started(site) == [0]
+
+
+REFUSE_ONE = """
+from celery_redlock._celery.backlog import base
+def add(self, entry, *args, add=base.Backlog._add, **kwargs):
+    if entry.task_id == "too large":
+        raise ValueError("refused")
+    return add(self, entry, *args, **kwargs)
+base.Backlog._add = add
+"""
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_one_message_that_cannot_be_stored_holds_up_no_other(site):
+    site.declare({}, REFUSE_ONE, job=ONE_KEY).start()
+    with site.locks.lock("k"):
+        site.job.apply_async([99], task_id="too large")
+        calls = [site.job.delay(n) for n in range(30)]
+        until(lambda: resting(site) == 30)
+    results(calls)
+    site.witness.wait("end", key=99)
+    assert sorted(started(site)) == [*range(30), 99]
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_rejected_waiter_is_dead_lettered_by_its_own_queue(site):
+    name = uuid.uuid4().hex
+    dead = Queue(f"{name}-dead", Exchange(f"{name}-dead", type="fanout"))
+    conf = {
+        "task_default_queue": name,
+        "task_queues": [Queue(name, queue_arguments={"x-dead-letter-exchange": dead.name})],
+    }
+    site.declare(conf, job={**ONE_KEY, "acks_late": True}).start()
+    with site.app.connection_for_write() as connection:
+        dead(connection.default_channel).declare()
+        with site.locks.lock("k"):
+            call = site.job.delay(do="reject")
+            until(lambda: resting(site))
+        assert until(dead(connection.default_channel).get).headers["id"] == call.id
+    assert started(site) == [0]
+
+
+def test_the_claim_of_a_waiter_lasts_as_long_as_it_rests(site):
+    conf = {"redlock_unique_ttl": 0.5, "redlock_ttl": 2}
+    site.declare(conf, job={**ONE_KEY, "lock_unique": "until_start"}).start()
+    _lease, (call,) = park(site, 1)
+    throughout(4, lambda: site.job.delay(0).id == call.id)
+
+
+TRACING = """
+import sentry_sdk
+from celery import signals
+from sentry_sdk.transport import Transport
+class Nowhere(Transport):
+    def capture_envelope(self, envelope): pass
+sentry_sdk.init("http://key@127.0.0.1/1", transport=Nowhere, traces_sampler=lambda context: (
+    app.witness.note("transaction") if "celery_job" in context else None) or 1.0)
+signals.task_prerun.connect(lambda **_: app.witness.note("prerun"), weak=False)
+"""
+
+
+def same_key(key):
+    return "k"
+
+
+@pytest.mark.parametrize("key", ["k", same_key], ids=["template", "callable"])
+def test_a_call_is_one_transaction_however_long_it_waited(site, key):
+    site.declare({}, TRACING, job={"lock_key": key}).start()
+    lease, calls = park(site, 5)
+    lease.release()
+    results(calls)
+    assert [len(site.witness.events(event)) for event in ("transaction", "prerun")] == [5, 5]
+
+
+TENANT_BY_PRERUN = """
+import os
+from celery import signals
+signals.task_prerun.connect(lambda kwargs, **_: os.environ.update(TENANT=kwargs["tag"]), weak=False)
+signals.task_postrun.connect(lambda **_: os.environ.pop("TENANT"), weak=False)
+tasks["job"]["lock_key"] = lambda: os.environ.get("TENANT", "public")
+"""
+
+
+def test_a_key_may_depend_on_what_task_prerun_does(site):
+    site.declare({}, TENANT_BY_PRERUN, job={}).start()
+    calls = [site.job.delay(0, tag=tag, gate="go") for tag in "abab"]
+    until(lambda: resting(site) == len(site.witness.events("start")) == 2)
+    assert {key.key for key in Inspector(site.app).keys("*") if key.held} == {"a", "b"}
+    site.witness.open("go")
+    results(calls)
+    assert site.witness.peak(tag="a") == site.witness.peak(tag="b") == 1
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGQUIT])
+def test_stopping_a_worker_with_waiters_logs_no_traceback(site, stop):
+    worker = site.declare(job=ONE_KEY).start()
+    _lease, _calls = park(site, 50)
+    worker.kill(stop)
+    worker.container.exit_code()
+    assert "Traceback" not in worker.logs()
+    assert resting(site) == 50
+
+
+def test_a_plain_task_does_not_wait_for_the_nodes(site, servers):
+    (node,) = servers(1)
+    conf = {"redlock_nodes": node.url, "redlock_ttl": 600, "redlock_node_timeout": 200}
+    site.declare(conf, job={}).start()
+    assert site.job.delay(1).get(30) == 1
+    node.freeze()
+    site.app.control.terminate("some plain task")
+    site.witness.open("replacement")
+    calls = [site.plain.delay(n, do="replace_with_plain") for n in range(10)]
+    assert results(calls, 20) == list(range(10))
+
+
+@pytest.mark.parametrize(("name", "attempts"), [("jobs", 4), ("jobs.fifo", 7)])
+def test_on_another_transport_the_back_off_grows(site, stack, name, attempts):
+    site.declare(sqs.queue(stack, name), sqs.WITHOUT_CURL, job=ONE_KEY).start("gevent", 1)
+    with site.locks.lock("k"):
+        call = site.job.delay(1)
+        site.witness.wait("waiting", attempts)
+        assert site.plain.delay(2).get(30) == 2
+    assert call.get(30) == 1
+    first, *_, before, last = (event.at for event in site.witness.events("waiting")[:attempts])
+    assert last - before > (before - first) / 2
+    assert started(site) == [1]
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The package as it was when format 1 was fixed."""
+    folder = tmp_path_factory.mktemp("released")
+    command = ["git", "archive", "98e774e", "celery_redlock"]
+    archive = subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_workers_and_producers_of_the_first_release_run_beside_these(site, released):
+    options = {**ONE_KEY, "acks_late": True}
+    site.declare(job=options, limited={"lock_key": "n", "lock_limit": 2}).start()
+    old = site.start(package=released)
+    sent = old.container.python(
+        "from celery_redlock import __file__ as where; from tests.support.worker_app import app\n"
+        f"assert where.startswith({str(released)!r})\n"
+        "print([app.tasks['job'].delay(n, sleep=0.01).id for n in range(20)])"
+    )
+    calls = [site.app.AsyncResult(task_id) for task_id in json.loads(sent.replace("'", '"'))]
+    calls += [site.job.delay(n, sleep=0.01) for n in range(20, 40)]
+    limited = [site.limited.delay(n, sleep=0.02) for n in range(20)]
+    assert results(calls) == sorted(started(site)) == list(range(40))
+    assert results(limited) == list(range(20))
+    assert (site.witness.peak(task="job"), site.witness.peak(task="limited")) == (1, 2)
+    assert {start.worker for start in site.witness.events("start")} == {"w0@test", "w1@test"}
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_the_way_back_with_a_backlog_at_rest(site, released):
+    worker = site.declare(job=ONE_KEY).start()
+    lease, calls = park(site, 10)
+    worker.kill(signal.SIGTERM)
+    worker.container.exit_code()
+    assert redlock(site.app, "requeue").out.strip() == "Calls requeued: 10."
+    lease.release()
+    site.start(package=released)
+    assert results(calls) == sorted(started(site)) == list(range(10))
