@@ -108,7 +108,11 @@ class Renaming:
 @pytest.mark.parametrize("decorate", [Renaming, lambda body: in_a_thread(renaming(body))])
 def test_so_are_objects_and_those_that_use_a_thread(make_app, decorate):
     app = make_app()
-    decorated = decorate(lambda account: is_held(app, "account:7"))
+
+    @decorate
+    def decorated(account):
+        return is_held(app, "account:7")
+
     assert app.task(decorated, name="pay", base=LockedTask, **ACCOUNT)("old")
     assert getattr(decorated, "calls", 1) == 1
 

@@ -14,6 +14,7 @@ from kombu.exceptions import EncodeError
 from celery_redlock import DuplicateTask, LockTimeout
 from celery_redlock._base.clock import now
 from celery_redlock._celery.header import Header
+from celery_redlock.inspect import Inspector
 
 from ..support.app import build
 from ..support.looking import FORK, leftovers
@@ -201,17 +202,15 @@ def test_a_revoked_waiters_claim_ends(site):
         assert not collapses(site, call)
 
 
-def test_claims_end_with_their_worker(site):
+def test_a_runs_claim_ends_with_its_worker_and_a_waiters_does_not(site):
     worker = site.declare({"redlock_ttl": 2}, job={**UNIQUE, "lock_key": "k"}).start()
     running = site.job.delay(0, gate="never")
     site.witness.wait("start")
     waiting = site.job.delay(1)
-    site.witness.wait("waiting")
-    claim = next(site.redis.client.scan_iter("*:claim:*"))
-    until(lambda: site.redis.client.pttl(claim) <= 2000)
+    until(lambda: Inspector(site.app).backlog() and not site.redis.client.exists("unacked"))
     worker.container.kill_everything()
     until(lambda: not collapses(site, running, 0), 10)
-    until(lambda: not collapses(site, waiting, 1), 10)
+    assert collapses(site, waiting, 1)
 
 
 def test_a_worker_that_predates_the_option_still_ends_the_claim(site):
