@@ -64,7 +64,7 @@ def build(kind, broker, nodes=(), folder=None, conf=()):
     job = retrying if kind in RETRIES else locking if kind in LOCKS and kind != OURS else body
     app.task(job, name="job", shared=False, **options)
     app.task(unrelated, name="unrelated", shared=False)
-    app.task(hold, name="hold", shared=False, **options)
+    app.task(hold, name="hold", shared=False, base=options.get("base"))
     if kind == OURS and "BENCHMARK_APP" in os.environ:
         from celery_redlock.signals import lock_waiting
 
