@@ -149,7 +149,7 @@ def _holding(worker, keys, **settings):
 
 def _await_rest(worker, count):
     inspector = Inspector(worker.job.app)
-    until(lambda: inspector.backlog() == count, f"{count} waiters", 900, 0.1)
+    until(lambda: inspector.backlog() == count, f"{count} waiters", 60 + count / 200, 0.1)
 
 
 def _delays(worker, count=41):

@@ -121,6 +121,7 @@ def test_a_worker_that_joins_takes_the_free_keys(site, conf):
         calls = [site.job.delay(0, tag, gate="go") for tag in "abcdef" * 3]
         until(lambda: resting(site) == 18)
     site.witness.wait("start")
+    throughout(0.3, lambda: resting(site) == 17)  # a full worker takes no more
     site.start(concurrency=5)
     site.witness.wait("start", 6)
     site.witness.open("go")

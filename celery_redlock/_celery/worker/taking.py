@@ -174,13 +174,14 @@ class Taking:
     def _has_room(self) -> bool:
         if now() < self._paused_until or not self._may_take():
             return False
+        # It is low by those of ours that the pool has not accepted yet.
         others = state.all_total_count[0] - self._delivered
         if len(state.reserved_requests) + len(self._delivering) < self._slots():
             self._others_before = math.inf
             return True
         # A full queue never leaves a slot free. So for each other task that has had one while a
         # key was ready, a waiter queues for the pool as a prefetched message does.
-        self._others_before = min(self._others_before, others)
+        self._others_before = min(self._others_before, others + len(self._unstarted))
         return others > self._others_before and len(self._unstarted) < self._slots()
 
     def _slots(self) -> int:
