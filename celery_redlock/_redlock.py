@@ -1,8 +1,6 @@
 """The lock, for use with or without Celery."""
 
-import time
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ._base.values import Duration, seconds
@@ -10,7 +8,8 @@ from ._celery.config import locker_for
 from ._lease.block import Block
 from ._lease.lease import Lease
 from ._lease.locker import Locker
-from ._lease.sentry import OnLost, call_on_loss
+from ._lease.loss import OnLost, call_on_loss
+from ._lease.waiting import try_acquire
 from ._node.settings import Settings
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ class Redlock:
     """Locks on a majority of independent Redis nodes.
 
     Nothing is connected until first use. Instances with equal settings share their connections,
-    and one instance serves any number of threads, greenlets and forked processes.
+    and one instance serves any number of threads, greenlets, event loops and forked processes.
 
     Args:
         nodes: URLs, as a list or one comma-separated string.
@@ -67,8 +66,8 @@ class Redlock:
         wait: Duration | None = None,
         limit: int = 1,
         on_lost: OnLost | None = None,
-    ) -> AbstractContextManager[Lease]:
-        """Hold a key, or several all at once, for a `with` block.
+    ) -> Block:
+        """Hold a key, or several all at once, for a `with` or `async with` block.
 
         Code inside the block may lock the key again, in the same thread, greenlet or asyncio task.
 
@@ -99,12 +98,15 @@ class Redlock:
             LockUnavailable: No majority of nodes voted.
         """
         locker, target = self._locker, self._locker.target((key, *more) if more else key, limit)
-        while not isinstance(outcome := locker.attempt(target), Lease):
-            if outcome.outage is None:
-                return None
-            if not locker.is_brief(outcome):
-                raise outcome.outage
-            time.sleep(outcome.guarded_for)
-        if on_lost is not None:
-            call_on_loss(outcome, on_lost)
-        return outcome
+        lease = locker.quorum.run(try_acquire(locker, target))
+        if lease is not None and on_lost is not None:
+            call_on_loss(lease, on_lost)
+        return lease
+
+    def close(self) -> None:
+        """Finish sending releases, close this process's connections and end its threads.
+
+        It ends no lease and no wait: while an instance with equal settings has any, the
+        connections stay. Using the instance again opens new ones.
+        """
+        self._locker.close()

@@ -14,7 +14,7 @@ from celery.utils.dispatch import Signal
 
 from . import __version__, signals
 from ._lease.lease import Lease
-from ._node.node import failure_listeners
+from ._node.connector import failure_listeners
 
 try:
     from opentelemetry import metrics, trace

@@ -1,15 +1,12 @@
 """Names that nobody can guess, and jitter that no user can seed."""
 
+import os
 import random
-import secrets
 
-from . import forks
-
-#: For jitter only. Not the module's generator: users seed that one, and would pause in step.
-dice = random.Random()  # noqa: S311
-forks.on_fork(dice.seed)
+#: For jitter. It has no state that a user could seed or a fork could copy.
+dice = random.SystemRandom()
 
 
 def new_name(size: int = 12) -> str:
     """Make `size` bytes, in hex, that no other attempt or message has."""
-    return secrets.token_hex(size)
+    return os.urandom(size).hex()

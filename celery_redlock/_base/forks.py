@@ -1,33 +1,68 @@
-"""Starting afresh in a forked child, which must share no name, link or lease with its parent."""
+"""Fork safety. A child must share no connection, lease or thread with its parent.
+
+Whatever belongs to a process is reached through a `PerProcess`, so a child makes its own. What the
+child can still reach of its parent's, through a lease or a sleeping greenlet, is `Owned` and knows
+that it is `inherited`. Both go by the process id, because uWSGI forks from C and runs no hooks.
+"""
 
 import os
-import threading
+import weakref
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-#: The process that the library's state belongs to.
-pid = os.getpid()
-_resets: list[Callable[[], object]] = []
-_mutexes: dict[int, threading.Lock] = {}  # by pid: a fork may copy one that is held
+T = TypeVar("T")
 
 
-def on_fork(reset: Callable[[], object]) -> None:
-    """Have `reset` called in each child, before it uses the library."""
-    _resets.append(reset)
+class Owned:
+    """Something that only the process that made it may use."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a child's copy."""
+        return self._pid != os.getpid()
+
+    def disown(self) -> None:
+        """Close a child's copies of the parent's sockets. It must take no lock."""
 
 
-def notice() -> None:
-    """Reset, if this is a child that nobody told: uWSGI forks from C, and runs no hooks."""
-    if pid != os.getpid():
-        with _mutexes.setdefault(os.getpid(), threading.Lock()):
-            if pid != os.getpid():
-                _reset()
+class PerProcess(Generic[T]):
+    """Call it for this process's value, which is made at first use."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        """Threads that race may each `make` one. Only one is used."""
+        self._make = make
+        self._values: dict[int, T] = {}
+        _all.add(self)
+
+    def __call__(self) -> T:
+        """Return the value."""
+        try:
+            return self._values[os.getpid()]
+        except KeyError:
+            pass
+        self._drop_inherited()
+        return self._values.setdefault(os.getpid(), self._make())
+
+    def peek(self) -> T | None:
+        """Return the value, if it has been made."""
+        return self._values.get(os.getpid())
+
+    def _drop_inherited(self) -> None:
+        for pid in self._values.keys() - {os.getpid()}:
+            if isinstance(value := self._values.pop(pid, None), Owned):
+                value.disown()
 
 
-def _reset() -> None:
-    global pid  # noqa: PLW0603
-    for reset in _resets:
-        reset()
-    pid = os.getpid()  # last, so that other threads wait in `notice`
+_all: "weakref.WeakSet[PerProcess[Any]]" = weakref.WeakSet()
 
 
-os.register_at_fork(after_in_child=_reset)
+def _after_fork() -> None:
+    # At once, where that is possible: a child's copy would keep a dead parent's subscription open.
+    for each in list(_all):
+        each._drop_inherited()
+
+
+os.register_at_fork(after_in_child=_after_fork)

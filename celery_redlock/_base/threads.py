@@ -6,8 +6,8 @@ import importlib
 import logging
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 log = logging.getLogger("celery_redlock")
@@ -25,9 +25,8 @@ def green_library() -> str | None:
 def caller() -> Hashable:
     """Name the running thread, greenlet or asyncio task, without keeping it alive."""
     if (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
-        with suppress(RuntimeError):
-            if task := asyncio.current_task():
-                return id(task)
+        if task := asyncio.current_task():
+            return weakref.ref(task)
     greenlet = sys.modules.get("greenlet")
     if greenlet and (current := greenlet.getcurrent()).parent is not None:
         return id(current)
@@ -49,17 +48,22 @@ def original(library: str | None, module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def spawn(function: Callable[..., object], *args: object) -> None:
+def spawn(function: Callable[..., object], *args: object, name: str) -> None:
     """Run `function` in a daemon thread, or a greenlet where threads are patched.
 
-    Unlike `Thread.start` this never waits or yields, so it is safe under a mutex.
+    `Thread.start` waits, and an interrupt can leave it half done. So a thread that lives only for
+    that calls it, and this is safe under a mutex, in a signal handler and on an event loop.
     """
-    _thread.start_new_thread(function, args)
+    thread = threading.Thread(target=function, args=args, name=f"redlock {name}", daemon=True)
+    _thread.start_new_thread(thread.start, ())
 
 
-def spawn_native(function: Callable[[], object]) -> None:
+def spawn_native(function: Callable[..., object], *args: object, name: str) -> None:
     """Run `function` in a thread that no greenlet can starve. It must use no patched object."""
-    native("_thread", "start_new_thread")(function, ())
+    if green_library():
+        native("_thread", "start_new_thread")(function, args)
+    else:
+        spawn(function, *args, name=name)
 
 
 def outlive(step: Callable[[], object]) -> None:

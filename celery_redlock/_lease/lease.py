@@ -1,19 +1,15 @@
 """One holding of a lock."""
 
-import os
-import time
 from collections.abc import Callable
 from types import TracebackType
 
-from .._base import forks
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
-from .hold import Hold, Holds, Lifetime
-from .nesting import Entry
+from .._base.operations import Operation, pause
+from .leases import Leases, Lifetime, OpenLease
+from .nesting import Entrance
 from .target import Target
-from .watchdog.ledger import Card
-
-_OPEN, _ENDING, _ENDED = "open", "ending", "ended"
+from .watchdog.ledger import Entry
 
 
 class Lease:
@@ -23,29 +19,16 @@ class Lease:
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_card",
-        "_entries",
-        "_hold",
-        "_locking",
-        "_lost",
-        "_on_lost",
-        "_pid",
-        "_state",
-        "_token",
-        "target",
-    )
+    __slots__ = ("__weakref__", "_entrances", "_entry", "_on_lost", "_open", "_token", "target")
 
-    def __init__(self, holds: Holds, target: Target, card: Card, lifetime: Lifetime | None) -> None:
-        self._locking, self.target, self._card = holds.locking, target, card
-        self._pid, self._lost, self._token = forks.pid, False, 0
-        self._state = _OPEN
+    def __init__(
+        self, leases: Leases, target: Target, entry: Entry, lifetime: Lifetime | None
+    ) -> None:
+        self.target, self._entry, self._token = target, entry, 0
         # These two may refer back to the lease, so nothing else of ours may keep them.
-        self._entries: list[Entry] | None = None
+        self._entrances: list[Entrance] | None = None
         self._on_lost: Callable[[Lease], object] | None = None
-        self._hold = Hold(holds, self, lifetime)
-        self._hold.register()
+        self._open = OpenLease(leases, self, target, entry, lifetime)
 
     def __repr__(self) -> str:
         return f"<Lease {self.target}: {'held' if self.held else 'not held'}>"
@@ -59,8 +42,8 @@ class Lease:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(False)
-        if self._lost and kind is None:
+        self._end(wait=False)
+        if kind is None and self._open.lost:
             self.check()
 
     @property
@@ -71,50 +54,40 @@ class Lease:
     @property
     def held(self) -> bool:
         """Whether the lease is still ours. Asks no node, and once false it stays false."""
-        return not self.lost and self._state is _OPEN and self._card.live
+        return not (self._open.lost or self._open.releasing) and self._entry.live
 
     @property
     def lost(self) -> bool:
         """Whether the lease ended before it was released."""
-        if not self._lost and self._state is _OPEN:
-            # The clock is read first: a renewal between the two reads is then no loss.
-            card, moment = self._card, now()
-            if moment >= card.valid_until or moment >= card.hold_until:
-                self._lost |= self._state is _OPEN and card.live
-        return self._lost
+        return self._open.lost
 
     @property
     def token(self) -> int:
         """A number above that of every earlier holder of these keys, for a resource to check.
 
         The first read asks the nodes, and raises `LockLost` if the lease ends before they agree.
+        Under `async with`, and in an `async def` task, it has been drawn already.
         """
-        if self.target.limits[0] > 1:
+        if not self._has_token:
             raise ConfigurationError("A lock with a limit above 1 has no fencing token")
-        while not self._token:
-            self.check()
-            token = self._locking.fence(self._card.bid)
-            if token is None:
-                time.sleep(self._locking.settings.poll_interval)
-            else:
-                self.check()
-                self._token = self._token or token
+        if not self._token:
+            self._open.leases.quorum.run(self._await_token())
         return self._token
 
     def check(self) -> None:
         """Raise `LockLost` unless the lease is held."""
         if self.held:
             return
-        if not self._lost:
+        if not self.lost:
             raise LockLost(f"The lock on {self.target} has been released")
-        if now() >= self._card.hold_until:
+        if now() >= self._entry.hold_until:
             raise LockLost(f"The lock on {self.target} was held for longer than lock_max_hold")
         raise LockLost(
             f"The lock on {self.target} was lost: not renewed, or released by an operator"
         )
 
     def release(self) -> None:
-        """Give the lock up, and wait until a majority knows.
+        """Give the lock up, and wait until a majority knows; under `async with`, do not wait.
 
         It never raises. A second call, or a call in a forked child, does nothing.
         """
@@ -123,31 +96,35 @@ class Lease:
     # The rest is for the library's own layers.
 
     @property
-    def _deadline(self) -> float:
-        return min(self._card.valid_until, self._card.hold_until)
+    def _has_token(self) -> bool:
+        return self.target.limits[0] == 1
 
-    @property
-    def _ours(self) -> bool:
-        return self._pid == forks.pid and self._state is _OPEN
+    def _draw_token(self) -> Operation[bool]:
+        """Try once. Say whether reading `token` will ask no node from now on."""
+        if self._has_token and not self._token:
+            token = yield from self._open.leases.locking.fence(self._entry.attempt)
+            if token is None or not self.held:
+                return False
+            self._token = self._token or token
+        return True
+
+    def _await_token(self) -> Operation[None]:
+        self.check()
+        while not (yield from self._draw_token()):
+            self.check()
+            yield pause(self._open.leases.quorum.settings.poll_interval)
 
     def _arm(self, *, armed: bool, killable: bool = False) -> None:
-        if self._ours:
-            self._card.arm(armed, killable)
+        if self._open.is_ours:
+            self._entry.arm(armed, killable)
 
     def _finish(self) -> None:
-        if self._ours:
-            self._card.finished = True
-            self._locking.finish(self._card.bid)
+        if self._open.is_ours:
+            self._entry.finish()
+            leases = self._open.leases
+            request = leases.locking.finish(self._entry.attempt)
+            (leases.transport.post if self._open.on_loop else leases.transport.wait)(request)
 
     def _end(self, wait: bool) -> None:
-        # Not `forks.pid`: a release may be a child's first act, before anything notices the fork.
-        if self._pid != os.getpid() or self._state is _ENDED:
-            return
-        card, moment = self._card, now()
-        if moment >= card.valid_until or moment >= card.hold_until:
-            _ = self.lost
-        # Ended comes last, so that if an interrupt lands in here, the next call does it again.
-        self._state = _ENDING
-        self._hold.give_up(wait)
-        self._state, self._entries = _ENDED, None
-        self._hold.discard()
+        self._open.release(wait)
+        self._entrances = None

@@ -1,27 +1,26 @@
-"""A process's use of one set of nodes: its links, its leases and its waiters."""
+"""A program's use of one set of nodes: its links, its leases and its waiters."""
 
 import math
-import time
 import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar
 
-from .._base import forks
 from .._base.chance import dice
 from .._base.clock import now
+from .._base.errors import LockUnavailable
+from .._base.forks import PerProcess
+from .._base.operations import Operation, pause
 from .._base.threads import log
-from .._node.fanout import Fanout
 from .._node.settings import LOCAL_GUARD, Settings
-from .._quorum.locking import Bid, Grant, Locking, Refusal
-from .._quorum.owner import Holder, new_owner
+from .._quorum.locking import Attempt, Grant, Locking, Refusal
+from .._quorum.owner import new_owner
 from .._quorum.votes import Quorum
-from .hold import Holds, Lifetime
+from . import loss
 from .lease import Lease
-from .room import Room
+from .leases import Leases, Lifetime
 from .target import Target, named
-from .watchdog.keeper import Keeper
-from .watchdog.ledger import Card
+from .waiters import Waiters
 
 _SPLIT_VOTE_TRIES = 4
 
@@ -33,32 +32,20 @@ class Locker:
 
     @classmethod
     def of(cls, settings: Settings) -> "Locker":
-        """Return the process's locker for these settings."""
+        """Return the locker for these settings."""
         return cls._all.get(settings) or cls._all.setdefault(settings, cls(settings))
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.quorum = Quorum(Fanout(settings))
+        self.quorum = Quorum(settings)
         self.locking = Locking(self.quorum)
+        self.leases = PerProcess(partial(Leases, self.quorum, self.locking, self))
+        self.waiters = PerProcess(partial(Waiters, self.quorum))
         #: From a user's key or keys, and perhaps a limit, to what an attempt takes.
         self.target: Callable[..., Target] = partial(named, self.quorum.key("lock", ""))
         #: A grant that reaches the ledger within this time leaves the watchdog time to put it back.
         self._stale = settings.refill_time / 2
-        self._reset()
-
-    def _reset(self) -> None:
-        self.__dict__.pop("room", None)
-        self.holds = Holds(self.locking)
-        self.keeper = Keeper(self.quorum, self.holds, self)
-        self._label = Holder.label()
         self._quiet_until = -math.inf
-        #: The keys last waited for, until when they are thought busy, and how often in a row.
-        self.busy: tuple[tuple[bytes, ...], float, int] = (), 0.0, 0
-
-    @cached_property
-    def room(self) -> Room:
-        """Where this process's waiters wait."""
-        return Room(self.quorum, listens=False)
 
     def attempt(
         self,
@@ -68,60 +55,67 @@ class Locker:
         max_hold: float | None = None,
         timeout: float = math.inf,
         lifetime: Lifetime | None = None,
-    ) -> Lease | Refusal:
-        """Try to take the target, waiting for nobody. The lease does not outlast its `lifetime`."""
-        forks.notice()
-        keeper, locking = self.keeper, self.locking
-        ledger, slots, tries = keeper.watched or keeper.ledger(), (0,) * len(target.keys), 1
+        on_loop: bool = False,
+    ) -> Operation[Lease | Refusal]:
+        """Try to take the target, waiting for nobody.
+
+        The lease does not outlast its `lifetime`. One that is `on_loop` comes with its token.
+        """
+        leases, locking = self.leases(), self.locking
+        slots, tries = (0,) * len(target.keys), 1
         while True:
-            keeper.used_at = began = now()
-            bid = Bid(new_owner(label or self._label), target.keys, target.limits, slots, began)
-            card, lease = ledger.enter(bid), None
+            owner, lease = new_owner(label or leases.label), None
+            attempt = Attempt(owner, target.keys, target.limits, slots, now())
+            entry = leases.ledger.add(attempt)
             try:
-                outcome = locking.acquire(bid, place, target.linger, timeout)
+                outcome = yield from locking.acquire(attempt, place, target.linger, timeout)
                 if isinstance(outcome, Grant):
                     if outcome.slots != slots or target.linger:
-                        draft, card = card, ledger.enter(_as_held(bid, outcome.slots, target))
-                        draft.strike(forget=True)
-                    card.bid.place = place
+                        draft, entry = entry, leases.ledger.add(_as_held(attempt, outcome, target))
+                        draft.close(forget=True)
+                    entry.attempt.place = place
                     # Renewal starts last, so whatever is renewed has a thread that can end it.
-                    lease = Lease(self.holds, target, card, lifetime)
-                    if keeper.watched is None:
-                        keeper.watch()
-                    card.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
-                    if now() - began > self._stale:
-                        if refusal := self._confirm(bid, card, target, outcome, timeout / 2):
-                            lease._hold.discard()
-                            return refusal
-                    return lease
-            except BaseException:  # a time limit or Ctrl-C: the nodes may have granted
-                card.strike()
-                locking.release(card.bid)
-                if lease is not None:
-                    lease._hold.discard()
+                    lease = Lease(leases, target, entry, lifetime)
+                    lease._open.on_loop = on_loop
+                    leases.start()
+                    entry.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
+                    refusal = None
+                    if now() - attempt.began > self._stale:
+                        refusal = yield from self._confirm(attempt, outcome, lease, timeout / 2)
+                    if on_loop and refusal is None and not (yield from lease._draw_token()):
+                        refusal = Refusal(outage=LockUnavailable("No quorum for a fencing token"))
+                    if refusal is None:
+                        return lease
+                    entry.close()
+                    yield locking.release(attempt)
+                    lease._open.discard()
+                    return refusal
+            except BaseException:  # interrupted or cancelled: the nodes may have granted
+                if not leases.inherited:
+                    entry.close()
+                    leases.transport.post(locking.release(entry.attempt))
+                    if lease is not None:
+                        lease._open.discard()
                 raise
-            finally:
-                if keeper.watched is None:
-                    keeper.watch()
-            card.strike()
+            entry.close()
+            leases.start()  # it also sweeps the nodes
             if outcome.retry_slots is None or tries == _SPLIT_VOTE_TRIES:
                 return outcome
-            time.sleep(dice.random() * tries * (now() - began))
+            yield pause(dice.random() * tries * (now() - attempt.began))
             slots, tries = outcome.retry_slots, tries + 1
 
     def _confirm(
-        self, bid: Bid, card: Card, target: Target, grant: Grant, timeout: float
-    ) -> Refusal | None:
-        """Ask again for a grant that was slow to reach the ledger, and give it up if refused.
+        self, attempt: Attempt, grant: Grant, lease: Lease, timeout: float
+    ) -> Operation[Refusal | None]:
+        """Ask again for a grant that was slow to reach the ledger.
 
         Until it was there nobody would put it back, and a restart guard may have come and gone.
         """
-        again = self.locking.acquire(bid, card.bid.place, target.linger, timeout)
-        if isinstance(again, Grant) and again.slots == grant.slots and now() < card.valid_until:
-            return None
-        card.strike()
-        self.locking.release(bid)  # a renewal may have put it back meanwhile
-        return again if isinstance(again, Refusal) else Refusal()
+        entry, linger = lease._entry, lease.target.linger
+        again = yield from self.locking.acquire(attempt, entry.attempt.place, linger, timeout)
+        if isinstance(again, Refusal):
+            return again
+        return None if again.slots == grant.slots and now() < entry.valid_until else Refusal()
 
     def is_brief(self, refusal: Refusal) -> bool:
         """Whether only the short guard of a fresh local Redis is in the way."""
@@ -133,16 +127,22 @@ class Locker:
             self._quiet_until = now() + (lasts + 1 if lasts else self.settings.ttl)
             log.warning("Waiting for locks. %s", outage)
 
+    def close(self) -> None:
+        """End this process's threads and close its links, unless someone holds or waits."""
+        leases, waiters, patience = self.leases.peek(), self.waiters.peek(), self.settings.timeout
+        if (leases and leases.open) or (waiters and waiters.is_waited_on):
+            self.quorum.transport().drain()
+            return
+        if waiters:
+            waiters.close()
+        if leases:
+            leases.stop(3 * patience)
+        loss.stop_monitors(patience)
+        self.quorum.close()
 
-def _as_held(bid: Bid, slots: tuple[int, ...], target: Target) -> Bid:
+
+def _as_held(attempt: Attempt, grant: Grant, target: Target) -> Attempt:
     """Describe what is to be renewed and released: the slots won, and no key that lingers."""
-    kept = slice(len(slots) - bool(target.linger))
-    return Bid(bid.owner, bid.keys[kept], bid.limits[kept], slots[kept], bid.began)
-
-
-def _after_fork() -> None:
-    for locker in list(Locker._all.values()):
-        locker._reset()
-
-
-forks.on_fork(_after_fork)
+    kept = slice(len(grant.slots) - bool(target.linger))
+    keys, limits, slots = attempt.keys[kept], attempt.limits[kept], grant.slots[kept]
+    return Attempt(attempt.owner, keys, limits, slots, attempt.began)

@@ -25,7 +25,7 @@ _AFTER_WITH = frozenset(
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Entry(NamedTuple):
+class Entrance(NamedTuple):
     """A function that is entering a context manager."""
 
     frame: FrameType
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     stack: int = 0
 
 
-def entries(frame: FrameType | None) -> list[Entry]:
+def entrances(frame: FrameType | None) -> list[Entrance]:
     """List who is entering a context manager, from the caller of a block's `__enter__` upwards."""
     found, called, stack = [], "__enter__", 0
     while frame is not None:
@@ -45,21 +45,21 @@ def entries(frame: FrameType | None) -> list[Entry]:
             by_name = called in frame.f_code.co_names
             while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
                 frame = frame.f_back
-            found.append(Entry(frame, _position(frame, by_name), by_name, stack))
+            found.append(Entrance(frame, _position(frame, by_name), by_name, stack))
         called = frame.f_code.co_name
         stack = id(frame.f_locals.get("self")) if called == "enter_context" else 0
         frame = frame.f_back
     return found
 
 
-def is_inside(outer: list[Entry]) -> bool:
+def is_inside(outer: list[Entrance]) -> bool:
     """Say whether the caller runs inside the block that these functions entered."""
     for frame in _callers():
-        for entry in outer:
-            if entry.frame is frame and (entry.by_name or _is_with(frame.f_code, entry.position)):
+        for each in outer:
+            if each.frame is frame and (each.by_name or _is_with(frame.f_code, each.position)):
                 # One that is entering again at the same place is a loop, which may serve others.
-                if _position(frame, entry.by_name) != entry.position or _fills_the_same_stack(
-                    entry
+                if _position(frame, each.by_name) != each.position or _fills_the_same_stack(
+                    each
                 ):
                     return True
     return False
@@ -70,8 +70,8 @@ def _position(frame: FrameType, by_name: bool) -> int:
     return frame.f_lineno if by_name else frame.f_lasti
 
 
-def _fills_the_same_stack(entry: Entry) -> bool:
-    return bool(entry.stack) and entry in entries(sys._getframe(1))
+def _fills_the_same_stack(entrance: Entrance) -> bool:
+    return bool(entrance.stack) and entrance in entrances(sys._getframe(1))
 
 
 def _callers() -> Iterator[FrameType]:

@@ -1,8 +1,9 @@
 """Opening a connection to a node's primary, and checking that it can be trusted with locks.
 
-Everything here blocks, so it runs in the node's own thread and never in a caller's.
+Everything here blocks, so it runs in a thread of its own and never in a caller's.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,20 +12,24 @@ import redis
 from redis.connection import AbstractConnection
 
 from .._base.chance import new_name
+from .._base.clock import now
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.threads import log
 from . import memory
 from .address import Address, Endpoint
 from .greeting import GREET, Greeter
 from .link import Link
+from .node import Proof
 from .primary import Locator, UnknownService
 from .script import Script, pack
 from .server import Server, call, is_local, parse_info, read_info
 from .settings import Settings
 
 _VOUCH = Script(__package__, "vouch")
+#: What INFO shows of a replica that keeps up: it reports each second, and is timed in whole ones.
+_HEALTHY_LAG = 2
 
-#: Sends a command on the node's link and waits for the reply. It returns None if there is none.
+#: Sends a command on the node's link and waits for the reply. It returns an error if there is none.
 OnLink = Callable[[bytes], Any]
 
 #: The nodes that this process, or the one that forked it, has used. Their settings were right
@@ -44,6 +49,8 @@ class Dialer:
         self.server: Server | None = None
         #: The replicas that it has had since that connection was made.
         self._replicas: set[str] = set()
+        #: When a new connection last reached it.
+        self._reached_at = 0.0
         self._name_field = f"name {address}"
 
     @property
@@ -51,9 +58,9 @@ class Dialer:
         """Whether the server could stop being the primary without closing our connection."""
         return self.address.elected or bool(self.server and self.server.replicated)
 
-    def dial(self, heard_at: float) -> Link:
-        """Connect, greet and load the scripts. `heard_at` is when the last link was last used."""
-        connection = None
+    def dial(self, recent: bool) -> tuple[Link, Proof]:
+        """Connect, greet and load the scripts. `recent` is as for `Greeter.greet`."""
+        connection, began = None, now()
         try:
             connection, server = self._reach(self._locator.locate())
             self._refuse_unfit(server)
@@ -61,7 +68,7 @@ class Dialer:
             # they must not find their scripts there before its guard is up.
             call(connection, "SCRIPT", "LOAD", GREET.source)
             server = self._examine(connection, server)
-            self.greeter.greet(connection, server, heard_at)
+            self.greeter.greet(connection, server, recent)
             if (later := self._with_counts(connection, server)).flushes != server.flushes:
                 self.greeter.greet_again(connection, later)
             loads = [pack(("SCRIPT", "LOAD", source)) for source in Script.sources]
@@ -84,7 +91,39 @@ class Dialer:
             )
         self.server, self._replicas = server, set(server.replicas)
         used.add(self.address)
-        return memory.MemoryLink(connection) if self.address.kind == "memory" else Link(connection)
+        self._reached_at = began
+        kind = memory.MemoryLink if self.address.kind == "memory" else Link
+        return kind(connection), self._proof(began)
+
+    def prove(self, on_link: OnLink | None) -> Proof:
+        """Show that the link still leads to the primary. One that only listens has no `on_link`.
+
+        Raises:
+            ConnectionError: It does not.
+            RedlockError: There is no telling.
+        """
+        began, ttl = now(), self._settings.ttl
+        # While all its replicas follow it, none has been promoted. That costs no connection.
+        if on_link and self._replicas and began - self._reached_at < ttl:
+            lag = self._followed_within(on_link)
+            if lag <= min(_HEALTHY_LAG, ttl / 6):
+                return Proof(began - lag, began + ttl / 60)
+        try:
+            if not self.still_primary(on_link):
+                raise ConnectionError("no longer the primary")
+            self._reached_at = began
+        except RedlockError:
+            # With no new connection to be had, a working link to a lone server is proof enough.
+            if on_link and self.needs_proof:
+                began = now()
+                if (lag := self._followed_within(on_link)) > ttl / 2:
+                    raise
+                return Proof(began - lag, began + ttl / 12)
+        return self._proof(began) if on_link else Proof(math.inf, began + ttl / 3)
+
+    def _proof(self, moment: float) -> Proof:
+        ttl = self._settings.ttl
+        return Proof(moment, moment + ttl / 12) if self.needs_proof else Proof(math.inf, moment + ttl)
 
     def still_primary(self, on_link: OnLink | None) -> bool:
         """Ask whether a new connection would reach the same server, fit and in the same term.
@@ -114,16 +153,18 @@ class Dialer:
         self._replicas.update(server.replicas)
         return True
 
-    def followed_within(self, on_link: OnLink) -> float | None:
-        """Say how many seconds ago every replica still followed, so that none had been promoted."""
+    def _followed_within(self, on_link: OnLink) -> float:
+        """Say how many seconds ago every replica that we have seen still followed."""
         known = self.server
-        if not (known and known.named and self._replicas) or self.address.elected:
-            return None
-        reply = on_link(pack(("INFO",)))
+        if not (known and known.named) or self.address.elected:
+            return math.inf
+        reply = on_link(pack(("INFO", "replication")))
         server = Server(known.endpoint, parse_info(reply) if type(reply) is bytes else {})
+        if any(server.info.get(name) != known.info.get(name) for name in ("role", "master_replid")):
+            return math.inf
         lags = server.replicas
-        same = server.identity == known.identity and not self._unfitness(server)
-        return max(lags.values()) if same and self._replicas <= lags.keys() else None
+        self._replicas.update(lags)
+        return max((lags.get(replica, math.inf) for replica in self._replicas), default=0)
 
     def _shares_data(self, connection: AbstractConnection, on_link: OnLink) -> bool:
         """Ask whether the link sees a new connection's write, as an old primary would not."""

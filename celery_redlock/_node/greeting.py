@@ -5,7 +5,6 @@ import hashlib
 import redis
 from redis.connection import AbstractConnection
 
-from .._base.clock import now
 from .address import Address
 from .script import Script
 from .server import Server, call
@@ -30,15 +29,14 @@ class Greeter:
         # After a failover a holder may still be attached to the old primary, and not refill.
         return self.remote or not server.local or server.promoted or self._address.elected
 
-    def greet(self, connection: AbstractConnection, server: Server, heard_at: float) -> None:
-        """Greet. `heard_at` is when the last link was last used."""
+    def greet(self, connection: AbstractConnection, server: Server, recent: bool) -> None:
+        """Greet. `recent` says that an earlier link was in use within the last TTL."""
         settings, remote, uptime = self._settings, self.is_remote(server), server.uptime
         guard = settings.guard(remote=remote)
         if uptime and guard < settings.ttl and uptime < settings.ttl and server.loaded_data:
             uptime = 0  # a short guard is time to refill, and nobody could while it was loading
         # A new marker means lost data if the process is the same (a flush), or if leases that
         # the old one granted could still be live. Otherwise uptime tells all.
-        recent = now() - heard_at < settings.ttl
         command = GREET(
             [settings.state_key],
             server.identity,
@@ -61,7 +59,7 @@ class Greeter:
     def greet_again(self, connection: AbstractConnection, server: Server) -> None:
         """Greet a server that was flushed during the greeting, which may have dated the marker."""
         self._born = b"0"
-        self.greet(connection, server, now())
+        self.greet(connection, server, recent=True)
 
     def recognises(self, connection: AbstractConnection, server: Server) -> bool:
         """Ask whether this is the process that was greeted last, in the same term."""

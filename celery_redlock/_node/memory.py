@@ -58,23 +58,20 @@ class MemoryLink(Link):
             _links.add(self)
         return fileno
 
-    def expect_crowd(self, crowd: bool) -> None:
-        """Do nothing: there is no socket."""
-
-    def write(self, command: bytes) -> None:
-        """Run the command, and wake every link that has a reply or a message from it."""
+    def _write(self, data: bytearray) -> int:
+        """Run the commands, and wake every link that has a reply or a message from them."""
         with _mutex:
-            data, self.unsent = self.unsent + command, b""
-            self._connection.send_packed_command([data])
+            self._connection.send_packed_command([bytes(data)])
             for link in list(_links):
                 link._collect()
+        return len(data)
 
-    def read(self) -> list[Any]:
-        """Return the replies that have arrived."""
+    def _read(self) -> list[Any]:
         with _mutex:
             replies, self._replies = self._replies, []
-            if replies:
-                posix.read(self.fileno, 1)
+            if not replies:
+                raise BlockingIOError
+            posix.read(self.fileno, 1)
         return replies
 
     def close(self) -> None:

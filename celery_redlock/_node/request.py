@@ -1,51 +1,65 @@
 """One command on its way to every node."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-#: Given the replies so far, with None for those still out: can the rest change the outcome?
-Settled = Callable[[list[Any]], bool]
+from .._base.operations import Wait
+
+#: Given the replies so far, with None for those still out: is the outcome certain?
+Decided = Callable[[list[Any]], bool]
+#: As `owed_since`: to every node, however long it has been down.
+ALWAYS = -math.inf
 
 
-class Request:
+class Request(Wait):
     """Gathers one reply from each node. A node that cannot give one gives an error instead."""
 
     __slots__ = (
-        *("command", "done", "left", "owed_for", "owed_since"),
-        *("replies", "sent_at", "settled", "since", "wake"),
+        *("_decided", "_left", "_pending", "awaited", "command", "owed_for", "owed_since"),
+        *("replies", "sent_at", "since", "timeout"),
     )
 
     def __init__(
-        self, command: bytes, nodes: int, moment: float, settled: Settled | None, owed_since: float
+        self,
+        command: bytes,
+        decided: Decided | None = None,
+        timeout: float = math.inf,
+        *,
+        awaited: bool = True,
+        owed_since: float = math.inf,
+        owed_for: float = 0.0,
     ) -> None:
-        """With no `nodes`, nobody listens for the replies."""
-        self.command = command
-        #: It is repeated to every node that has been up since then: for a release, since the
-        #: lease's first request. `-inf` means every node, and `inf` none.
-        self.owed_since = owed_since
-        #: For how long, if that is to be more than two TTLs.
-        self.owed_for = 0.0
-        self.done = not nodes
-        #: No vote in `replies` is older than this, so a lease is timed from it.
+        """Describe it.
+
+        Args:
+            command: The same bytes go to every node.
+            decided: Ends the wait before every node has answered.
+            timeout: For the answers, if it is to be less than the node timeout.
+            awaited: If false nobody wants the replies, and it is done once it is written.
+            owed_since: It is repeated, until it is answered, to each node that has been up since
+                then. For a release that is the moment of its acquire.
+            owed_for: For how long, if that is to be more than two TTLs.
+        """
+        self.done, self.until, self.wake = False, math.inf, None
+        self.command, self._decided, self.timeout = command, decided, timeout
+        self.awaited, self.owed_since, self.owed_for = awaited, owed_since, owed_for
+
+    def begin(self, nodes: int, moment: float, pending: dict["Request", None]) -> None:
+        """Start the clock. An awaited request stays in `pending` until it is done."""
+        #: No vote in `replies` is older than `since`, so a lease is timed from it.
         self.since = self.sent_at = moment
-        if nodes:
+        if self.awaited:
             self.replies: list[Any] = [None] * nodes
-            self.left, self.settled = nodes, settled
-            #: Set by an asker that sleeps while another thread reads for it.
-            self.wake: Callable[[Request], object] | None = None
+            self._left, self._pending = nodes, pending
+            pending[self] = None
 
     def answer(self, index: int, reply: Any) -> None:
-        """Record a node's reply, unless the asker has stopped listening."""
-        if self.done or (replies := self.replies)[index] is not None:
+        """Record a node's reply, unless it comes too late to matter."""
+        if self.done or not self.awaited or (replies := self.replies)[index] is not None:
             return
         replies[index] = reply
-        self.left -= 1
-        if not self.left or (self.settled is not None and self.settled(replies)):
-            self.done = True
-            if self.wake is not None:
-                self.rouse()
-
-    def rouse(self) -> None:
-        """Wake the asker, if it sleeps. It may be done twice."""
-        if (wake := self.wake) is not None:
-            wake(self)
+        self._left -= 1
+        if not self._left or (self._decided is not None and self._decided(replies)):
+            self._pending.pop(self, None)
+            self.finish()

@@ -1,11 +1,9 @@
 """Lua scripts and the bytes that call them."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from importlib import resources
-from types import EllipsisType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import hiredis
 
@@ -35,12 +33,3 @@ class Script:
     def __call__(self, keys: Sequence[bytes], *args: Argument) -> bytes:
         """Pack a call, once for all nodes."""
         return pack((b"EVALSHA", self.sha, b"%d" % len(keys), *keys, *args))
-
-    def template(
-        self, keys: Sequence[bytes | EllipsisType], *args: Argument | EllipsisType
-    ) -> bytes:
-        """Pack a frequent call in advance. With `%`, each `...` takes a length and its bytes."""
-        hole = os.urandom(16)
-        filled: list[Any] = [hole if part is ... else part for part in (*keys, *args)]
-        command = self(filled[: len(keys)], *filled[len(keys) :]).replace(b"%", b"%%")
-        return command.replace(b"$16\r\n" + hole.replace(b"%", b"%%"), b"$%d\r\n%b")

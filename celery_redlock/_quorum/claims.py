@@ -5,15 +5,16 @@ A claim fails open. When the nodes cannot agree the call is sent, and its lock d
 
 import math
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .._base.chance import dice
+from .._base.operations import Operation, pause
+from .._node.request import ALWAYS, Request
 from .._node.script import pack
 from .owner import Holder
-from .votes import Quorum, commonest, script, votes
+from .votes import Quorum, blocking, commonest, script, votes
 
 _CLAIM = script("records", "cancellations", "claim")
 _SETTLE = script("settle")
@@ -68,14 +69,14 @@ class Claims:
 
     def __init__(self, quorum: Quorum) -> None:
         self._quorum = quorum
-        self._fanout = quorum.fanout
         self._key, self._ttl_ms = quorum.key, quorum.ttl_ms
         self._claim_stem, self._run_stem = quorum.key("claim", ""), quorum.key("run", "")
         self._revoked = quorum.key("revoked", "")
 
+    @blocking
     def take(
         self, claim: Claim, due: float, sender: str, overrule: str = "", *, wait: bool = True
-    ) -> int | Rival | None:
+    ) -> Operation[int | Rival | None]:
         """Return the nodes' time in µs if claimed, the rival, or None if there is no telling.
 
         Args:
@@ -85,13 +86,14 @@ class Claims:
             overrule: The nonce of a claim that is known to be over.
             wait: Whether to wait for the outcome of a rival's publish.
         """
-        quorum, due_ms, pause, paused = self._quorum, b"%d" % (due * 1000), 0.001, 0.0
+        quorum, due_ms, delay, paused = self._quorum, b"%d" % (due * 1000), 0.001, 0.0
         call = claim.call.encode("utf-8", "surrogatepass")
         keys = (quorum.state_key, self._revoked, self._claim_stem + call, self._run_stem + call)
         terms = (claim.nonce, claim.task_id, due_ms, _UNCONFIRMED_MS, sender)
         while True:
             command = _CLAIM(keys, *terms, overrule, self._ttl_ms)
-            answers = self._fanout.ask(command, self._agreed, timeout=PATIENCE).replies
+            yield (request := Request(command, self._agreed, PATIENCE))
+            answers = request.replies
             replies = [answer[0] if type(answer) is list else answer for answer in answers]
             if type(agreed := replies[0]) is not bytes or replies.count(agreed) < quorum.size:
                 stamps = [reply for reply in replies if type(reply) is int]
@@ -99,7 +101,7 @@ class Claims:
                     return max(stamps)
                 others = [reply for reply in replies if type(reply) is bytes]
                 if len(others) < quorum.size:
-                    self.end(claim, wait=False)
+                    yield from deliver(quorum, [self._settle(claim, "", 0)], None)
                 if len(stamps) + len(others) < quorum.majority:
                     return None
                 agreed = max(others, key=others.count)
@@ -110,27 +112,31 @@ class Claims:
                 return Rival(task_id, kind, nonce, answers[replies.index(agreed)][1] / 1000)
             if not wait or paused > 2 * _UNCONFIRMED:
                 return None
-            if pause > 0.01 and not any(map(_is_publishing, replies)):
+            if delay > 0.01 and not any(map(_is_publishing, replies)):
                 # Nobody is publishing and still no majority agrees: these are leftovers.
                 if overrule == nonce or kind == "h":
                     return None
                 overrule = nonce
-            time.sleep(pause * (0.5 + dice.random()))
-            paused, pause = paused + pause, min(pause * 2, 0.02)
+            yield pause(delay * (0.5 + dice.random()))
+            paused, delay = paused + delay, min(delay * 2, 0.02)
 
-    def keep(self, claim: Claim, lasts: float, kind: str = QUEUED) -> None:
+    @blocking
+    def keep(self, claim: Claim, lasts: float, kind: str = QUEUED) -> Operation[None]:
         """Confirm that the call is in the broker, for this many seconds more."""
-        self._fanout.tell(self._settle(claim, kind, math.ceil(max(lasts, 0.001) * 1000)))
+        yield Request(self._settle(claim, kind, math.ceil(max(lasts, 0.001) * 1000)), awaited=False)
 
-    def end(self, claim: Claim, *, wait: bool, timeout: float = math.inf) -> None:
+    @blocking
+    def end(self, claim: Claim, *, wait: bool, timeout: float = math.inf) -> Operation[None]:
         """End a claim. With `wait`, raise `LockUnavailable` unless a majority has."""
-        replies = deliver(self._quorum, [self._settle(claim, "", 0)], timeout if wait else None)
+        command = self._settle(claim, "", 0)
+        replies = yield from deliver(self._quorum, [command], timeout if wait else None)
         if wait:
             self._quorum.answers(replies)
 
-    def clear(self, call: str) -> None:
+    @blocking
+    def clear(self, call: str) -> Operation[None]:
         """End the claim on a call, whoever has it."""
-        self._fanout.tell(pack((b"DEL", self._key("claim", call))))
+        yield Request(pack((b"DEL", self._key("claim", call))), awaited=False)
 
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
         return _SETTLE([self._key("claim", claim.call)], claim.nonce, kind, ms)
@@ -140,19 +146,24 @@ class Claims:
         return commonest(answers) >= self._quorum.majority
 
 
-def deliver(quorum: Quorum, commands: Sequence[bytes], timeout: float | None) -> list[Any]:
+def deliver(quorum: Quorum, commands: Sequence[bytes], timeout: float | None) -> Operation[list[Any]]:
     """Send commands that every node must get, even after a long outage.
 
     With a `timeout`, return the replies to the last: nodes answer in order, so that one tells.
     """
-    requests = [quorum.fanout.start(each, quorum.answered, -math.inf) for each in commands]
-    for request in requests:
-        request.owed_for = _LONGEST_OUTAGE  # unlike a lease, a claim outlasts the TTL
-    return (
-        quorum.fanout.wait(requests[-1], timeout).replies
-        if requests and timeout is not None
-        else []
-    )
+    for number, command in enumerate(commands, 1):
+        request = Request(
+            command,
+            quorum.answered,
+            math.inf if timeout is None else timeout,
+            awaited=timeout is not None and number == len(commands),
+            owed_since=ALWAYS,
+            owed_for=_LONGEST_OUTAGE,  # unlike a lease, a claim outlasts the TTL
+        )
+        yield request
+        if request.awaited:
+            return request.replies
+    return []
 
 
 def _is_publishing(reply: Any) -> bool:

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
 from .._base.errors import LockUnavailable, RedlockError
+from .._base.operations import Operation
+from .._node.request import Request
 from .._node.script import Argument
 from .owner import Holder
 from .votes import Quorum, commonest, script, votes
 
-_ACQUIRE = script("acquire_unused", "records", "acquire")
-RELEASE = script("release_alone", "records", "release")
+_ACQUIRE = script("records", "acquire")
+RELEASE = script("records", "release")
 _RENEW = script("records", "renew")
 _FINISH = script("records", "finish")
 _FENCE = script("records", "fence")
@@ -24,8 +26,8 @@ _KEPT, _REFILLED = b"kr"
 
 
 @dataclass(slots=True)
-class Bid:
-    """One attempt to take some keys; once granted, what the nodes know of the lease."""
+class Attempt:
+    """One try for some keys; once granted, what the nodes know of the lease."""
 
     #: New for every attempt, so that the late clean-up of one cannot undo the next.
     owner: bytes
@@ -64,7 +66,7 @@ class Refusal(NamedTuple):
 class Renewable(Protocol):
     """A lease, as renewal sees it."""
 
-    bid: Bid
+    attempt: Attempt
     valid_until: float
 
     @property
@@ -86,116 +88,102 @@ def drift(duration: float) -> float:
 
 
 class Locking:
-    """The lock's protocol. It holds no state between calls."""
+    """The lock's protocol. It holds no state between calls, and does no I/O."""
 
     def __init__(self, quorum: Quorum, now: Callable[[], float] = clock.now) -> None:
         self._quorum, self.settings = quorum, quorum.settings
-        self._fanout = quorum.fanout
         self._majority = quorum.majority
         self._state = quorum.state_key
         self._now = now
         ttl = quorum.settings.ttl
         self._ttl_ms = quorum.ttl_ms
-        self._acquire_one = _ACQUIRE.template([self._state, ...], ..., ..., 1, 0, self._ttl_ms)
-        self._release_one = RELEASE.template([self._state, ...], ...)
         #: The TTL, less what the nodes' clocks may gain on ours and the holder's time to stop.
         self.validity = ttl - drift(ttl) - quorum.settings.grace
 
     def acquire(
-        self, bid: Bid, place: bytes = b"", linger: float = 0.0, timeout: float = math.inf
-    ) -> Grant | Refusal:
-        """Make one attempt.
+        self, attempt: Attempt, place: bytes = b"", linger: float = 0.0, timeout: float = math.inf
+    ) -> Operation[Grant | Refusal]:
+        """Ask for the keys once.
 
         `place` is the caller's place in the line. With `linger`, the last key is taken for that
         many seconds instead of the TTL.
         """
-        owner, keys, limits = bid.owner, bid.keys, bid.limits
-        if limits == (1,) and not linger:
-            key = keys[0]
-            command = self._acquire_one % (len(key), key, len(owner), owner, len(place), place)
-        else:
-            wishes: list[Argument] = []
-            for limit, slot in zip(limits, bid.slots, strict=True):
-                wishes += (limit, slot, self._ttl_ms)
-            if linger:
-                wishes[-1] = math.ceil(linger * 1000)
-            command = _ACQUIRE((self._state, *keys), owner, place, *wishes)
-        request = self._fanout.ask(command, self._decided, math.inf, timeout)
+        keys = attempt.keys
+        terms: list[Argument] = []
+        for limit, slot in zip(attempt.limits, attempt.slots, strict=True):
+            terms += (b"%d" % limit, b"%d" % slot, self._ttl_ms)
+        if linger:
+            terms[-1] = math.ceil(linger * 1000)
+        command = _ACQUIRE((self._state, *keys), attempt.owner, place, *terms)
+        yield (request := Request(command, self._decided, timeout))
         replies, valid_until = request.replies, request.since + self.validity
         won = (0,) * len(keys) if replies.count(_GRANTED) >= self._majority else self._won(replies)
         if won is not None and self._now() < valid_until:
             return Grant(won, valid_until)
         # A node that was silent may have granted, and one that refused may hold an earlier key.
-        if len(bid.keys) > 1 or any(type(r) is not list or r[0] == _GRANTED for r in replies):
-            self.release(bid)
+        if len(keys) > 1 or any(type(r) is not list or r[0] == _GRANTED for r in replies):
+            yield self.release(attempt)
         if won is not None:
             return Refusal(outage=LockUnavailable("The lock nodes took longer than the TTL"))
-        return self._refusal(replies, len(bid.keys))
+        return self._refusal(replies, len(keys))
 
-    def release(self, bid: Bid, wait: bool = False) -> None:
+    def release(self, attempt: Attempt, awaited: bool = False) -> Request:
         """Give the keys up on every node. A node that misses this is told again."""
-        owner, keys = bid.owner, bid.keys
-        if bid.place:
-            command = RELEASE((self._state, *keys), owner, bid.place)
-        elif len(keys) == 1:
-            (key,) = keys
-            command = self._release_one % (len(key), key, len(owner), owner)
-        else:
-            command = RELEASE((self._state, *keys), owner)
-        if wait:
-            self._fanout.ask(command, self._quorum.answered, bid.began)
-        else:
-            self._fanout.tell(command, bid.began)
+        names = (attempt.owner, attempt.place) if attempt.place else (attempt.owner,)
+        command = RELEASE((self._state, *attempt.keys), *names)
+        return Request(command, self._quorum.answered, awaited=awaited, owed_since=attempt.began)
 
-    def finish(self, bid: Bid) -> None:
+    def finish(self, attempt: Attempt) -> Request:
         """Make sure that no majority shows this holder as running."""
-        self._fanout.ask(_FINISH((self._state, *bid.keys), bid.owner), self._quorum.answered)
+        return Request(_FINISH((self._state, *attempt.keys), attempt.owner), self._quorum.answered)
 
-    def renew(self, leases: Sequence[Renewable]) -> bool:
+    def renew(self, leases: Sequence[Renewable]) -> Operation[bool]:
         """Extend leases, or end those that are lost. Say whether the nodes decided them all."""
-        lacking, undecided = self._renew(leases, refill=False)
+        lacking, undecided = yield from self._renew(leases, refill=False)
         # A lease may be missing because its holder has just released it. So it is put back
         # only if it was still live after the nodes had said that it was missing.
         if lacking := [lease for lease in lacking if lease.live]:
-            undecided += self._renew(lacking, refill=True)[1]
+            undecided += (yield from self._renew(lacking, refill=True))[1]
         return not undecided
 
-    def fence(self, bid: Bid) -> int | None:
+    def fence(self, attempt: Attempt) -> Operation[int | None]:
         """Return a token above that of every earlier holder, or None without a majority."""
-        drawn = self._fence(bid, 0)
+        drawn = yield from self._fence(attempt, 0)
         if len(drawn) < self._majority:
             return None
         token = max(drawn)
         # The next holder's majority must meet a node that knows this token.
-        if drawn.count(token) < self._majority and len(self._fence(bid, token)) < self._majority:
-            return None
+        if drawn.count(token) < self._majority:
+            if len((yield from self._fence(attempt, token))) < self._majority:
+                return None
         return token
 
-    def sweep(self) -> bool:
+    def sweep(self) -> Operation[bool]:
         """Remove one page of dead records. Say whether there were any."""
-        request = self._fanout.ask(_SWEEP([self._state]), self._quorum.answered)
+        yield (request := Request(_SWEEP([self._state]), self._quorum.answered))
         return any(votes(request.replies))
 
-    def is_guarded(self, timeout: float) -> bool:
+    def is_guarded(self, timeout: float) -> Operation[bool]:
         """Say whether any node has forgotten leases, and lets their holders put them back."""
-        command = _IS_GUARDED([self._state])
-        return 1 in self._fanout.ask(command, lambda got: 1 in got, timeout=timeout).replies
+        yield (request := Request(_IS_GUARDED([self._state]), lambda got: 1 in got, timeout))
+        return 1 in request.replies
 
-    def _fence(self, bid: Bid, token: int) -> list[int]:
-        command = _FENCE((self._state, *bid.keys), bid.owner, token, self._quorum.size)
-        request = self._fanout.ask(command, lambda replies: len(_tokens(replies)) >= self._majority)
+    def _fence(self, attempt: Attempt, token: int) -> Operation[list[int]]:
+        keys, size = (self._state, *attempt.keys), self._quorum.size
+        command = _FENCE(keys, attempt.owner, b"%d" % token, b"%d" % size)
+        yield (request := Request(command, lambda got: len(_tokens(got)) >= self._majority))
         return _tokens(request.replies)
 
-    def _renew(self, leases: Sequence[Renewable], *, refill: bool) -> tuple[list[Renewable], int]:
+    def _renew(self, leases: Sequence[Renewable], *, refill: bool) -> Operation[tuple[list[Renewable], int]]:
         """Return the leases that some node lacks, and how many of the rest are undecided."""
         keys, items, moment = [self._state], [], self._now()
         for lease in leases:
-            bid = lease.bid
+            attempt = lease.attempt
             age = math.ceil((moment - lease.valid_until + self.validity) * 1000) if refill else -1
-            keys += bid.keys
+            keys += attempt.keys
             kind = b"f" if lease.finished else b"h"
-            for index, slot in enumerate(bid.slots):
-                items.append(b"%b %d %d %d %b" % (kind, slot, bid.limits[index], age, bid.owner))
+            for index, slot in enumerate(attempt.slots):
+                items.append(b"%b %d %d %d %b" % (kind, slot, attempt.limits[index], age, attempt.owner))
         all_kept = b"k" * (len(keys) - 1)
         command = _RENEW(keys, self._ttl_ms, *items)
 
@@ -203,7 +191,7 @@ class Locking:
             return replies.count(all_kept) >= self._majority
 
         # What a node lacks is asked for again, and a hung one must not delay that past a guard.
-        request = self._fanout.ask(command, agreed if refill else self._quorum.answered)
+        yield (request := Request(command, agreed if refill else self._quorum.answered))
         answers, moment = votes(request.replies), self._now()
         # A late renewal counts for nothing: it would hide a time in which another may have run.
         valid_until = request.since + self.validity
@@ -214,7 +202,7 @@ class Locking:
             return [], 0
         lacking, undecided, end = [], 0, 0
         for lease in leases:
-            start, end = end, end + len(lease.bid.keys)
+            start, end = end, end + len(lease.attempt.keys)
             if moment >= lease.valid_until:
                 continue
             verdicts = {self._renewed(answers, item) for item in range(start, end)}

@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from .votes import Quorum, script
+from .._base.operations import Operation
+from .._node.request import ALWAYS, Request
+from .votes import Quorum, blocking, script
 
 _MARK = script("records", "mark")
 
@@ -25,9 +27,11 @@ class Marks:
     def __init__(self, quorum: Quorum) -> None:
         self._quorum = quorum
 
-    def read(self, key: bytes, *lock_key: bytes, timeout: float = math.inf) -> Reading:
+    @blocking
+    def read(self, key: bytes, *lock_key: bytes, timeout: float = math.inf) -> Operation[Reading]:
         """Read a mark, and perhaps look at a lock key in the same step."""
-        answers = self._quorum.poll(_MARK((self._quorum.state_key, key, *lock_key)), timeout)
+        command = _MARK((self._quorum.state_key, key, *lock_key))
+        answers = yield from self._quorum.poll(command, timeout)
         pairs = [mark.decode().split(" ", 1) for mark, _, _ in answers if mark]
         return Reading(
             sorted(((int(stamp), note) for stamp, note in pairs), reverse=True),
@@ -35,16 +39,14 @@ class Marks:
             any(answer[2] for answer in answers),
         )
 
+    @blocking
     def write(
         self, key: bytes, note: str, lasts: float, stamp: int | None = None, *, wait: bool = False
-    ) -> None:
+    ) -> Operation[None]:
         """Set a mark to `stamp`, or each node's time, ahead of this process's later commands.
 
         A node that misses it is told again. With `wait`, a majority is given time to answer.
         """
         keys = (self._quorum.state_key, key)
         command = _MARK(keys, stamp or "now", note, math.ceil(lasts * 1000))
-        if wait:
-            self._quorum.fanout.ask(command, self._quorum.answered, owed_since=-math.inf)
-        else:
-            self._quorum.fanout.tell(command, owed_since=-math.inf)
+        yield Request(command, self._quorum.answered, awaited=wait, owed_since=ALWAYS)

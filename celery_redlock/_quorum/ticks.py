@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from .._base.chance import new_name
 from .._base.clock import now
 from .._base.errors import LockUnavailable
+from .._base.operations import Operation
+from .._node.request import ALWAYS, Request
 from .._node.settings import LOCAL_GUARD
-from .votes import Quorum, commonest, script, votes
+from .votes import Quorum, blocking, commonest, script, votes
 
 _RESERVE = script("reserve_entries")
 _RECORD = script("record_runs")
@@ -55,7 +57,8 @@ class Ticks:
         """Keep track of these entries and of no others."""
         self.last = {key: self.last.get(key, 0) for key in keys}
 
-    def reserve(self, keys: Sequence[bytes]) -> Reservation:
+    @blocking
+    def reserve(self, keys: Sequence[bytes]) -> Operation[Reservation]:
         """Try for these entries, and bring `last` up to date. Each must then be `record`ed.
 
         Raises:
@@ -65,15 +68,16 @@ class Ticks:
         command = _RESERVE(
             (quorum.state_key, *keys), owner, int(self.reserves_for * 1000), self._lasts
         )
-        replies = quorum.fanout.ask(command, self._agreed).replies
+        yield (request := Request(command, self._agreed))
+        replies = request.replies
         answers = votes(replies)
         for _, _, _, runs in answers:
             for key, run in zip(keys, runs.split(), strict=True):
                 self.last[key] = max(self.last[key], int(run))
-        self._refill(replies)
+        yield from self._refill(replies)
         verdicts = _verdicts(replies)
         if len(verdicts) < quorum.majority:
-            self.record(keys, owner)
+            yield from self._record(keys, owner)
             if len(answers) < quorum.majority:
                 raise quorum.outage(replies)
             raise LockUnavailable("Lock nodes have just started, failed over or lost their data")
@@ -81,20 +85,24 @@ class Ticks:
         won = frozenset(key for key, *said in tallies if said.count(ord("y")) >= quorum.majority)
         return Reservation(owner, won, began + self.reserves_for / 2)
 
-    def record(self, keys: Sequence[bytes], owner: bytes = b"") -> None:
+    @blocking
+    def record(self, keys: Sequence[bytes], owner: bytes = b"") -> Operation[None]:
         """Write `last` and give the entries up, ahead of this process's later commands.
 
         This does not wait. A node that misses it is told again.
         """
+        return self._record(keys, owner)
+
+    def _record(self, keys: Sequence[bytes], owner: bytes = b"") -> Operation[None]:
         for start in range(0, len(keys), BATCH):
             batch = keys[start : start + BATCH]
             command = _RECORD(batch, owner, self._lasts, *map(self.last.__getitem__, batch))
-            self._quorum.fanout.tell(command, owed_since=-math.inf)
+            yield Request(command, awaited=False, owed_since=ALWAYS)
 
     def _agreed(self, replies: list[Any]) -> bool:
         return commonest(_verdicts(replies)) >= self._quorum.majority
 
-    def _refill(self, replies: list[Any]) -> None:
+    def _refill(self, replies: list[Any]) -> Operation[None]:
         """Tell a node that has forgotten all we know, before a beat that knows less asks it."""
         births = [
             reply[0] if type(reply) is list else known
@@ -102,7 +110,7 @@ class Ticks:
         ]
         if births != self._births or now() - self._refreshed_at > _REFRESH:
             self._births, self._refreshed_at = births, now()
-            self.record([key for key, run in self.last.items() if run])
+            yield from self._record([key for key, run in self.last.items() if run])
 
 
 def _verdicts(replies: list[Any]) -> list[bytes]:

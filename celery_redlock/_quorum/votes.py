@@ -1,11 +1,21 @@
 """Counting: a majority is always of the configured nodes, never of those that answer."""
 
+import functools
 import math
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
-from .._node.fanout import Fanout
+from .._base.forks import PerProcess
+from .._base.operations import Operation
+from .._node.request import Request
 from .._node.script import Script, pack
+from .._node.settings import Settings
+from .._node.transport import Transport
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
 
 #: Every kind of key but the state hash. docs/architecture.md says what each holds.
 Kind = Literal[
@@ -29,29 +39,56 @@ def commonest(answers: list[Any]) -> int:
     return max(map(answers.count, answers), default=0)
 
 
+def blocking(
+    method: Callable[Concatenate[S, P], Operation[T]],
+) -> Callable[Concatenate[S, P], T]:
+    """Have a method that is an operation run in its caller's thread, on `self._quorum`."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        quorum: Quorum = self._quorum
+        return quorum.run(method(self, *args, **kwargs))
+
+    return run
+
+
 class Quorum:
     """The nodes, and how many of them make a majority."""
 
-    def __init__(self, fanout: Fanout) -> None:
-        self.fanout = fanout
-        self.settings = fanout.settings
-        self.size = len(fanout.settings.nodes)
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.transport = PerProcess(functools.partial(Transport, settings))
+        self.size = len(settings.nodes)
         self.majority = self.size // 2 + 1
-        self.root = fanout.settings.root
-        self.state_key = fanout.settings.state_key
-        self.ttl_ms = b"%d" % math.ceil(fanout.settings.ttl * 1000)
+        self.root, self.state_key = settings.root, settings.state_key
+        self.ttl_ms = b"%d" % math.ceil(settings.ttl * 1000)
 
     def key(self, kind: Kind, name: str) -> bytes:
         """Name a Redis key."""
         return self.root + f"{kind}:{name}".encode("utf-8", "surrogatepass")
 
+    def run(self, operation: Operation[T]) -> T:
+        """Run an operation in this thread or greenlet."""
+        return self.transport().run(operation)
+
+    def ask(self, command: bytes) -> list[Any]:
+        """Wait in this thread for every node's reply or error."""
+        self.transport().wait(request := Request(command))
+        return request.replies
+
+    def close(self) -> None:
+        """Close this process's links, if it has any."""
+        if transport := self.transport.peek():
+            transport.close()
+
     def answered(self, replies: list[Any]) -> bool:
         """Whether a majority has answered."""
         return len(votes(replies)) >= self.majority
 
-    def poll(self, command: bytes, timeout: float = math.inf) -> list[Any]:
+    def poll(self, command: bytes, timeout: float = math.inf) -> Operation[list[Any]]:
         """Ask, and return the answers of a majority, or raise `LockUnavailable`."""
-        return self.answers(self.fanout.ask(command, self.answered, timeout=timeout).replies)
+        yield (request := Request(command, self.answered, timeout))
+        return self.answers(request.replies)
 
     def answers(self, replies: list[Any]) -> list[Any]:
         """Return the answers among `replies`, or raise unless they are a majority."""
@@ -61,7 +98,7 @@ class Quorum:
 
     def verify(self) -> None:
         """Raise if any node is unfit for locks. One that is merely down may come back."""
-        for reply in self.fanout.ask(pack((b"HGET", self.state_key, b"open"))).replies:
+        for reply in self.ask(pack((b"HGET", self.state_key, b"open"))):
             if isinstance(reply, ConfigurationError):
                 raise ConfigurationError(*reply.args)
 

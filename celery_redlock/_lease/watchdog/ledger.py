@@ -1,86 +1,66 @@
-"""The leases of one process, as its watchdog reads them."""
+"""The leases of one process, as whoever renews them reads them."""
 
 import math
 from collections.abc import Iterator
-from typing import Protocol
 
-from ..._quorum.locking import Bid
+from ..._quorum.locking import Attempt
 
 
-class Card(Protocol):
-    """One bid in a ledger. Moments are by `clock.now`."""
+class Entry:
+    """One attempt in a ledger. Moments are by `clock.now`."""
 
-    bid: Bid
-    #: When the holder must stop. The watchdog moves it.
-    valid_until: float
-    #: When `lock_max_hold` ends the lease.
-    hold_until: float
+    #: Whether the lease is granted and not yet released.
+    live = False
     #: Whether its body has ended. A node that has forgotten the lease is told that too.
-    finished: bool
+    finished = False
+    #: When the holder must stop. Renewal moves it.
+    valid_until = 0.0
+    #: When `lock_max_hold` ends the lease.
+    hold_until = math.inf
+
+    def __init__(self, attempt: Attempt, listed: dict["Entry", None]) -> None:
+        self.attempt, self._listed = attempt, listed
 
     @property
-    def live(self) -> bool:
-        """Whether the lease is granted and not yet released."""
+    def deadline(self) -> float:
+        """When the lease ends, unless it is renewed."""
+        return min(self.valid_until, self.hold_until)
 
     def grant(self, valid_until: float, hold_until: float) -> None:
-        """Hand the lease to the watchdog."""
+        """Have the lease renewed."""
+        self.valid_until, self.hold_until, self.live = valid_until, hold_until, True
+        self._listed[self] = None
 
     def arm(self, armed: bool, killable: bool) -> None:
-        """Say whether a body wants a signal when the lease ends, and may then be killed."""
+        """Tell a watchdog process whether to signal the body at the deadline, and then kill it."""
 
-    def strike(self, forget: bool = False) -> None:
+    def finish(self) -> None:
+        """Note that the body has ended."""
+        self.finished = True
+
+    def close(self, forget: bool = False) -> None:  # noqa: ARG002
         """Stop renewal. An interrupt can make this run twice.
 
-        Unless told to `forget` it, a watchdog process releases the bid if this process dies.
+        Unless told to `forget` it, a watchdog process releases the attempt if this process dies.
         """
+        self.live = False
+        self._listed.pop(self, None)
 
 
-class Ledger(Protocol):
-    """A process's cards."""
-
-    def enter(self, bid: Bid) -> Card:
-        """Write a bid down before it is sent."""
-
-    def live(self) -> Iterator[Card]:
-        """Go through the leases that are granted and not released."""
-
-    def unattended_for(self) -> float:
-        """Say how long ago a watchdog process last looked."""
-
-
-class PrivateLedger:
-    """A ledger for a watchdog in this process. It dies with us, so it keeps only grants."""
+class Ledger:
+    """For renewal by a thread of this process. It dies with us, so it lists only grants."""
 
     def __init__(self) -> None:
-        self._live: dict[Card, None] = {}
+        self._live: dict[Entry, None] = {}
 
-    def enter(self, bid: Bid) -> Card:
-        """Make a card, which is listed once it is granted."""
-        return _PrivateCard(self._live, bid)
+    def add(self, attempt: Attempt) -> Entry:
+        """Write an attempt down, before it is sent."""
+        return Entry(attempt, self._live)
 
-    def live(self) -> Iterator[Card]:
+    def live(self) -> Iterator[Entry]:
         """Go through the leases that are granted and not released."""
         return iter(self._live.copy())
 
     def unattended_for(self) -> float:
-        """Say that no watchdog process ever looks."""
+        """Say how long ago a watchdog process last looked."""
         return math.inf
-
-
-class _PrivateCard:
-    __slots__ = ("_ledger", "bid", "finished", "hold_until", "live", "valid_until")
-
-    def __init__(self, ledger: dict[Card, None], bid: Bid) -> None:
-        self._ledger, self.bid = ledger, bid
-        self.live = self.finished = False
-
-    def grant(self, valid_until: float, hold_until: float) -> None:
-        self.valid_until, self.hold_until, self.live = valid_until, hold_until, True
-        self._ledger[self] = None
-
-    def arm(self, armed: bool, killable: bool) -> None:
-        """Do nothing: in this process, the alarm's sentry watches the lease."""
-
-    def strike(self, forget: bool = False) -> None:  # noqa: ARG002
-        self.live = False
-        self._ledger.pop(self, None)

@@ -14,12 +14,11 @@ from pathlib import Path
 
 from ..._base.clock import now
 from ..._base.threads import log, outlive, spawn
-from ..._node.fanout import Fanout
 from ..._node.settings import Settings
 from ..._quorum.locking import Locking
 from ..._quorum.votes import Quorum
 from .renewal import Renewal
-from .shared_ledger import KILLABLE, SharedCard, SharedLedger
+from .shared_ledger import SharedEntry, SharedLedger
 from .supervisor import kill_note, ready_note
 
 
@@ -27,25 +26,26 @@ class _Renewer:
     """Renews the ledgers that share one set of nodes, in a thread of its own."""
 
     def __init__(self, settings: Settings) -> None:
-        self.quorum = Quorum(Fanout(settings))
+        self.quorum = Quorum(settings)
         self.ledgers: list[SharedLedger] = []
-        self._renewal = Renewal(self.quorum, self._cards)
+        self._renewal = Renewal(self.quorum, self._entries)
         self.stopped = False
-        spawn(self._run)
+        spawn(self._run, name="renewal")
 
-    def _cards(self) -> Iterator[SharedCard]:
-        return (card for ledger in list(self.ledgers) for card in ledger.live())
+    def _entries(self) -> Iterator[SharedEntry]:
+        return (entry for ledger in list(self.ledgers) for entry in ledger.live())
 
     def _run(self) -> None:
+        transport = self.quorum.transport()
         while not self.stopped:
-            outlive(self._renewal.step)
+            outlive(lambda: transport.run(self._renewal.step(transport.links_opened)))
             for ledger in list(self.ledgers):
                 ledger.pulse()
             time.sleep(self.quorum.settings.poll_interval)
 
 
-class _Ward:
-    """One holder's ledger."""
+class _Watched:
+    """One process that holds leases."""
 
     def __init__(self, path: Path, ledger: SharedLedger, renewer: _Renewer) -> None:
         self.path, self.ledger, self.renewer = path, ledger, renewer
@@ -61,28 +61,26 @@ class _Ward:
         late = set()
         # Looking costs time for each lease, so a large ledger is looked at less often.
         self._due = moment + min(self.ledger.size * 2e-4, 2 * grace)
-        for card in self.ledger.armed(before=self._due):
-            deadline = min(card.valid_until, card.hold_until)
-            self._due = moment
-            if moment >= deadline + grace / 2 and card.flags & KILLABLE:
+        for entry in self.ledger.armed():
+            deadline = entry.deadline
+            self._due = min(self._due, deadline)
+            if moment >= deadline + grace / 2 and entry.killable:
                 log.error("Killing process %d: it runs on without its lock", self.ledger.pid)
                 with suppress(OSError):
                     kill_note(self.path.parent, self.ledger.pid).touch()
                 self._signal(signal.SIGKILL)
             elif moment >= deadline:
-                late.add(card.bid.owner)
+                late.add(entry.attempt.owner)
         if late - self._signalled:
             self._signal(signal.SIGURG)
         self._signalled = late
 
-    def bury(self) -> None:
+    def release_all(self) -> None:
         """Release everything that the dead holder may have had."""
         self.renewer.ledgers.remove(self.ledger)
         locking = Locking(self.renewer.quorum)
-        for card in self.ledger.live():
-            card.flags = 0  # a renewal under way must not put it back
-        for bid in self.ledger.bids():
-            locking.release(bid)
+        for attempt in self.ledger.close_all():
+            self.renewer.quorum.transport().post(locking.release(attempt))
         self.path.unlink(missing_ok=True)
 
     def _signal(self, number: int) -> None:
@@ -96,7 +94,7 @@ class _Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._names: list[str] = []
-        self._wards: dict[Path, _Ward] = {}
+        self._watched: dict[Path, _Watched] = {}
         self._unreadable: dict[Path, SharedLedger] = {}
         self._renewers: dict[Settings, _Renewer] = {}
 
@@ -106,16 +104,16 @@ class _Folder:
             ready_note(self._path).touch()
         while True:
             outlive(self._discover)
-            for ward in list(self._wards.values()):
-                if ward.ledger.abandoned():
-                    outlive(self._wards.pop(ward.path).bury)
+            for process in list(self._watched.values()):
+                if process.ledger.abandoned():
+                    outlive(self._watched.pop(process.path).release_all)
                 else:
-                    outlive(ward.enforce)
+                    outlive(process.enforce)
             for settings, renewer in list(self._renewers.items()):
                 if not renewer.ledgers:
                     self._renewers.pop(settings).stopped = True
-                    renewer.quorum.fanout.drain()
-            if not self._wards and self._remove():
+                    renewer.quorum.close()
+            if not self._watched and self._remove():
                 return
             time.sleep(min((settings.poll_interval for settings in self._renewers), default=0.1))
 
@@ -131,13 +129,13 @@ class _Folder:
         if names == self._names:
             return
         paths = {self._path / name for name in names if name.endswith(".ledger")}
-        for path in paths - self._wards.keys() - self._unreadable.keys():
+        for path in paths - self._watched.keys() - self._unreadable.keys():
             # Until its settings are read it has no heartbeat, so its holder renews for itself.
             self._unreadable[path] = ledger = SharedLedger.attach(path)
             settings = ledger.settings()
             if settings not in self._renewers:
                 self._renewers[settings] = _Renewer(settings)
-            self._wards[path] = _Ward(path, self._unreadable.pop(path), self._renewers[settings])
+            self._watched[path] = _Watched(path, self._unreadable.pop(path), self._renewers[settings])
         self._names = names
 
     def _remove(self) -> bool:

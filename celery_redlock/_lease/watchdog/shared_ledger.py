@@ -3,15 +3,18 @@
 Taking a lease costs no system call, a holder that is stuck in C needs to do nothing, and a new
 watchdog finds all that the old one knew.
 
-Everything is counted in 8-byte words, and each word has one writer. After the header come
-cells, which are reused but never moved or resized:
+The file is an array of 8-byte words, each written in one step. Times are ms by `clock.now`. It has
+a header, the pickled settings, and then cells, which are reused but never moved or resized:
 
-    SHAPE    holder    the cell's size in words, and above bit 32 the bid's length in bytes
-    STAMP    holder    the bid's checksum, and below bit 8 the flags; written last
-    FIRST    holder    valid until, in ms, as granted
-    HOLD     holder    when `lock_max_hold` ends the lease, in ms, or 0
-    VERDICT  watchdog  valid until, in ms, and below bit 24 a tag that names the bid
-    ...      holder    the bid
+    SIZE, LENGTH   the cell's words, and the payload's bytes
+    CHECKSUM       of the payload and serial, so that a reader can tell a half-written cell
+    STATE          the serial of the cell's present use, and its flags; written last
+    GRANTED_UNTIL  the deadline as granted
+    HOLD_UNTIL     when `lock_max_hold` ends the lease, or 0
+    RENEWED        a serial and its deadline as renewed; the only word that the watchdog writes
+    PAYLOAD...     the attempt
+
+The serial is there because the watchdog may finish renewing a lease after its cell has been reused.
 """
 
 import fcntl
@@ -29,113 +32,116 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._base.clock import now
-from ..._base.errors import ConfigurationError
 from ..._node.settings import Settings
-from ..._quorum.locking import Bid
+from ..._quorum.locking import Attempt
+from .ledger import Entry, Ledger
 
-#: The watchdog renews it; a body wants a signal when it ends; the process may then be killed;
-#: its body has ended.
-LIVE, ARMED, KILLABLE, FINISHED = 1, 2, 4, 8
+#: The first word. Change it with the layout: an upgraded package can meet a running worker.
+VERSION = int.from_bytes(b"ledger02", "little")
+_VERSION, _PID, _HEARTBEAT, _FIRST_CELL, _END, _SETTINGS = range(6)
+_SIZE, _LENGTH, _CHECKSUM, _STATE, _GRANTED_UNTIL, _HOLD_UNTIL, _RENEWED, _PAYLOAD = range(8)
+#: It is renewed; a body wants a signal when it ends; the process may then be killed; its body has
+#: ended; it need not be released if the process dies.
+_LIVE, _ARMED, _KILLABLE, _FINISHED, _FORGOTTEN = 1, 2, 4, 8, 16
+#: A word with a serial in it is `number * _SERIALS + serial`.
+_SERIALS = 2**24
+_WORD, _FIRST_MAP = 8, 64 * 1024
 
-_BYTES = 256 * 2**20  # address space only: a page costs memory once a cell uses it
-_START, _END, _PID, _HEARTBEAT, _HEADER = range(5)
-_SHAPE, _STAMP, _FIRST, _HOLD, _VERDICT, _BID = range(6)
-_TAG = 2**24 - 1
+
+class UnknownLedger(OSError):
+    """The file was written by another version of the library."""
 
 
-class SharedCard:
-    """One cell, as the holder or the watchdog sees it."""
-
-    __slots__ = ("_first", "_free", "_words", "at", "bid", "checksum", "hold_until")
+class SharedEntry(Entry):
+    """One use of a cell, as the holder or the watchdog sees it."""
 
     def __init__(
-        self, words: memoryview, at: int, checksum: int, bid: Bid, free: list[int] | None = None
+        self, words: memoryview, at: int, serial: int, attempt: Attempt, free: list[int] | None
     ) -> None:
         """The holder gives the list of `free` cells that this one is to go back to."""
-        self._words, self.at, self.checksum, self.bid = words, at, checksum, bid
-        self._first, self.hold_until, self._free = 0.0, math.inf, free
+        self._words, self._at, self._serial, self._free = words, at, serial, free
+        self.attempt, self.granted_until = attempt, 0.0
 
     @property
-    def flags(self) -> int:
-        """The flags, or none once the cell has gone to another bid."""
-        stamp = self._words[self.at + _STAMP]
-        return stamp & 255 if stamp >> 8 == self.checksum else 0
-
-    @flags.setter
-    def flags(self, flags: int) -> None:
-        self._words[self.at + _STAMP] = self.checksum << 8 | flags
-
-    @property
-    def live(self) -> bool:
+    def live(self) -> bool:  # type: ignore[override]
         """Whether the lease is granted and not yet released."""
-        stamp = self._words[self.at + _STAMP]
-        return stamp >> 8 == self.checksum and stamp & LIVE != 0
+        return bool(self._read(_STATE) & _LIVE)
 
     @property
-    def finished(self) -> bool:
+    def finished(self) -> bool:  # type: ignore[override]
         """Whether its body has ended."""
-        return self._words[self.at + _STAMP] & FINISHED != 0
+        return bool(self._read(_STATE) & _FINISHED)
 
-    @finished.setter
-    def finished(self, finished: bool) -> None:
-        self.flags |= FINISHED * finished
+    @property
+    def killable(self) -> bool:
+        """Whether the process may be killed to stop the body."""
+        return bool(self._read(_STATE) & _KILLABLE)
 
     @property
     def valid_until(self) -> float:
         """When the holder must stop."""
-        verdict = self._words[self.at + _VERDICT]
-        # The watchdog may write its verdict on a lease after the cell has been reused.
-        return (verdict >> 24) / 1000 if verdict & _TAG == self.checksum & _TAG | 1 else self._first
+        return self._read(_RENEWED) / 1000 or self.granted_until
 
     @valid_until.setter
     def valid_until(self, moment: float) -> None:
-        self._words[self.at + _VERDICT] = int(moment * 1000) << 24 | self.checksum & _TAG | 1
+        self._write(_RENEWED, int(moment * 1000))
 
     def grant(self, valid_until: float, hold_until: float) -> None:
         """Hand the lease to the watchdog."""
-        words, at = self._words, self.at
-        self._first, self.hold_until = valid_until, hold_until
-        words[at + _FIRST] = int(valid_until * 1000)
-        words[at + _HOLD] = int(hold_until * 1000) if hold_until < math.inf else 0
-        words[at + _STAMP] = self.checksum << 8 | LIVE
+        self.granted_until, self.hold_until = valid_until, hold_until
+        self._words[self._at + _GRANTED_UNTIL] = int(valid_until * 1000)
+        self._words[self._at + _HOLD_UNTIL] = int(hold_until * 1000) if hold_until < math.inf else 0
+        self._write(_STATE, _LIVE)
 
     def arm(self, armed: bool, killable: bool) -> None:
-        """Say whether a body wants a signal when the lease ends, and may then be killed."""
-        words, at = self._words, self.at + _STAMP
-        flags = LIVE | ARMED * armed | KILLABLE * killable | words[at] & FINISHED
-        words[at] = self.checksum << 8 | flags
+        """Tell the watchdog whether to signal the body at the deadline, and then kill it."""
+        others = self._read(_STATE) & ~(_ARMED | _KILLABLE)
+        self._write(_STATE, others | _ARMED * armed | _KILLABLE * killable)
 
-    def strike(self, forget: bool = False) -> None:
-        """Stop renewal. The bid stays readable, in case the process dies before its release."""
+    def finish(self) -> None:
+        """Note that the body has ended."""
+        self._write(_STATE, self._read(_STATE) | _FINISHED)
+
+    def close(self, forget: bool = False) -> None:
+        """Stop renewal. The attempt stays readable, in case the process dies before its release."""
         if (free := self._free) is not None:  # a cell must never be freed twice
-            self._words[self.at + _STAMP] = 0 if forget else self.checksum << 8
+            self._write(_STATE, _FORGOTTEN * forget)
             self._free = None
-            free.append(self.at)
+            free.append(self._at)
+
+    def _read(self, field: int) -> int:
+        """Return the number in a word that has a serial, or 0 if that is another use's."""
+        number, serial = divmod(self._words[self._at + field], _SERIALS)
+        return number if serial == self._serial else 0
+
+    def _write(self, field: int, number: int) -> None:
+        self._words[self._at + field] = number * _SERIALS + self._serial
 
 
-class SharedLedger:
+class SharedLedger(Ledger):
     """A process's cells. Make one with `create` or `attach`."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._memory = mmap.mmap(fd, _BYTES)
-        self._words = memoryview(self._memory).cast("Q")
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
-        self._mutex = threading.Lock()
         weakref.finalize(self, os.close, fd).atexit = False
+        #: Every map stays open: entries point into it, and closing it would drop the file's lock.
+        self._maps: list[mmap.mmap] = []
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        self._growing = threading.RLock()
+        self._map()
 
     @classmethod
     def create(cls, folder: Path, settings: Settings) -> "SharedLedger":
         """Make a ledger for the watchdog process that watches `folder`."""
-        described = pickle.dumps(settings)
+        start = bytes(_SETTINGS * _WORD) + pickle.dumps(settings)
         fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
         # The kernel drops this lock when the process dies, and a forked child never has it.
         fcntl.lockf(fd, fcntl.LOCK_EX)
-        os.ftruncate(fd, _BYTES)
-        os.pwrite(fd, bytes(_HEADER * 8) + described, 0)
+        _write_all(fd, start + bytes(_FIRST_MAP - len(start) % _FIRST_MAP), 0)
         ledger = cls(fd)
-        ledger._words[_START] = ledger._words[_END] = _HEADER + len(described) // 8 + 1
-        ledger._words[_PID] = os.getpid()
+        words = ledger._words
+        words[_VERSION], words[_PID] = VERSION, os.getpid()
+        words[_FIRST_CELL] = words[_END] = len(start) // _WORD + 1
         ledger.pulse()
         Path(draft).rename(f"{draft}.ledger")
         return ledger
@@ -147,36 +153,42 @@ class SharedLedger:
 
     # The holder's side.
 
-    def enter(self, bid: Bid) -> SharedCard:
-        """Write a bid down, so that it is released if this process dies."""
-        data = marshal.dumps((bid.owner, bid.keys, bid.limits, bid.slots, bid.began))
-        size = 1 << (_BID + len(data) // 8).bit_length()
+    def add(self, attempt: Attempt) -> SharedEntry:
+        """Write an attempt down, so that it is released if this process dies."""
+        fields = (attempt.owner, attempt.keys, attempt.limits, attempt.slots, attempt.began)
+        payload = marshal.dumps(fields)
+        size = 1 << (_PAYLOAD + len(payload) // _WORD).bit_length()
         free = self._free[size]
         try:
             at = free.pop()
         except IndexError:
-            at = self._grow(size)
-        words, checksum, start = self._words, zlib.crc32(data), (at + _BID) * 8
-        words[at + _SHAPE] = len(data) << 32 | size
-        self._memory[start : start + len(data)] = data
-        words[at + _VERDICT] = 0  # the last lease's tag may happen to be this one's
-        words[at + _STAMP] = checksum << 8
-        return SharedCard(words, at, checksum, bid, free)
+            at = self._new_cell(size)
+        words, start = self._words, (at + _PAYLOAD) * _WORD
+        serial = (words[at + _STATE] + 1) % _SERIALS
+        self._maps[-1][start : start + len(payload)] = payload
+        words[at + _LENGTH], words[at + _CHECKSUM] = len(payload), zlib.crc32(payload, serial)
+        words[at + _RENEWED] = 0  # serials wrap round
+        words[at + _STATE] = serial
+        return SharedEntry(words, at, serial, attempt, free)
 
     def unattended_for(self) -> float:
         """Say how long ago a watchdog process last looked."""
         return now() - self._words[_HEARTBEAT] / 1000
 
-    def _grow(self, size: int) -> int:
-        with self._mutex:
-            at = self._words[_END]
-            if (at + size) * 8 > _BYTES:
-                raise ConfigurationError("This process holds too many leases: 256 MiB of them")
-            # A full disk is an error here, but a crash through the map.
-            os.pwrite(self._fd, bytes(size * 8), at * 8)
-            self._words[at + _SHAPE] = size
+    def _new_cell(self, size: int) -> int:
+        with self._growing:
+            at, length = self._words[_END], len(self._maps[-1])
+            if (at + size) * _WORD > length:
+                # Written, not sparse: a full disk is an error here, but a crash through the map.
+                _write_all(self._fd, bytes(max(length, size * _WORD)), length)
+                self._map()
+            self._words[at + _SIZE] = size
             self._words[_END] = at + size
         return at
+
+    def _map(self) -> None:
+        self._maps.append(mmap.mmap(self._fd, os.fstat(self._fd).st_size // _WORD * _WORD))
+        self._words = memoryview(self._maps[-1]).cast("Q")
 
     # The watchdog's side.
 
@@ -185,10 +197,17 @@ class SharedLedger:
         """The holder's process id."""
         return self._words[_PID]
 
+    @property
+    def size(self) -> int:
+        """Roughly how many cells there are."""
+        return self._words[_END] // 32
+
     def settings(self) -> Settings:
-        """Read the settings that the holder uses."""
-        described = self._memory[_HEADER * 8 : self._words[_START] * 8]
-        settings: Settings = pickle.loads(described)  # noqa: S301  # only our user can write here
+        """Read the settings that the holder uses. Do that first: it checks the version."""
+        if self._words[_VERSION] != VERSION:
+            raise UnknownLedger("A worker runs another version of celery_redlock; restart it")
+        pickled = self._maps[-1][_SETTINGS * _WORD : self._words[_FIRST_CELL] * _WORD]
+        settings: Settings = pickle.loads(pickled)  # noqa: S301  # only our user can write here
         return settings
 
     def pulse(self) -> None:
@@ -203,48 +222,45 @@ class SharedLedger:
             return False
         return True
 
-    def live(self) -> Iterator[SharedCard]:
+    def live(self) -> Iterator[SharedEntry]:
         """Go through the leases that are granted and not released. Nothing is kept of them."""
+        return self._entries(_LIVE)
+
+    def armed(self) -> Iterator[SharedEntry]:
+        """Go through the leases whose bodies want a signal."""
+        return self._entries(_ARMED)
+
+    def close_all(self) -> list[Attempt]:
+        """Stop renewal for a holder that has died. List all that may have reached a node."""
+        entries = list(self._entries(0))
+        for entry in entries:
+            entry._write(_STATE, 0)
+        return [entry.attempt for entry in entries]
+
+    def _entries(self, wanted: int) -> Iterator[SharedEntry]:
+        if self._words[_VERSION] != VERSION:
+            return
+        at, end = self._words[_FIRST_CELL], self._words[_END]
+        if end > len(self._words):
+            self._map()
         words = self._words
-        for at in self._cells():
-            if (stamp := words[at + _STAMP]) & LIVE and (card := self._read(at, stamp)):
-                yield card
-
-    def armed(self, before: float) -> Iterator[SharedCard]:
-        """Go through the leases of bodies that may have to stop by then."""
-        words, due = self._words, before * 1000
-        for at in self._cells():
-            if (stamp := words[at + _STAMP]) & ARMED:
-                verdict = words[at + _VERDICT]
-                current = verdict & _TAG == stamp >> 8 & _TAG | 1
-                deadline = verdict >> 24 if current else words[at + _FIRST]
-                if deadline <= due or 0 < words[at + _HOLD] <= due:
-                    yield from filter(None, [self._read(at, stamp)])
-
-    @property
-    def size(self) -> int:
-        """Roughly how many cells there are."""
-        return self._words[_END] // 32
-
-    def bids(self) -> Iterator[Bid]:
-        """Go through every bid that may have reached a node."""
-        cards = (self._read(at, self._words[at + _STAMP]) for at in self._cells())
-        return (card.bid for card in cards if card)
-
-    def _cells(self) -> Iterator[int]:
-        words = self._words
-        at, end = words[_START], words[_END]
         while at < end:
-            yield at
-            at += words[at + _SHAPE] & 0xFFFFFFFF
+            flags, serial = divmod(words[at + _STATE], _SERIALS)
+            if flags & (wanted | _FORGOTTEN) == wanted and (entry := self._entry(at, serial)):
+                yield entry
+            at += words[at + _SIZE]
 
-    def _read(self, at: int, stamp: int) -> SharedCard | None:
-        words, start, checksum = self._words, (at + _BID) * 8, stamp >> 8
-        data = self._memory[start : start + (words[at + _SHAPE] >> 32)]
-        if not data or zlib.crc32(data) != checksum:
+    def _entry(self, at: int, serial: int) -> SharedEntry | None:
+        words, start = self._words, (at + _PAYLOAD) * _WORD
+        payload = self._maps[-1][start : start + words[at + _LENGTH]]
+        if not payload or zlib.crc32(payload, serial) != words[at + _CHECKSUM]:
             return None  # the holder is rewriting the cell
-        card = SharedCard(words, at, checksum, Bid(*marshal.loads(data)))  # noqa: S302
-        card._first = words[at + _FIRST] / 1000
-        if hold_until := words[at + _HOLD]:
-            card.hold_until = hold_until / 1000
-        return card if words[at + _STAMP] >> 8 == checksum else None
+        entry = SharedEntry(words, at, serial, Attempt(*marshal.loads(payload)), None)  # noqa: S302
+        entry.granted_until = words[at + _GRANTED_UNTIL] / 1000
+        entry.hold_until = words[at + _HOLD_UNTIL] / 1000 or math.inf
+        return entry if words[at + _STATE] % _SERIALS == serial else None
+
+
+def _write_all(fd: int, data: bytes, offset: int) -> None:
+    if os.pwrite(fd, data, offset) < len(data):
+        raise OSError("no space left for the ledger of leases")

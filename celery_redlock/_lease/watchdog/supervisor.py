@@ -52,7 +52,7 @@ def make_folder() -> Path:
 def _remove_if_dead(other: Path) -> None:
     """Remove what a worker left when it was killed together with its watchdog."""
     ledgers = list(other.glob("*.ledger")) if other.stat().st_uid == os.getuid() else []
-    # A watchdog that lives buries the dead at once, and its heartbeat shows until then.
+    # A watchdog that lives removes the ledgers of the dead at once, and its heartbeat shows until then.
     attached = (SharedLedger.attach(path) for path in ledgers)
     if ledgers and all(each.abandoned() and each.unattended_for() > _STALE for each in attached):
         shutil.rmtree(other)
@@ -84,7 +84,7 @@ def supervise(where: Path) -> None:
     _supervising = True
     watchdog = _Watchdog(where)
     watchdog.start()  # here, as a first body that holds the GIL has nobody else to renew its lease
-    spawn_native(watchdog.keep)
+    spawn_native(watchdog.keep, name="supervisor")
 
 
 class _Watchdog:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from ..._node.fanout import Fanout
+from ..._node.request import Request
 from ..._node.script import pack
 from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED, split_call
 from ..votes import Quorum, script
@@ -52,10 +52,10 @@ class Lookup:
 
     def __init__(self, quorum: Quorum) -> None:
         self._quorum = quorum
-        # Links of its own, so that no lock's command queues behind a page; and a fan-out for
+        # Links of its own, so that no lock's command queues behind a page; and a transport for
         # each node, because each has its own cursor.
         self._nodes = [
-            Fanout(dataclasses.replace(quorum.settings, nodes=(address,)))
+            Quorum(dataclasses.replace(quorum.settings, nodes=(address,)))
             for address in quorum.settings.nodes
         ]
 
@@ -152,8 +152,12 @@ class Lookup:
         return answers, Tally(quorum.size, quorum.majority, quorum.size - len(answers))
 
     def _ask(self, commands: dict[int, bytes]) -> dict[int, Any]:
-        started = {i: self._nodes[i].start(command) for i, command in commands.items()}
-        return {i: self._nodes[i].wait(request).replies[0] for i, request in started.items()}
+        requests = {index: Request(command) for index, command in commands.items()}
+        for index, request in requests.items():
+            self._nodes[index].transport().post(request)
+        for request in requests.values():
+            request.block()
+        return {index: request.replies[0] for index, request in requests.items()}
 
 
 def _literal(text: bytes) -> bytes:

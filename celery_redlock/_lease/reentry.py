@@ -1,0 +1,81 @@
+"""Which leases a caller may enter again."""
+
+import math
+from collections.abc import Hashable
+from functools import cache
+
+from .._base.errors import ConfigurationError
+from .._base.threads import log
+from .lease import Lease
+from .leases import Leases
+from .nesting import is_inside
+from .target import Target
+
+
+def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[Lease | None, Target]:
+    """Return a lease on the target whose block the caller is inside, and what is left to take."""
+    if not (leases.entered and any((who, key) in leases.entered for key in target.keys)):
+        return None, target
+    outer, left = None, []
+    for index, key in enumerate(target.keys):
+        lease = _enclosing(leases, who, key)
+        if lease is not None and lease.lost:
+            lease.check()
+        if lease is None or not lease.held:
+            left.append(index)
+        elif lease.target.limits[lease.target.keys.index(key)] > target.limits[index]:
+            raise ConfigurationError(
+                f"The lock on {target} is held here with a larger limit, "
+                "so this block would wait for itself"
+            )
+        else:
+            outer = outer or lease
+    return outer, Target(
+        tuple(target.names[index] for index in left if index < len(target.names)),
+        tuple(target.keys[index] for index in left),
+        tuple(target.limits[index] for index in left),
+        target.linger,
+    )
+
+
+def allow(who: Hashable, lease: Lease, *, bounded: bool = True) -> None:
+    """Let the blocks that `who` opens enter this lease.
+
+    It is `bounded` if a statement or a task's run is sure to end it, whatever refers to it.
+    """
+    state, target = lease._open, lease.target
+    if bounded:
+        state.collect_at = math.inf
+    for key in target.keys[: len(target.names)]:
+        state.leases.entered[who, key] = state
+
+
+def forbid(who: Hashable, lease: Lease) -> None:
+    """Undo `allow`."""
+    entered = lease._open.leases.entered
+    for key in lease.target.keys:
+        if entered.get((who, key)) is lease._open:
+            entered.pop((who, key), None)
+
+
+def is_allowed(who: Hashable, lease: Lease) -> bool:
+    """Say whether the block that took the lease is still open."""
+    return (who, lease.target.keys[0]) in lease._open.leases.entered
+
+
+def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:
+    state = leases.entered.get((who, key))
+    lease: Lease | None = None if state is None or state.abandoned else state.lease()
+    if lease is None or (entrances := lease._entrances) is None or is_inside(entrances):
+        return lease
+    _explain_waiting()
+    return None
+
+
+@cache
+def _explain_waiting() -> None:
+    log.warning(
+        "lock() does not re-enter a key that this thread took in a function that has returned, "
+        "or in a generator that is suspended; it waits like any other caller. That is right in "
+        "a thread pool. If this thread is the one to release the key, it waits for itself."
+    )
