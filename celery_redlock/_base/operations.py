@@ -9,9 +9,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
+from concurrent import futures
 from typing import TYPE_CHECKING, TypeVar
 
 from .clock import now
+from .threads import spawn
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -68,6 +70,23 @@ Operation = Generator[Wait, None, T]
 def pause(seconds: float) -> Wait:
     """Make a wait that only time ends."""
     return Wait(now() + seconds)
+
+
+def in_thread(function: Callable[[], T]) -> Operation[T]:
+    """Call a function that may block, and keep it off the caller's event loop."""
+    outcome: futures.Future[T] = futures.Future()
+    over = Wait()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:  # noqa: BLE001  # raised by `result`
+            outcome.set_exception(error)
+        over.finish()
+
+    spawn(call, name="call")
+    yield over
+    return outcome.result()
 
 
 class _LoopWaker:

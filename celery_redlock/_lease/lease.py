@@ -22,13 +22,13 @@ class Lease:
     __slots__ = ("__weakref__", "_entrances", "_entry", "_on_lost", "_open", "_token", "target")
 
     def __init__(
-        self, leases: Leases, target: Target, entry: Entry, lifetime: Lifetime | None
+        self, leases: Leases, target: Target, entry: Entry, lifetime: Lifetime | None, on_loop: bool
     ) -> None:
         self.target, self._entry, self._token = target, entry, 0
         # These two may refer back to the lease, so nothing else of ours may keep them.
         self._entrances: list[Entrance] | None = None
         self._on_lost: Callable[[Lease], object] | None = None
-        self._open = OpenLease(leases, self, target, entry, lifetime)
+        self._open = OpenLease(leases, self, target, entry, lifetime, on_loop)
 
     def __repr__(self) -> str:
         return f"<Lease {self.target}: {'held' if self.held else 'not held'}>"
@@ -121,9 +121,15 @@ class Lease:
     def _finish(self) -> None:
         if self._open.is_ours:
             self._entry.finish()
-            leases = self._open.leases
-            request = leases.locking.finish(self._entry.attempt)
-            (leases.transport.post if self._open.on_loop else leases.transport.wait)(request)
+            self._open.send(self._open.leases.locking.finish(self._entry.attempt))
+
+    def _await_end(self) -> Operation[None]:
+        """Wait for what `_end` or `_finish` has not waited for on an event loop."""
+        locking, attempt = self._open.leases.locking, self._entry.attempt
+        if self._open.releasing:
+            yield locking.release(attempt, awaited=True)
+        elif self._entry.finished:
+            yield locking.finish(attempt)
 
     def _end(self, wait: bool) -> None:
         self._open.release(wait)

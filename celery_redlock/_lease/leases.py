@@ -18,6 +18,7 @@ from typing import Any
 from .._base.background import Background
 from .._base.clock import now
 from .._base.threads import log, spawn
+from .._node.request import Request
 from .._node.settings import LOCAL_GUARD
 from .._quorum.locking import Attempt, Locking
 from .._quorum.owner import Holder
@@ -48,16 +49,23 @@ class OpenLease:
     )
 
     def __init__(
-        self, leases: "Leases", lease: Any, target: Target, entry: Entry, lifetime: Lifetime | None
+        self,
+        leases: "Leases",
+        lease: Any,
+        target: Target,
+        entry: Entry,
+        lifetime: Lifetime | None,
+        on_loop: bool,
     ) -> None:
         self.leases, self.target, self.entry = leases, target, entry
         self.lease, self.lifetime = weakref.ref(lease), lifetime
         #: When to find out whether only a reference cycle keeps the `Lease`.
         self.collect_at = entry.attempt.began + _FIRST_COLLECTION
-        #: Whether an asyncio task took it. Then its release never waits.
-        self.on_loop = False
+        #: Whether an asyncio task holds it. Then ending it never waits.
+        self.on_loop = on_loop
         self.releasing = self._ended = self._lost = False
-        self._body = opened.get()
+        # An asyncio task inherits the variable from the body that started it, and may outlive that.
+        self._body = None if on_loop else opened.get()
         # Last: from here on anyone may end it.
         leases.open[self] = None
         if self._body is not None:
@@ -90,10 +98,14 @@ class OpenLease:
         _ = self.lost  # settled for good before it counts as released
         self.releasing = True
         self.entry.close()
-        request = leases.locking.release(self.entry.attempt, wait and not self.on_loop)
-        (leases.transport.post if self.on_loop else leases.transport.wait)(request)
+        self.send(leases.locking.release(self.entry.attempt, wait))
         # Only now, so that if an interrupt lands above, the next call does it again.
         self.discard()
+
+    def send(self, request: Request) -> None:
+        """Send a request about the lease, and wait for it unless that would block a loop."""
+        transport = self.leases.transport
+        (transport.post if self.on_loop else transport.wait)(request)
 
     def discard(self) -> None:
         """Stop looking after a lease whose release has been sent."""

@@ -75,8 +75,7 @@ class Locker:
                         draft.close(forget=True)
                     entry.attempt.place = place
                     # Renewal starts last, so whatever is renewed has a thread that can end it.
-                    lease = Lease(leases, target, entry, lifetime)
-                    lease._open.on_loop = on_loop
+                    lease = Lease(leases, target, entry, lifetime, on_loop)
                     leases.start()
                     entry.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
                     refusal = None

@@ -58,9 +58,7 @@ def is_inside(outer: list[Entrance]) -> bool:
         for each in outer:
             if each.frame is frame and (each.by_name or _is_with(frame.f_code, each.position)):
                 # One that is entering again at the same place is a loop, which may serve others.
-                if _position(frame, each.by_name) != each.position or _fills_the_same_stack(
-                    each
-                ):
+                if _position(frame, each.by_name) != each.position or _fills_the_same_stack(each):
                     return True
     return False
 

@@ -72,7 +72,9 @@ class Connector(Owned):
             return
         server = self.dialer.server
         with self._mutex:
-            twins = [p for p in peers if p._node.link and server and server.is_same(p.dialer.server)]
+            twins = [
+                p for p in peers if p._node.link and server and server.is_same(p.dialer.server)
+            ]
             if twins:
                 names = f"{twins[0].dialer.address} and {node.address}"
                 node.retired.append(link)

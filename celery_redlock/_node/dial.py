@@ -123,7 +123,9 @@ class Dialer:
 
     def _proof(self, moment: float) -> Proof:
         ttl = self._settings.ttl
-        return Proof(moment, moment + ttl / 12) if self.needs_proof else Proof(math.inf, moment + ttl)
+        return (
+            Proof(moment, moment + ttl / 12) if self.needs_proof else Proof(math.inf, moment + ttl)
+        )
 
     def still_primary(self, on_link: OnLink | None) -> bool:
         """Ask whether a new connection would reach the same server, fit and in the same term.

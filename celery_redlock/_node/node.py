@@ -176,7 +176,7 @@ class Node:
         self._hung = self.error = None
 
     def _add(self, link: Link, request: Request) -> None:
-        if self._proof.at < request.since:  # noqa: PLR1730  # cheaper than `min`
+        if self._proof.at < request.since:
             request.since = self._proof.at
         link.add(request)
 

@@ -35,7 +35,9 @@ class Cancellations:
         yield from deliver(self._quorum, [command], PATIENCE if wait else None)
 
     @blocking
-    def covers(self, task_id: str, sent: int | None = None, timeout: float = math.inf) -> Operation[bool]:
+    def covers(
+        self, task_id: str, sent: int | None = None, timeout: float = math.inf
+    ) -> Operation[bool]:
         """Say whether a running task is cancelled, or one that was `sent` at that time in µs."""
         command = _CANCELLED(self._keys, task_id, "" if sent is None else sent // 1000)
         return 1 in (yield from self._quorum.poll(command, timeout))

@@ -146,7 +146,9 @@ class Claims:
         return commonest(answers) >= self._quorum.majority
 
 
-def deliver(quorum: Quorum, commands: Sequence[bytes], timeout: float | None) -> Operation[list[Any]]:
+def deliver(
+    quorum: Quorum, commands: Sequence[bytes], timeout: float | None
+) -> Operation[list[Any]]:
     """Send commands that every node must get, even after a long outage.
 
     With a `timeout`, return the replies to the last: nodes answer in order, so that one tells.

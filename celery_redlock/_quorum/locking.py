@@ -174,7 +174,9 @@ class Locking:
         yield (request := Request(command, lambda got: len(_tokens(got)) >= self._majority))
         return _tokens(request.replies)
 
-    def _renew(self, leases: Sequence[Renewable], *, refill: bool) -> Operation[tuple[list[Renewable], int]]:
+    def _renew(
+        self, leases: Sequence[Renewable], *, refill: bool
+    ) -> Operation[tuple[list[Renewable], int]]:
         """Return the leases that some node lacks, and how many of the rest are undecided."""
         keys, items, moment = [self._state], [], self._now()
         for lease in leases:
@@ -183,7 +185,9 @@ class Locking:
             keys += attempt.keys
             kind = b"f" if lease.finished else b"h"
             for index, slot in enumerate(attempt.slots):
-                items.append(b"%b %d %d %d %b" % (kind, slot, attempt.limits[index], age, attempt.owner))
+                items.append(
+                    b"%b %d %d %d %b" % (kind, slot, attempt.limits[index], age, attempt.owner)
+                )
         all_kept = b"k" * (len(keys) - 1)
         command = _RENEW(keys, self._ttl_ms, *items)
 

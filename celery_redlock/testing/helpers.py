@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -55,7 +56,8 @@ def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:
     label = Holder.label(
         task.name, "held-by-test", scope=usual_scope(task, args, kwargs, queued=False)
     )
-    return acquire(locker, target, _PATIENCE, lambda place: locker.attempt(target, label, place))
+    attempt = partial(locker.attempt, target, label)
+    return locker.quorum.run(acquire(locker, target, _PATIENCE, attempt))
 
 
 def lose(task: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -74,9 +76,9 @@ def lose(task: Any, /, *args: Any, **kwargs: Any) -> None:
     for key in call.keys:
         inspector.release(key)
     ids = tuple(holder.lease_id.encode() for holder in call.holders)
-    for card in task._context.locker.keeper.ledger().live():
-        if card.bid.owner.startswith(ids):
-            card.valid_until = now()
+    for entry in task._context.locker.leases().ledger.live():
+        if entry.attempt.owner.startswith(ids):
+            entry.valid_until = now()
 
 
 def _use(app: Celery, locker: Locker | None) -> None:

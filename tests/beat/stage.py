@@ -61,7 +61,7 @@ class Stage:
         """Let a beat work until it would sleep, and note what reached the broker."""
         self.clock.move_to(self.time + beat.skew)
         until(beat.tick)
-        beat._ticks._quorum.fanout.drain()
+        beat._ticks._quorum.transport().drain()
         for text in self.broker.client.rpop(self.name, 10_000) or ():
             headers = json.loads(text)["headers"]
             at = (self.time - self.start).total_seconds()

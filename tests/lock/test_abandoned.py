@@ -4,14 +4,13 @@ import gc
 import inspect
 import itertools
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from celery import Celery
 
 from celery_redlock import LockedTask, LockUnavailable, RedlockError
-from celery_redlock._lease.hold import Holds
-from celery_redlock._lease.room import Room
+from celery_redlock._lease.leases import Leases
 
 from ..support.looking import granted, holders
 from ..support.waiting import throughout, until
@@ -139,7 +138,7 @@ def test_later_code_does_not_enter_a_block_that_was_left_open(locks):
 
 
 def test_without_the_sweep_the_key_would_be_renewed_for_ever(connect, steady, monkeypatch):
-    monkeypatch.setattr(Holds, "sweep", lambda _: None)
+    monkeypatch.setattr(Leases, "sweep", lambda _: None)
     locks = connect(steady[:1], ttl=3)
     with suppress(Stop), locks.lock("k"):
         interrupt_call(0)
@@ -188,19 +187,27 @@ def test_a_forked_child_that_drops_its_copy_releases_nothing(locks):
     leases[0].release()
 
 
-def test_a_waiter_that_an_interrupt_keeps_from_leaving_loses_its_place(
-    locks, steady, prefix, monkeypatch
-):
-    def interrupted(*_):
-        raise Stop
+def test_a_shared_block_keeps_no_lease_for_a_stack_that_has_gone(locks):
+    block, stack = locks.lock("k"), ExitStack()
+    stack.enter_context(block)
+    moved = stack.pop_all()
+    del stack
+    locks.try_lock("thrown away")
+    until(lambda: granted(locks, "thrown away"), SOON)
+    assert not granted(locks)
+    del moved
+    until(lambda: granted(locks), SOON)
 
-    def in_line_and_interrupted(*_):
-        until(lambda: in_line(steady[0], prefix) == 1)
-        raise Stop
 
-    with locks.try_lock("k"):
-        monkeypatch.setattr(Room, "step_out", in_line_and_interrupted)
-        monkeypatch.setattr(Room, "leave", interrupted)
-        with pytest.raises(Stop), locks.lock("k", wait=1):
-            pass
-        until(lambda: in_line(steady[0], prefix) == 0, SOON)
+def test_a_waiter_that_is_interrupted_at_any_call_leaves_the_line(locks, steady, prefix):
+    def child():
+        with locks.try_lock("k"):
+            for number in range(150):
+                with suppress(Stop, RedlockError):
+                    interrupt_call(number)
+                    with locks.lock("k", wait=0.005):
+                        pass
+                sys.setprofile(None)
+            until(lambda: in_line(steady[0], prefix) == 0, SOON)
+
+    in_a_child(child)

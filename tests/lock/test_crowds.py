@@ -1,22 +1,18 @@
-"""Many threads or processes at once: shared writes, spinning, and a key that is always busy."""
+"""Many threads or processes at once: one link for all, and a key that is always busy."""
 
 import gc
-import math
 import os
 import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from celery_redlock import Redlock
-from celery_redlock._base.clock import now
-from celery_redlock._node.poller import Poller
-from celery_redlock._node.request import Request
 from celery_redlock._node.script import pack
-from celery_redlock._node.wiring import Wiring
 
-from ..support.looking import FORK, granted, leftovers
+from ..support.looking import FORK, granted, holders, leftovers, scripts_run
+from ..support.proxy import Proxy
 from ..support.topologies import tls_server
 from ..support.waiting import until
 from ..support.witness import Witness
@@ -26,37 +22,63 @@ from .test_line import in_line
 
 
 def relock(locks, key, stop):
-    """Fail unless every release is written by the end of its block, and ahead of the next bid."""
-    outbox = locks._locker.quorum.fanout.wiring.outbox
+    """Fail unless every release is ahead of the next attempt."""
     while not stop.is_set():
-        with locks.lock(key, wait=0) as lease:
+        with locks.lock(key, wait=0):
             pass
-        assert not any(lease._card.bid.owner in left.command for left in outbox.copy())
 
 
-def test_a_crowd_shares_writes_and_leaves_none_behind(steady, connect, prefix, monkeypatch):
-    locks, stop, batches, write = connect(steady[:1]), threading.Event(), [], Wiring._write_outbox
-    monkeypatch.setattr(
-        Wiring, "_write_outbox", lambda w: (batches.append(len(w.outbox)), write(w))
-    )
-    with ThreadPoolExecutor(32) as pool:
-        crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(32)]
+@contextmanager
+def crowd(locks, size):
+    stop = threading.Event()
+    with ThreadPoolExecutor(size) as pool:
+        threads = [pool.submit(relock, locks, f"k{n}", stop) for n in range(size)]
         try:
-            until(lambda: sum(size > 1 for size in batches) > 20)
+            yield
         finally:
             stop.set()
-    assert [future.exception() for future in crowd] == [None] * 32
-    assert not locks._locker.quorum.fanout.wiring.outbox
+    assert [future.exception() for future in threads] == [None] * size
+
+
+def keeps_going(node):
+    before = scripts_run(node)
+    until(lambda: scripts_run(node) > before + 500)
+
+
+def test_a_crowd_leaves_nothing_behind(steady, connect, prefix):
+    with crowd(connect(steady[:1]), 32):
+        keeps_going(steady[0])
     until(lambda: not leftovers(steady[0], prefix), 10)
 
 
+def test_a_release_is_written_before_its_block_ends_though_others_wait(
+    steady, connect, stack, prefix
+):
+    proxy = stack.enter_context(Proxy(steady[0].port))
+    locks, asking, asked = connect([proxy], ttl=900, node_timeout=300), FORK.Event(), FORK.Event()
+
+    def child():
+        with locks.lock("k"):
+            asking.set()
+            asked.wait()
+            threading.Thread(target=locks.try_lock, args=("other",), daemon=True).start()
+            until(lambda: holders(steady[:1], prefix, "other"))
+        os._exit(0)
+
+    (process := FORK.Process(target=child)).start()
+    assert asking.wait(60)
+    proxy.replies.clear()
+    asked.set()
+    process.join()
+    until(lambda: not holders(steady[:1], prefix, "k"))
+
+
 def test_an_interrupt_in_one_thread_costs_the_others_nothing(steady, connect):
-    locks, stop, dice = connect(steady[:3]), threading.Event(), random.Random(0)
+    locks, dice = connect(steady[:3]), random.Random(0)
 
     def child():
         signal.signal(signal.SIGALRM, interrupt)
-        with ThreadPoolExecutor(8) as pool:
-            crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(8)]
+        with crowd(locks, 8):
             for n in range(300):
                 with suppress(Stop):
                     signal.setitimer(signal.ITIMER_REAL, dice.uniform(0.0002, 0.003))
@@ -64,21 +86,8 @@ def test_an_interrupt_in_one_thread_costs_the_others_nothing(steady, connect):
                         with locks.lock(f"main:{n}:{step}"):
                             pass
                     signal.setitimer(signal.ITIMER_REAL, 0)
-            stop.set()
-        assert [future.exception() for future in crowd] == [None] * 8
 
     in_a_child(child)
-
-
-def test_a_node_that_never_answers_within_a_spin_is_seldom_spun_for():
-    silent, _ = ends = os.pipe()
-    poller, spun = Poller([silent]), set()
-    for wait in range(1000):
-        poller._poll = lambda ms, wait=wait: spun.add(wait) if ms == 0 else []
-        poller.wait(0.05, eager=True)
-    assert 0 < len(spun) < 15
-    for end in ends:
-        os.close(end)
 
 
 def test_callers_that_come_straight_back_take_turns(steady, connect, prefix, tmp_path):
@@ -105,15 +114,6 @@ def test_callers_that_come_straight_back_take_turns(steady, connect, prefix, tmp
     assert witness.peak() == 1
 
 
-def test_a_wake_up_that_an_interrupt_cut_short_delays_no_write(steady, connect):
-    fanout = connect(steady[:1])._locker.quorum.fanout
-    gone, left = (Request(pack((b"PING",)), 1, now() + 60, None, math.inf) for _ in range(2))
-    fanout._woken.add(gone)
-    fanout.wiring.leave(left)
-    fanout._post()
-    assert not fanout.wiring.outbox
-
-
 def test_locks_that_are_made_anew_for_each_use_share_one_link(servers):
     (node,) = servers(1)
     before = node.client.info("stats")["total_connections_received"]
@@ -126,27 +126,16 @@ def test_locks_that_are_made_anew_for_each_use_share_one_link(servers):
 
 def test_a_crowd_outlasts_a_broken_link_and_commands_too_long_for_one_write(servers, connect):
     (node,) = servers(1)
-    locks, stop = connect([node], node_timeout=10), threading.Event()
-    until(lambda: granted(locks))
-    (state,) = locks._locker.quorum.fanout.wiring.nodes
-    with ThreadPoolExecutor(16) as pool:
-        crowd = [pool.submit(relock, locks, f"k{n}", stop) for n in range(16)]
-        try:
-            until(lambda: state.link._direct)
-            text = os.urandom(8 * 2**20)
-            assert locks._locker.quorum.poll(pack((b"ECHO", text))) == [text]
-            broken = state.link
-            node.client.client_kill_filter(_type="normal", skipme=True)
-            until(lambda: (link := state.link) and link is not broken and link._direct)
-        finally:
-            stop.set()
-    assert [future.exception() for future in crowd] == [None] * 16
+    locks, text = connect([node], node_timeout=10), os.urandom(8 * 2**20)
+    with crowd(locks, 16):
+        keeps_going(node)
+        assert locks._locker.quorum.ask(pack((b"ECHO", text))) == [text]
+        node.client.client_kill_filter(_type="normal", skipme=True)
+        keeps_going(node)
 
 
-def test_a_crowd_keeps_to_tls(stack, tmp_path):
-    _, port, certificate = tls_server(stack, tmp_path)
-    locks = Redlock(f"rediss://localhost:{port}?ssl_ca_certs={certificate}", restart_guard=False)
-    assert granted(locks)
-    link = locks._locker.quorum.fanout.wiring.nodes[0].link
-    link.expect_crowd(True)
-    assert link._direct is None
+def test_a_crowd_works_over_tls(stack, tmp_path):
+    node, port, certificate = tls_server(stack, tmp_path)
+    url = f"rediss://localhost:{port}?ssl_ca_certs={certificate}"
+    with crowd(Redlock(url, restart_guard=False), 16):
+        keeps_going(node)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from celery_redlock import ConfigurationError, LockLost, LockUnavailable, Redlock
-from celery_redlock._base.clock import now
 from celery_redlock._node.link import Link
 
 from ..support.looking import FORK, granted, holders, leftovers
@@ -18,14 +17,12 @@ from ..support.waiting import throughout, until
 
 def test_a_dead_and_a_hung_node_cost_nothing_and_rejoin(servers, connect, prefix):
     nodes = servers(5)
-    locks = connect(nodes, node_timeout=10)
+    locks = connect(nodes, ttl=900, node_timeout=300)  # one timeout would outlast the test
     nodes[0].kill()
     nodes[1].freeze()
-    began = now()
     for _ in range(50):
         with locks.lock("k"):
             assert locks.try_lock("k") is None
-    assert now() - began < 10  # not even one timeout
 
     nodes[0].start()
     nodes[1].thaw()
@@ -142,7 +139,7 @@ def test_a_lease_on_a_bare_majority_outlives_one_of_its_nodes(servers, connect, 
 
 
 def test_an_interrupted_read_never_gives_one_request_anothers_reply(steady, connect, monkeypatch):
-    locks, read = connect(steady[:1]), Link.read
+    locks, read = connect(steady[:1]), Link._read
     held = locks.try_lock("held")
     main, interrupted = threading.get_ident(), []
 
@@ -153,7 +150,7 @@ def test_an_interrupted_read_never_gives_one_request_anothers_reply(steady, conn
             raise KeyboardInterrupt
         return replies
 
-    monkeypatch.setattr(Link, "read", lose_the_reply)
+    monkeypatch.setattr(Link, "_read", lose_the_reply)
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
         while True:
             granted(locks, "free")

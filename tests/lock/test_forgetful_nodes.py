@@ -46,7 +46,8 @@ def test_a_flush_counts_as_a_restart(servers, connect):
     node.client.flushall()
     with pytest.raises(LockUnavailable, match="restart guard"):
         locks.try_lock("other")
-    until(lambda: locks._locker.attempt(locks._locker.target("k")).outage is None)
+    until(lambda: granted(locks, "other"))
+    assert not granted(locks)
     assert lease.held
 
 
@@ -63,25 +64,25 @@ def test_a_flush_that_only_a_rival_has_met_causes_no_overlap(servers, connect, s
 
 
 def stall_next_grant(monkeypatch, meanwhile):
-    """Call `meanwhile(card)` after the nodes have granted, and before the ledger knows."""
-    grant = ledger._PrivateCard.grant
+    """Call `meanwhile(entry)` after the nodes have granted, and before the ledger knows."""
+    grant = ledger.Entry.grant
 
-    def grant_late(card, *deadlines):
+    def grant_late(entry, *deadlines):
         monkeypatch.undo()
-        meanwhile(card)
-        grant(card, *deadlines)
+        meanwhile(entry)
+        grant(entry, *deadlines)
 
-    monkeypatch.setattr(ledger._PrivateCard, "grant", grant_late)
+    monkeypatch.setattr(ledger.Entry, "grant", grant_late)
 
 
 def test_a_restart_between_a_grant_and_its_record_causes_no_overlap(servers, connect, monkeypatch):
     (node,) = servers(1)
     locks = connect([node], ttl=600)
 
-    def meanwhile(card):
+    def meanwhile(entry):
         node.restart()
         until(lambda: scripts_run(node))  # the greeting
-        throughout(0.4, lambda: not card.live)  # the renewal that it sets off finds no lease
+        throughout(0.4, lambda: not entry.live)  # the renewal that it sets off finds no lease
 
     stall_next_grant(monkeypatch, meanwhile)
     lease = locks.try_lock("k")
@@ -97,10 +98,10 @@ def test_a_caller_that_stalls_for_a_whole_guard_checks_its_grant(
     (node,) = servers(1)
     locks, rivals = connect([node], ttl=600), []
 
-    def meanwhile(card):
+    def meanwhile(entry):
         if restart:
             node.restart()
-        throughout(2, lambda: not card.live)
+        throughout(2, lambda: not entry.live)
         rivals.append(locks.try_lock("k"))
 
     stall_next_grant(monkeypatch, meanwhile)
@@ -113,7 +114,7 @@ def test_a_stalled_caller_does_not_take_the_place_of_a_later_holder(servers, con
     (node,) = servers(1)
     locks, rivals = connect([node], ttl=600), []
 
-    def meanwhile(card):
+    def meanwhile(entry):
         node.restart()
         rivals.append(until(lambda: granted(locks, "other") and locks.try_lock("k")))
         node.client.flushall()
@@ -124,13 +125,13 @@ def test_a_stalled_caller_does_not_take_the_place_of_a_later_holder(servers, con
 
 def test_a_hung_node_does_not_delay_the_news_of_a_guard(servers, connect):
     nodes = servers(3)
-    locking = connect(nodes, ttl=600, node_timeout=200)._locker.locking
-    assert not locking.is_guarded(600)
+    locker = connect(nodes, ttl=600, node_timeout=200)._locker
+    assert not locker.quorum.run(locker.locking.is_guarded(600))
     nodes[0].freeze()
     nodes[1].client.flushall()
     with ThreadPoolExecutor() as pool:
         try:
-            assert pool.submit(locking.is_guarded, 600).result(30)
+            assert pool.submit(locker.quorum.run, locker.locking.is_guarded(600)).result(30)
         finally:
             nodes[0].thaw()
 
@@ -176,7 +177,7 @@ def test_nor_when_another_node_hangs(servers, connect, prefix):
     lease = locks.try_lock("k")
     nodes[0].freeze()
     nodes[1].restart()
-    until(lambda: nodes[1].client.get(lock_key(prefix, "k")) == lease._card.bid.owner, 8)
+    until(lambda: nodes[1].client.get(lock_key(prefix, "k")) == lease._entry.attempt.owner, 8)
     assert lease.held
 
 
@@ -258,7 +259,7 @@ def test_a_node_under_the_guard_draws_no_token(servers, connect):
     nodes[0].kill()
     state = locks._locker.settings.state_key
     nodes[1].client.hset(state, "open", (nodes[1].client.time()[0] + 600) * 1000)
-    assert locks._locker.locking.fence(lease._card.bid) is None
+    assert not locks._locker.quorum.run(lease._draw_token())
     nodes[1].client.hset(state, "open", 0)
     assert lease.token
 

@@ -93,7 +93,7 @@ def test_a_holder_whose_proxy_is_down_is_waited_for(
     holder = Redlock(ours.url, ttl=LONG, prefix=prefix, restart_guard=False)
     node.client.hset(f"{prefix}:{{v1}}:state", "open", 0)
     lease = holder.try_lock("k")
-    until(lambda: rival._locker.quorum.fanout.wiring.nodes[0].dialer.greeter.remote)
+    until(lambda: rival._locker.quorum.transport().connectors[0].dialer.greeter.remote)
     if rival_is == "forgetful":
         monkeypatch.setattr(Greeter, "is_remote", lambda _, server: not server.local)
     ours.refusing = True
@@ -191,6 +191,6 @@ def test_a_lone_node_that_may_have_changed_hosts_draws_no_token_under_the_guard(
     locks = Redlock(proxy.url, ttl=LONG, prefix=prefix, restart_guard=False)
     lease, state = locks.try_lock("k"), f"{prefix}:{{v1}}:state"
     node.client.hset(state, "open", (node.client.time()[0] + LONG) * 1000)
-    assert locks._locker.locking.fence(lease._card.bid) is None
+    assert not locks._locker.quorum.run(lease._draw_token())
     node.client.hset(state, "open", 0)
     assert lease.token

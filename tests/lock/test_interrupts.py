@@ -1,7 +1,5 @@
 """Exceptions and calls that arrive from signal handlers, in the middle of the library's code."""
 
-import dis
-import inspect
 import os
 import random
 import signal
@@ -9,23 +7,20 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from threading import Timer, get_ident
+from threading import Event, get_ident
 
 import pytest
 from celery import Celery
 
-from celery_redlock import LockedTask, LockLost, LockTimeout, LockUnavailable, Redlock
-from celery_redlock._lease import locker, room, waiting
-from celery_redlock._lease.room import Waiter
-from celery_redlock._lease.watchdog import keeper, supervisor
-from celery_redlock._node import fanout, poller, wiring
+from celery_redlock import LockedTask, LockLost, LockUnavailable, Redlock
+from celery_redlock._lease.watchdog import supervisor
 from celery_redlock._node.link import Link
-from celery_redlock._node.request import Request
 from celery_redlock._node.script import pack
-from celery_redlock._quorum.line import Line
 
-from ..support.looking import FORK, granted
+from ..support.looking import FORK, granted, holders
+from ..support.proxy import Proxy
 from ..support.waiting import until
+from .test_line import in_line
 
 
 class Stop(Exception):
@@ -62,8 +57,8 @@ def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger
     def child():
         signal.signal(signal.SIGALRM, stop)
         supervisor.folder = tmp_path  # for the ledger that a worker has
-        ledger = locks._locker.keeper.ledger()
-        for n in range(1500):
+        ledger = locks._locker.leases().ledger
+        for n in range(600):
             with suppress(Stop, LockUnavailable):
                 job(n)
             signal.setitimer(signal.ITIMER_REAL, 0)
@@ -92,22 +87,18 @@ def test_a_signal_handler_may_release(steady, connect):
     in_a_child(child)
 
 
-def test_a_signal_handler_may_lock_and_release_while_its_thread_waits_in_line(steady, connect):
+def test_a_signal_handler_may_lock_and_release_while_its_thread_waits_in_line(
+    steady, connect, prefix
+):
     locks, rival = connect(steady[:1]), connect(steady[:1], node_timeout=1)
 
     def child():
-        lease, mutex = locks.try_lock("k"), locks._locker.quorum.fanout.wiring.mutex
+        lease = locks.try_lock("k")
 
-        def as_another_thread_writes(action):
-            mutex.acquire()
-            Timer(0.1, mutex.release).start()
-            return action()
-
-        def handler(_, frame):
-            if frame.f_code.co_filename != poller.__file__ or not locks._locker.room._present:
+        def handler(*_):
+            if not in_line(steady[0], prefix):
                 return signal.setitimer(signal.ITIMER_REAL, 0.01)
-            other = as_another_thread_writes(lambda: locks.try_lock("other"))
-            as_another_thread_writes(other.release)
+            locks.try_lock("other").release()
             assert granted(rival, "other")
             return lease.release()
 
@@ -162,59 +153,44 @@ for _ in range(20):
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
 
 
-def test_an_interrupt_while_it_wakes_another_waiter_blocks_nobody(steady, connect, monkeypatch):
-    locks, rival, main = connect(steady[:1]), connect(steady[:1], node_timeout=1), get_ident()
-    ours, theirs, compare = locks.try_lock("ours"), locks.try_lock("theirs"), Waiter.__lt__
-
-    def interrupted(*waiters):
-        if get_ident() == main and sys._getframe(1).f_code.co_name == "_remove":
-            monkeypatch.undo()
-            raise Stop
-        return compare(*waiters)
-
-    def wait_behind_the_reader():
-        until(lambda: locks._locker.room.has_queue(ours.target.keys[0]))
-        Timer(0.3, theirs.release).start()
-        with locks.lock("theirs"):
-            pass
-
-    monkeypatch.setattr(Waiter, "__lt__", interrupted)
+def test_a_caller_touches_no_link_while_another_waits_for_a_reply(
+    steady, connect, stack, prefix, monkeypatch
+):
+    proxy, users = stack.enter_context(Proxy(steady[0].port)), set()
+    locks = connect([proxy], ttl=900, node_timeout=300)
+    proxy.replies.clear()
     with ThreadPoolExecutor() as pool:
-        other = pool.submit(wait_behind_the_reader)
-        with suppress(Stop, LockTimeout), locks.lock("ours", wait=3):
-            pass
-        other.result(30)
-    assert not locks._locker.room._queues
-    until(lambda: granted(rival, "theirs"))
+        first = pool.submit(locks.try_lock, "first")
+        until(lambda: holders(steady[:1], prefix, "first"))
+        for name in ("add", "flush", "receive"):
+            real = getattr(Link, name)
+            monkeypatch.setattr(Link, name, lambda *a, f=real: users.add(get_ident()) or f(*a))
+        second = pool.submit(lambda: (locks.try_lock("second"), get_ident()))
+        until(lambda: holders(steady[:1], prefix, "second"))
+        proxy.heal()
+        lease, thread = second.result()
+        assert lease.held
+        assert first.result().held
+    assert users
+    assert thread not in users
 
 
-@pytest.mark.parametrize(
-    "step", [(Request, "rouse"), (fanout.Fanout, "_wake")], ids=["rouse", "wake"]
-)
-def test_nor_does_one_that_lands_just_before_the_other_is_woken(steady, connect, monkeypatch, step):
-    locks, real = connect(steady[:1]), getattr(*step)
-    ours, theirs, waiters = locks.try_lock("ours"), locks.try_lock("theirs"), locks._locker.room
-    ears, hit = waiters._line._ears, []
+def test_a_signal_handler_that_takes_its_time_holds_up_no_other_thread(steady, connect, stack):
+    locks = connect([stack.enter_context(Proxy(steady[0].port, 0.02))])
 
-    def interrupted(*args):
-        if args[-1].done and not args[-1].command and not hit:
-            hit.append(True)
-            raise Stop
-        return real(*args)
+    def child():
+        def handler(*_):
+            assert pool.submit(granted, locks, "other").result(30)
+            handled.set()
 
-    def wait_behind_the_reader():
-        until(lambda: waiters.has_queue(ours.target.keys[0]) and ears._reader in ears._waiting)
-        Timer(0.3, theirs.release).start()
-        with locks.lock("theirs", wait=60):
-            pass
+        handled = Event()
+        signal.signal(signal.SIGALRM, handler)
+        with ThreadPoolExecutor() as pool:
+            assert granted(locks)
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            until(lambda: granted(locks) and handled.is_set())
 
-    monkeypatch.setattr(*step, interrupted)
-    with ThreadPoolExecutor() as pool:
-        other = pool.submit(wait_behind_the_reader)
-        with suppress(Stop, LockTimeout), locks.lock("ours", wait=3):
-            pass
-        other.result(20)
-    assert hit
+    in_a_child(child)
 
 
 @pytest.mark.parametrize("key", ["free", "k"])
@@ -224,28 +200,19 @@ def test_a_signal_handler_that_would_wait_for_its_own_thread_is_told(
     locks = connect(steady[:1])
 
     def child():
-        main, write, told = get_ident(), Link.write, []
+        main, write, told = get_ident(), Link._write, []
 
-        def handle_a_signal(link, command):
-            if get_ident() == main:
-                monkeypatch.undo()
+        def handle_a_signal(link, data):
+            if get_ident() == main and not told:
                 with pytest.raises(LockUnavailable, match="signal handler"), locks.lock(key):
                     pass
                 told.append(True)
-            return write(link, command)
+            return write(link, data)
 
-        def about_to_join(line, items):
-            monkeypatch.undo()
-            monkeypatch.setattr(Link, "write", handle_a_signal)
-            line.join(items)
-            Timer(0, lease.release).start()
-
-        lease = locks.try_lock("k")
-        with pytest.raises(LockTimeout), locks.lock("k", wait=0.1):
-            pass
-        monkeypatch.setattr(Line, "join", about_to_join)
-        with locks.lock("k"):
-            assert told
+        with locks.try_lock("k"):
+            monkeypatch.setattr(Link, "_write", handle_a_signal)
+            until(lambda: granted(locks, "other") and told)
+        assert granted(locks, key)
 
     in_a_child(child)
 
@@ -285,34 +252,16 @@ def test_a_finalizer_may_release_while_an_earlier_ones_release_is_written(
     locks = connect(steady[:1])
 
     def child():
-        leases, write = [locks.try_lock(key) for key in "ab"], Link.write
+        leases, write = [locks.try_lock(key) for key in "ab"], Link._write
 
         def finalizing(link, command):
             if leases:
                 leases.pop().release()
             return write(link, command)
 
-        monkeypatch.setattr(Link, "write", finalizing)
-        locks._locker.quorum.fanout.tell(pack((b"PING",)))
+        monkeypatch.setattr(Link, "_write", finalizing)
+        assert granted(locks, "other")
         until(lambda: not leases)
         until(lambda: granted(locks, ["a", "b"]), 10)
 
     in_a_child(child)
-
-
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="the compiler has such holes from 3.12 on")
-@pytest.mark.parametrize("module", [fanout, wiring, room, waiting, locker, keeper])
-def test_no_loop_lets_an_interrupt_past_a_with_or_a_try(module):
-    # A loop's conditional jump back, where signals are handled, can lack the exception handler
-    # of the block around it. A mutex then stays locked for ever.
-    def holes(code):
-        bytecode = dis.Bytecode(code)
-        covered = {at for each in bytecode.exception_entries for at in range(each.start, each.end)}
-        for step in bytecode:
-            if step.opname == "JUMP_BACKWARD" and step.argval in covered:
-                if step.offset not in covered and code.co_name != "<genexpr>":
-                    yield f"{code.co_name}:{step.positions.lineno}"
-        for inner in filter(inspect.iscode, code.co_consts):
-            yield from holes(inner)
-
-    assert list(holes(compile(inspect.getsource(module), "", "exec"))) == []

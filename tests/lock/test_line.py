@@ -3,13 +3,11 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
 from celery_redlock import ConfigurationError
-from celery_redlock._lease import room
-from celery_redlock._quorum.line import Line
+from celery_redlock._lease import waiters
 
 from ..support.looking import FORK, granted, leftovers, lock_key, scripts_run
 from ..support.waiting import until
@@ -42,7 +40,7 @@ def test_the_oldest_waiter_goes_first_across_processes(locks, nodes, prefix, tmp
 
 
 def test_the_release_wakes_the_waiter_with_no_timer(locks, nodes, prefix, monkeypatch):
-    monkeypatch.setattr(room, "_REFRESH", 3600)
+    monkeypatch.setattr(waiters, "_REFRESH", 3600)
     lease = locks.try_lock("k")
     with ThreadPoolExecutor() as pool:
         waiter = pool.submit(lambda: locks.lock("k", wait=20).__enter__())
@@ -162,15 +160,15 @@ def test_transfers_neither_deadlock_nor_starve_behind_single_keys(locks, tmp_pat
 
 
 def test_a_holder_gets_a_free_key_that_a_waiter_for_both_is_keeping(locks):
-    room_ = locks._locker.room
-    waiter = room.Waiter(locks._locker.target(["a", "b"]), 1, lambda: None)
-    waiter.wakes = 2
+    line = locks._locker.waiters()
+    waiter = waiters.Waiter(locks._locker.target(["a", "b"]), 1)
+    waiter.wakes = waiters.PASSED_OVER
     with locks.lock("b"):
-        room_.enter(waiter, 1)
+        line.enter(waiter, 1)
         until(lambda: not granted(locks, "a"))
         with locks.lock("a", wait=20) as lease:
             assert lease.held
-    room_.leave(waiter)
+    line.leave(waiter)
 
 
 def test_a_winner_leaves_the_line_of_a_node_that_refused_it(steady, connect, prefix):
@@ -186,36 +184,7 @@ def test_a_winner_leaves_the_line_of_a_node_that_refused_it(steady, connect, pre
     assert granted(connect(steady[2:3]))
 
 
-def test_a_turn_that_is_heard_while_its_waiter_enters_is_no_deadlock(steady, connect, monkeypatch):
-    locks, join, hear, heard = connect(steady[:1]), Line.join, Line._hear, threading.Event()
-    lease, line = locks.try_lock("k"), locks._locker.room._line
-
-    def hearing(self, node, push):
-        if push[0] == b"message":
-            heard.set()
-        hear(self, node, push)
-
-    def joining_a_free_key(self, items):
-        lease.release()
-        join(self, items)
-        assert heard.wait(30)
-
-    # As after an idle spell: the room's thread has ended, and its subscription is still read.
-    line._ears.wiring.on_push = partial(hearing, line)
-    line.ping()
-    until(lambda: steady[0].client.pubsub_channels(line._channel))
-    monkeypatch.setattr(Line, "join", joining_a_free_key)
-    waiter = threading.Thread(target=locks.lock("k").__enter__, daemon=True)
-    waiter.start()
-    waiter.join(30)
-    stuck = waiter.is_alive()
-    if stuck:  # so that the test fails, and does not hang as it is cleared up
-        line._ears.wiring.mutex.release()
-    assert heard.is_set()
-    assert not stuck
-
-
 def granted_after_waiting(locks):
-    with locks.lock("k") as lease:
+    with locks.lock("k"):
         pass
-    lease._locking._fanout.drain()
+    locks.close()

@@ -53,11 +53,10 @@ def test_an_acquire_is_one_round_trip(servers, connect):
 
 
 def test_a_late_release_spares_the_next_holder(locks, nodes, prefix):
-    first = locks.try_lock("k")
-    bid = first._card.bid
+    first, locker = locks.try_lock("k"), locks._locker
     first.release()
     with locks.lock("k") as second:
-        locks._locker.locking.release(bid, wait=True)
+        locker.quorum.ask(locker.locking.release(first._entry.attempt).command)
         assert not granted(locks)
         assert second.held
 

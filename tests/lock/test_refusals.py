@@ -80,7 +80,30 @@ def test_a_refused_new_connection_costs_no_lease(servers, prefix, refusal, repli
         throughout(ttl if replicated else 2.2 * ttl, lambda: lease.held)
 
 
-def test_but_it_does_once_a_replica_may_have_been_promoted(servers, stack, prefix):
+def test_nor_on_a_promoted_server_that_has_no_replica_yet(servers, prefix):
+    _, promoted = with_replica(servers)
+    promoted.client.replicaof("NO", "ONE")
+    with signed_in(promoted, prefix, ttl=3).lock("k") as lease:
+        run(promoted, REFUSALS["maxclients"][0])
+        throughout(3.5, lambda: lease.held)
+
+
+def test_a_primary_whose_replicas_follow_is_proved_without_new_connections(servers, prefix):
+    node, _ = with_replica(servers)
+
+    def stat(section, name):
+        return node.client.info(section)[name]
+
+    with signed_in(node, prefix, ttl=60).lock("k") as lease:
+        connections, proofs = stat("stats", "total_connections_received"), []
+        with node.client.monitor() as monitor:
+            while len(proofs) < 2:
+                proofs += [1] * (monitor.next_command()["command"] == "INFO replication")
+        assert lease.held
+        assert stat("stats", "total_connections_received") - connections <= 1  # the test's own
+
+
+def test_a_lease_ends_once_a_replica_may_have_been_promoted(servers, stack, prefix):
     primary, replica = with_replica(servers)
     proxy = stack.enter_context(Proxy(primary.port))
     lease = signed_in(proxy, prefix, ttl=8).try_lock("k")

@@ -15,7 +15,7 @@ from opentelemetry.sdk.metrics.export import (
 from opentelemetry.sdk.resources import Resource
 
 from celery_redlock import otel
-from celery_redlock._node.node import failure_listeners
+from celery_redlock._node.connector import failure_listeners
 
 failures = Counter()
 

@@ -160,7 +160,7 @@ class Deeds:
         }
 
     def began(task, key):
-        return current_lease()._card.bid.began
+        return current_lease()._entry.attempt.began
 
     def token(task, key):
         return current_lease().token

@@ -46,7 +46,7 @@ def await_guards(locks):
     """Wait until every node that is up, and not just a majority, is past its restart guard."""
     with locks.lock("ready", wait=30):
         quorum = locks._locker.quorum
-    replies = quorum.fanout.ask(pack((b"HGET", quorum.state_key, b"open"))).replies
+    replies = quorum.ask(pack((b"HGET", quorum.state_key, b"open")))
     last = max(int(reply) for reply in replies if isinstance(reply, bytes))
     until(lambda: wall() * 1000 > last)
     return locks

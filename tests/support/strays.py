@@ -8,22 +8,21 @@ import socket
 
 from celery_redlock import LockUnavailable
 from celery_redlock._lease.locker import Locker
-from celery_redlock._node import dial, fanout
+from celery_redlock._node import dial, transport
 
 
 def retire_strays():
     """Cut off every node whose server's port is no longer reserved."""
     dial.used -= {address for address in list(dial.used) if all(map(_is_gone, address.endpoints))}
-    for each in list(fanout._everyone):
-        for node in each.wiring.nodes:
-            if node.dialer.dial is not _refuse and all(
-                map(_is_gone, node.dialer.address.endpoints)
-            ):
-                node.dialer.dial, node._complain = _refuse, lambda: None
+    for each in list(transport.everyone):
+        for connector in each.connectors:
+            dialer = connector.dialer
+            if dialer.dial is not _refuse and all(map(_is_gone, dialer.address.endpoints)):
+                dialer.dial, connector._complain = _refuse, lambda _: None
                 Locker._all.pop(each.settings, None)
 
 
-def _refuse(_heard_at):
+def _refuse(_recent):
     raise LockUnavailable("its test is over")
 
 

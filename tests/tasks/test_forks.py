@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from celery_redlock._base.chance import dice, new_name
-
 from ..support.looking import await_guards
 from ..support.processes import ROOT
 from ..support.proxy import Proxy
@@ -35,7 +33,7 @@ def serve(n):
         kept.release()
     steps = {"send": lambda: job.delay(n).id, "lock": lambda: locks.try_lock("k")}
     done = {name: steps[name]() for name in sorted(steps, key=first.__ne__)}
-    link = locks._locker.quorum.fanout.wiring.nodes[0].link
+    link = locks._locker.quorum.transport().nodes.all[0].link
     port = link._socket.getsockname()[1]
     witness.note("served", id=done["send"], granted=bool(done["lock"]), port=port)
     witness.wait("served", 2)
@@ -71,7 +69,7 @@ from tests.support.waiting import until
 
 locks = Redlock(sys.argv[1], prefix=sys.argv[2])
 with locks.lock("k", wait=30):
-    inherited = locks._locker.quorum.fanout.wiring
+    inherited = locks._locker.quorum.transport().nodes.all[0]
     if not os.fork():
         {child}
         os._exit(0)
@@ -85,7 +83,7 @@ with locks.lock("k", wait=30):
         ("", "import pytest; pytest.raises(LockTimeout, locks.lock('k', wait=0).__enter__)"),
         (
             "import gevent.monkey; gevent.monkey.patch_all()",
-            "until(lambda: locks._locker.quorum.fanout.wiring is not inherited, 10)",
+            "until(lambda: inherited.link is None, 10)",
         ),
     ],
     ids=["enters no lease", "has no greenlet that reads on"],
@@ -121,11 +119,3 @@ def test_a_greenlet_that_sleeps_through_a_fork_takes_no_reply(steady, connect, p
     proxy = stack.enter_context(Proxy(steady[0].port, 0.01))
     command = [sys.executable, "-c", SLEEPS_THROUGH, proxy.url, prefix]
     subprocess.run(command, cwd=ROOT, timeout=90, check=True)
-
-
-def test_a_name_owes_nothing_to_a_seed_or_the_time():
-    snapshot, names = dice.getstate(), set()
-    for _ in range(100):
-        dice.setstate(snapshot)
-        names.add(new_name()[:8])
-    assert len(names) > 90

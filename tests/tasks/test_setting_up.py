@@ -182,7 +182,7 @@ def test_lock_options_belong_to_the_task_and_leases_to_a_body(app):
 def test_a_task_called_inside_a_block_on_its_key_is_still_interrupted(app):
     @app.task(base=LockedTask, lock_key="k", shared=False)
     def job():
-        current_lease()._card.valid_until = 0.001  # as the watchdog does on a loss
+        current_lease()._entry.valid_until = 0.001  # as the watchdog does on a loss
         time.sleep(60)
 
     with pytest.raises(LockLost), Redlock.for_app(app).lock("k"):

@@ -20,9 +20,9 @@ from kombu.messaging import Producer
 
 from ..._base.clock import wall
 from ..._base.errors import LockUnavailable
-from ..._node.fanout import Fanout
 from ..._node.script import Argument, Script, pack
 from ..._node.settings import Settings
+from ..._quorum.votes import Quorum
 from ..context import Context
 from ..header import Header
 from .base import Backlog, Store, Taken
@@ -71,14 +71,14 @@ class RabbitStore(Store):
 
     def _ask(self, command: bytes) -> Any:
         for node in self._nodes:
-            if not isinstance(reply := node.ask(command).replies[0], Exception):
+            if not isinstance(reply := node.ask(command)[0], Exception):
                 return reply
         raise LockUnavailable(f"No lock node can keep the backlog's index: {reply}")
 
 
 @functools.cache
-def _each_node(settings: Settings) -> list[Fanout]:
-    return [Fanout(dataclasses.replace(settings, nodes=(node,))) for node in settings.nodes]
+def _each_node(settings: Settings) -> list[Quorum]:
+    return [Quorum(dataclasses.replace(settings, nodes=(node,))) for node in settings.nodes]
 
 
 class _RabbitBacklog(Backlog):

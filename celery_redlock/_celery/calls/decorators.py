@@ -33,15 +33,17 @@ def with_innermost(function: Function, wrap: Callable[[Function], Function]) -> 
     return functools.update_wrapper(copy, function)
 
 
-def around(body: Function, manager: Callable[..., Any]) -> Function:
-    """Have `body` run inside `manager(args, kwargs)`; a coroutine for as long as it is awaited."""
+def around(
+    body: Function, manager: Callable[..., Any], async_manager: Callable[..., Any]
+) -> Function:
+    """Have `body` run inside `manager(args, kwargs)`, or a coroutine inside `async_manager`'s."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with manager(args, kwargs):
             return body(*args, **kwargs)
 
     async def call_and_await(*args: Any, **kwargs: Any) -> Any:
-        with manager(args, kwargs):
+        async with async_manager(args, kwargs):
             return await body(*args, **kwargs)
 
     return functools.wraps(body)(call_and_await if inspect.iscoroutinefunction(body) else call)

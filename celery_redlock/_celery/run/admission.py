@@ -178,9 +178,8 @@ class Admission:
     def _acquire(self, attempt: Attempt, target: Target) -> Lease | Refusal:
         request = self._request
         label = Holder.label(self._task.name, request["id"], request["hostname"], attempt.scope)
-        return self._context.locker.attempt(
-            target, label, self._message.place, self._options.max_hold, attempt.patience
-        )
+        locker, place, max_hold = self._context.locker, self._message.place, self._options.max_hold
+        return locker.quorum.run(locker.attempt(target, label, place, max_hold, attempt.patience))
 
     def _waiting(self, attempt: Attempt, refusal: Refusal) -> Waiting:
         outage, recheck = str(refusal.outage or ""), attempt.droppable and not refusal.holder

@@ -11,10 +11,10 @@ from celery.exceptions import Ignore, Retry, TaskPredicate
 from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
 from ..._base.threads import caller
-from ..._lease import block, sentry
+from ..._lease import loss, reentry
 from ..._lease.alarm import Alarm
-from ..._lease.hold import Hold, opened
 from ..._lease.lease import Lease
+from ..._lease.leases import OpenLease, opened
 from .. import events
 from ..declared import DeclaredTask
 
@@ -59,19 +59,19 @@ class Run:
         self.afterwards: list[Callable[[], object]] = []
         current_run.set(self)
         if fresh:
-            block.remember(task._context.locker, self._caller, lease)
+            reentry.allow(self._caller, lease)
             events.send(
                 events.lock_acquired, task, self.task_id, lease.keys, lease=lease, waited=waited
             )
 
     @contextmanager
-    def body(self) -> Iterator[None]:
+    def body(self, kind: type[Alarm] = Alarm) -> Iterator[None]:
         """Surround the body: interrupt it if the lease is lost, and end the leases it opens."""
         self.body_started = True
         interrupt = self.task._options.interrupt
         covered = any(run.lease is self.lease for run in self.enclosing())
-        alarm = Alarm(self.lease) if interrupt and not covered else None
-        leases: dict[Hold, None] = {}
+        alarm = kind(self.lease) if interrupt and not covered else None
+        leases: dict[OpenLease, None] = {}
         outer_leases = opened.get()
         opened.set(leases)
         error: BaseException | None = None
@@ -80,7 +80,7 @@ class Run:
                 if alarm:
                     alarm.arm()
                 elif self._fresh:
-                    sentry.ordinary.watch(self.lease, self._report_loss)
+                    loss.ordinary().watch(self.lease, self._report_loss)
                 if not (interrupt and self.lease.lost):
                     yield
             finally:
@@ -92,7 +92,7 @@ class Run:
             alarm.disarm()  # it may have gone off inside the first call
         self.body_ended = True
         opened.set(outer_leases)
-        sentry.ordinary.forget(self._report_loss)
+        loss.ordinary().forget(self._report_loss)
         for lease in list(leases):
             lease.release()
         try:
@@ -148,7 +148,7 @@ class Run:
             # A copy can win the lock once one node has our release, and then read the mark from
             # a majority that leaves that node out. So a majority must have the mark first.
             context.mark_done(self._message, context.locker.quorum.size > 1)
-        block.forget(context.locker, self._caller, lease)
+        reentry.forbid(self._caller, lease)
         # Nothing marks a direct call as finishing, so its caller must see the release done.
         lease._end(wait=self.request is None and task._options.rivalled)
         held = now() - self._began

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MethodType
@@ -12,9 +12,13 @@ from typing import Any
 
 from celery import Task
 
-from ..._base.errors import ConfigurationError
-from ..._base.threads import native, outlive
-from ..._lease.hold import Lifetime
+from ..._base.errors import ConfigurationError, LockLost
+from ..._base.operations import Operation
+from ..._base.threads import caller, native, outlive
+from ..._lease import reentry
+from ..._lease.alarm import Alarm
+from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
+from ..._lease.leases import Lifetime
 from ..._lease.watchdog import supervisor
 from ..call import target_of
 from ..calls.decorators import around, with_innermost
@@ -22,7 +26,7 @@ from ..declared import DeclaredTask
 from .admission import Admission
 from .arguments import Arguments, uncovered
 from .body import Run, current_run
-from .in_place import admit_in_place, is_errback
+from .in_place import admitting, is_errback
 from .outcomes import Waiting
 
 
@@ -101,13 +105,15 @@ def guard_run(task: DeclaredTask) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # No interrupt keeps a native lock from being released, and a direct call's lease with it.
         inside = native("_thread", "allocate_lock")()
-        with inside, _running(task, Arguments(args, kwargs), inside.locked) as body:
-            return body(*args, **kwargs)
+        with inside:
+            start = _pending(task) or task._context.locker.quorum.run(
+                _start_directly(task, Arguments(args, kwargs), inside.locked, on_loop=False)
+            )
+            with _running(start, Arguments(args, kwargs), Alarm) as body:
+                return body(*args, **kwargs)
 
     async def call_and_await(*args: Any, **kwargs: Any) -> Any:
-        inside = native("_thread", "allocate_lock")()
-        with inside, _running(task, Arguments(args, kwargs), inside.locked) as body:
-            return await body(*args, **kwargs)
+        return await Interruptible(_await_body(task, Arguments(args, kwargs)))
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if is_errback(args) and _put_off(task, Arguments(args, kwargs), call):
@@ -127,28 +133,82 @@ def _pending(task: DeclaredTask) -> Start | None:
     return start if start.refusal or (start.run and not start.run.body_started) else None
 
 
+def _start_directly(
+    task: DeclaredTask, arguments: Arguments, lifetime: Lifetime, *, on_loop: bool
+) -> Operation[Start]:
+    _refuse_bare_thread(task, arguments)
+    run = yield from admitting(task, None, *arguments, lifetime, on_loop=on_loop)
+    return Start(task, None, arguments, run)
+
+
+async def _await_body(task: DeclaredTask, arguments: Arguments) -> Any:
+    """Await an `async def` body under its lock, and never block the event loop for that."""
+    inside, transport = (
+        native("_thread", "allocate_lock")(),
+        task._context.locker.quorum.transport(),
+    )
+    with inside:
+        start = _pending(task) or await transport.run_async(
+            _start_directly(task, arguments, inside.locked, on_loop=True)
+        )
+        async with _on_loop(start):
+            with _running(start, arguments, CoroutineAlarm) as body:
+                assert start.run  # noqa: S101
+                with suppress(LockLost):  # `lock_lost` decides what comes of that
+                    await transport.run_async(start.run.lease._await_token())
+                return await body(*arguments.args, **arguments.kwargs)
+
+
+@asynccontextmanager
+async def _on_loop(start: Start) -> AsyncIterator[None]:
+    """Lend the run's lease to this asyncio task, and then wait for what it did not wait for."""
+    if start.run is None:
+        yield
+        return
+    lease, me, closed = start.run.lease, caller(), False
+    was_on_loop, lease._open.on_loop = lease._open.on_loop, True
+    if lent := not reentry.is_allowed(me, lease):
+        reentry.allow(me, lease)
+    try:
+        yield
+    except GeneratorExit:
+        closed = True  # nothing can be awaited any more
+        raise
+    finally:
+        if lent:
+            reentry.forbid(me, lease)
+        lease._open.on_loop = was_on_loop
+        if start.task._options.rivalled and not closed:
+            await lease._open.leases.transport.run_async(lease._await_end())
+
+
 @contextmanager
-def _running(task: DeclaredTask, arguments: Arguments, lifetime: Lifetime) -> Iterator[Any]:
+def _running(start: Start, arguments: Arguments, alarm: type[Alarm]) -> Iterator[Any]:
     """Hold the lock, and give the function to call."""
-    if start := _pending(task):
-        start.autoretrying = isinstance(start.refusal, tuple(getattr(task, "autoretry_for", ())))
-        start.raise_refusal()
-    else:
-        _refuse_bare_thread(task, arguments)
-        start = Start(task, None, arguments, admit_in_place(task, None, *arguments, lifetime))
+    task = start.task
+    start.autoretrying = isinstance(start.refusal, tuple(getattr(task, "autoretry_for", ())))
+    start.raise_refusal()
     assert start.run  # noqa: S101
     try:
         body = of_class(task, "run")
-        inside = functools.partial(around, manager=functools.partial(_at_body, start))
+        inside = functools.partial(
+            around,
+            manager=functools.partial(_at_body, start, alarm),
+            async_manager=functools.partial(_at_async_body, start),
+        )
         decorated = with_innermost(getattr(body, "__func__", body), inside)
         if decorated:
             body = MethodType(decorated, task) if inspect.ismethod(body) else decorated
         changeable = start.request is not None and task._has_prelude
         if not (decorated or changeable):
             start.announce()
-        with start.run.body():
+        with start.run.body(alarm):
             try:
-                with _at_body(start, *arguments) if changeable and not decorated else nullcontext():
+                with (
+                    _at_body(start, alarm, *arguments)
+                    if changeable and not decorated
+                    else nullcontext()
+                ):
                     yield body
             finally:
                 start.raise_refusal()
@@ -158,25 +218,49 @@ def _running(task: DeclaredTask, arguments: Arguments, lifetime: Lifetime) -> It
 
 
 @contextmanager
-def _at_body(start: Start, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
+def _at_body(
+    start: Start, alarm: type[Alarm], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[None]:
     """Also hold the keys of the arguments that the body gets, if they are not those of its call."""
-    task, run = start.task, None
+    run = start.task._context.locker.quorum.run(_widen(start, args, kwargs, on_loop=False))
+    with _widened(start, run, alarm):
+        yield
+
+
+@asynccontextmanager
+async def _at_async_body(
+    start: Start, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> AsyncIterator[None]:
+    transport = start.task._context.locker.quorum.transport()
+    run = await transport.run_async(_widen(start, args, kwargs, on_loop=True))
+    with _widened(start, run, CoroutineAlarm.if_possible()):
+        yield
+
+
+def _widen(
+    start: Start, args: Sequence[Any], kwargs: Mapping[str, Any], *, on_loop: bool
+) -> Operation[Run | None]:
+    task = start.task
     assert start.run  # noqa: S101
     start.raise_refusal()
     arguments = Arguments(args[bool(args) and args[0] is task :], kwargs)
-    if more := uncovered(task, start.arguments, arguments, start.run.lease):
-        try:
-            if start.admission:
-                run = start.admission.widen(more)
-            else:
-                run = admit_in_place(task, None, *arguments, target=more)
-        except Waiting as waiting:
-            start.run.postpone()
-            start.refusal = waiting
-            raise
+    if not (more := uncovered(task, start.arguments, arguments, start.run.lease)):
+        return None
+    try:
+        if start.admission:
+            return start.admission.widen(more)
+        return (yield from admitting(task, None, *arguments, target=more, on_loop=on_loop))
+    except Waiting as waiting:
+        start.run.postpone()
+        start.refusal = waiting
+        raise
+
+
+@contextmanager
+def _widened(start: Start, run: Run | None, alarm: type[Alarm]) -> Iterator[None]:
     try:
         start.announce()
-        with run.body() if run else nullcontext():
+        with run.body(alarm) if run else nullcontext():
             yield
     finally:
         if run:

@@ -1,17 +1,19 @@
-"""Eager and direct calls. They have no message, so they wait in their own thread."""
+"""Eager and direct calls. They have no message, so they wait in their thread or asyncio task."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery.app.task import Context as Request
 
 from ..._base.clock import now
 from ..._base.errors import DuplicateTask, LockUnavailable, RedlockError
+from ..._base.operations import Operation, in_thread
 from ..._base.threads import caller
-from ..._lease.block import reenter
-from ..._lease.hold import Lifetime
 from ..._lease.lease import Lease
+from ..._lease.leases import Lifetime
+from ..._lease.reentry import reenter
 from ..._lease.target import Target
 from ..._lease.waiting import acquire
 from ..._lease.watchdog import supervisor
@@ -37,10 +39,24 @@ def admit_in_place(
     lifetime: Lifetime | None = None,
     target: Target | None = None,
 ) -> Run:
+    """Run `admitting` in this thread."""
+    return task._context.locker.quorum.run(admitting(task, request, args, kwargs, lifetime, target))
+
+
+def admitting(
+    task: DeclaredTask,
+    request: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    lifetime: Lifetime | None = None,
+    target: Target | None = None,
+    *,
+    on_loop: bool = False,
+) -> Operation[Run]:
     """Wait for the call's lock, or a `target` that is part of it. Direct calls lack a `request`."""
     options, locker = task._options, task._context.locker
     task_id = request.id if request else None
-    outer, target = reenter(locker, caller(), target or target_of(task, args, kwargs))
+    outer, target = reenter(locker.leases(), caller(), target or target_of(task, args, kwargs))
     if outer is not None and not target.names:
         return Run(task, request, outer, fresh=False)
     scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
@@ -49,21 +65,24 @@ def admit_in_place(
     label = Holder.label(task.name, task_id, scope=scope)
     heard_at = began = now()
 
-    def try_once(place: bytes) -> Lease | Refusal:
+    def try_once(place: bytes) -> Operation[Lease | Refusal]:
         nonlocal heard_at
-        outcome = locker.attempt(target, label, place, options.max_hold, lifetime=lifetime)
+        outcome = yield from locker.attempt(
+            target, label, place, options.max_hold, lifetime=lifetime, on_loop=on_loop
+        )
         if isinstance(outcome, Lease):
             return outcome
         attempt.refusal, dropped = outcome, None
         with suppress(RedlockError):
-            dropped = policies.conflict(attempt)
+            judge = partial(policies.conflict, attempt)  # it may ask the nodes
+            dropped = (yield from in_thread(judge)) if on_loop and attempt.droppable else judge()
         if dropped:
             raise DuplicateTask(events.dropped(task, task_id, target.names, str(dropped)))
         if not outcome.outage or outcome.guarded_for:
             heard_at = now()
         elif supervisor.folder is not None:  # in a worker that has started, a refusal will pass
             outcome = outcome._replace(outage=LockUnavailable(*outcome.outage.args))
-        elif request or not locker.quorum.fanout.wiring.greetings:
+        elif request or not locker.quorum.transport().links_opened:
             if now() - heard_at > _FIRST_CONTACT:
                 raise LockUnavailable(
                     f"{outcome.outage}. Eager and direct calls take their lock too: start Redis, "
@@ -73,7 +92,7 @@ def admit_in_place(
         return outcome
 
     recheck = _RECHECK if attempt.droppable else _DAY
-    lease = acquire(locker, target, options.max_wait, try_once, recheck)
+    lease = yield from acquire(locker, target, options.max_wait, try_once, recheck)
     return Run(task, request, lease, fresh=True, waited=now() - began)
 
 

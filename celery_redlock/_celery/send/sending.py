@@ -13,7 +13,6 @@ from celery.backends.rpc import RPCBackend
 from celery.result import EagerResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from ..._base import forks
 from ..._base.chance import new_name
 from ..._base.clock import wall
 from ..._base.errors import ConfigurationError, DuplicateTask, LockLost, RedlockError
@@ -49,7 +48,6 @@ class Sending:
         options: dict[str, Any],
         publish: Callable[..., Any],
     ) -> None:
-        forks.notice()
         self._task, self._args, self._kwargs = task, args, kwargs
         self._options, self._publish = options, publish
         self._task_id, self._nonce = str(uuid.uuid4()), new_name()

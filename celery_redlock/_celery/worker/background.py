@@ -32,7 +32,7 @@ class Background:
 
     def start(self) -> None:
         """Start the thread."""
-        spawn(self._run, os.getpid())
+        spawn(self._run, os.getpid(), name="backlog")
 
     def submit(self, job: Callable[[], object]) -> None:
         """Have `job` run in the thread. Safe from any thread."""

@@ -195,9 +195,9 @@ class Delivery:
         """
         if ran and (self._request.task._options.rivalled or self.message.header.call):
             locker = self._context.locker
-            for bid in locker.keeper.bids_of(self._request.worker_pid or 0):
-                if Holder.of(bid.owner).task_id == self._request.id:
-                    locker.locking.finish(bid)
+            for attempt in locker.leases().attempts_of(self._request.worker_pid or 0):
+                if Holder.of(attempt.owner).task_id == self._request.id:
+                    locker.quorum.transport().wait(locker.locking.finish(attempt))
         with suppress(RedlockError):
             self.message.end_claim(self._context, wait=True)
         if final and self.message.exposed:

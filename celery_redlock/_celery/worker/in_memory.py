@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..._base.clock import wall
-from ..._lease.room import Room, Waiter
+from ..._lease.waiters import PASSED_OVER, Waiter
 from ..backlog.entry import Entry
 from ..context import Context
 from ..run.outcomes import Wait
@@ -17,8 +17,6 @@ from .background import Background
 from .held import Held
 from .loop import Loop
 
-#: A waiter that has been passed over this often keeps each key's turn until it has them all.
-_PASSED_OVER = 2
 _OUTAGE_PAUSE = 0.25
 
 
@@ -27,7 +25,7 @@ class InMemory:
 
     def __init__(self, context: Context, loop: Loop, background: Background) -> None:
         self._loop, self._background = loop, background
-        self._room = Room(context.locker.quorum, listens=True)
+        self._waiters = context.locker.waiters()
         #: Each with when it is delivered whatever the turn, in seconds since 1970.
         self._waiting: dict[Waiter, tuple[Held, Entry, float]] = {}
 
@@ -38,11 +36,11 @@ class InMemory:
         """Keep a message until its turn comes, or it is due."""
         waiter = Waiter(wait.target, entry.since)
         waiter.wake = partial(self._background.submit, partial(self._deliver, waiter))
-        waiter.wakes = _PASSED_OVER if held.taken or held.leave_line else 0
+        waiter.wakes = PASSED_OVER if held.taken or held.leave_line else 0
         due = wall() + _OUTAGE_PAUSE if wait.outage else entry.due or math.inf
         self._waiting[waiter] = held, entry, due
         if not wait.outage:
-            self._room.enter(waiter, wait.key_index)
+            self._waiters.enter(waiter, wait.key_index)
 
     def revoked(self, task_ids: list[str] | None) -> None:
         """Deliver these, or with None all that have stamps, so that Celery ends the revoked."""
@@ -55,7 +53,7 @@ class InMemory:
         for waiter, (held, _, _) in list(self._waiting.items()):
             if held.settle is not acknowledged:
                 del self._waiting[waiter]
-                self._room.leave(waiter)
+                self._waiters.leave(waiter)
                 held.settle("requeue")
 
     def step(self) -> float:
@@ -72,9 +70,9 @@ class InMemory:
         if self._loop.session is None and held.settle is acknowledged:  # nobody else has it
             self._waiting[waiter] = held, entry, wall() + _OUTAGE_PAUSE
             return
-        self._room.step_out(waiter)
-        leave = partial(self._background.submit, partial(self._room.leave, waiter))
-        held = replace(held, place=self._room.place(waiter), leave_line=leave)
+        self._waiters.step_out(waiter)
+        leave = partial(self._background.submit, partial(self._waiters.leave, waiter))
+        held = replace(held, place=self._waiters.place(waiter), leave_line=leave)
         self._loop.deliver(held.message(self._loop.accept))
 
 

@@ -35,7 +35,7 @@ class Loop:
         self._posted: deque[Callable[[], object]] = deque()
         self._woken = False
         if consumer.hub is None:
-            spawn(self._serve, os.getpid())
+            spawn(self._serve, os.getpid(), name="deliveries")
 
     def open(self) -> None:
         """Begin a broker connection."""
@@ -70,7 +70,7 @@ class Loop:
                 then()
 
         if self.consumer.pool.is_green:  # a full green pool blocks its caller
-            spawn(outlive, receive)
+            spawn(outlive, receive, name="delivery")
         else:
             self.post(receive)
 

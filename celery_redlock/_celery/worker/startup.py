@@ -46,7 +46,7 @@ def prepare(worker: Any) -> None:
     if locker.settings.in_memory:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     else:
-        locker.keeper.share_ledger()  # the watchdog stays while this process has a ledger
+        locker.leases().share_ledger()  # the watchdog stays while this process has a ledger
         supervisor.supervise(folder)
     worker._redlock_prepared = True
 

@@ -135,7 +135,9 @@ class _Folder:
             settings = ledger.settings()
             if settings not in self._renewers:
                 self._renewers[settings] = _Renewer(settings)
-            self._watched[path] = _Watched(path, self._unreadable.pop(path), self._renewers[settings])
+            self._watched[path] = _Watched(
+                path, self._unreadable.pop(path), self._renewers[settings]
+            )
         self._names = names
 
     def _remove(self) -> bool:

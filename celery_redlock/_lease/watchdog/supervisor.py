@@ -52,7 +52,7 @@ def make_folder() -> Path:
 def _remove_if_dead(other: Path) -> None:
     """Remove what a worker left when it was killed together with its watchdog."""
     ledgers = list(other.glob("*.ledger")) if other.stat().st_uid == os.getuid() else []
-    # A watchdog that lives removes the ledgers of the dead at once, and its heartbeat shows until then.
+    # A watchdog that lives clears up at once, and its heartbeat shows until then.
     attached = (SharedLedger.attach(path) for path in ledgers)
     if ledgers and all(each.abandoned() and each.unattended_for() > _STALE for each in attached):
         shutil.rmtree(other)
