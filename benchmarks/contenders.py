@@ -10,7 +10,7 @@ from celery_redlock import Redlock
 
 from .harness import OURS, calls, settle, until
 
-TTL = 30
+TTL, _POLL = 30, 0.001
 DEDICATED = {"single_connection_client": True, "socket_timeout": None, "protocol": 2}
 
 
@@ -18,19 +18,19 @@ def client(url):
     return redis.Redis.from_url(url, **DEDICATED)
 
 
-def ours(urls, poll=None):
+def ours(urls):
     return Redlock(urls, ttl=TTL).lock
 
 
-def redis_py(urls, poll=0.001):
+def redis_py(urls):
     (node,) = map(client, urls)
-    return lambda key: node.lock(key, timeout=TTL, sleep=poll, thread_local=False)
+    return lambda key: node.lock(key, timeout=TTL, sleep=_POLL, thread_local=False)
 
 
-def redlock_py(urls, poll=0.001):
+def redlock_py(urls):
     import redlock
 
-    manager = redlock.Redlock(list(map(client, urls)), retry_count=10**9, retry_delay=poll)
+    manager = redlock.Redlock(list(map(client, urls)), retry_count=10**9, retry_delay=_POLL)
 
     class Block:
         def __init__(self, key):
@@ -45,17 +45,28 @@ def redlock_py(urls, poll=0.001):
     return Block
 
 
-def pottery(urls, poll=0.001):
+def pottery(urls):
     import pottery
 
     class Lock(pottery.Redlock):
-        _RETRY_DELAY = 2 * poll  # it sleeps for a random part of this
+        _RETRY_DELAY = 2 * _POLL  # it sleeps for a random part of this
 
     masters = frozenset(map(client, urls))
     return lambda key: Lock(key=key, masters=masters, auto_release_time=TTL)
 
 
 LOCKS = {OURS: ours, "redis-py Lock": redis_py, "redlock-py": redlock_py, "pottery": pottery}
+
+
+def python_redis_lock(urls):
+    import redis_lock
+
+    (node,) = map(client, urls)
+    return lambda key: redis_lock.Lock(node, key, expire=TTL)
+
+
+#: Those that serve their waiters in turn.
+FAIR = {OURS: ours, "python-redis-lock": python_redis_lock}
 
 
 def take_many(nodes, count):

@@ -11,10 +11,9 @@ from functools import cache, partial
 
 import psutil
 
-from .contenders import LOCKS, able, await_releases, on
+from .contenders import FAIR, LOCKS, able, await_releases, on
 from .harness import (
     BEST,
-    OURS,
     Row,
     alternate,
     at_least,
@@ -30,36 +29,24 @@ from .harness import (
     urls,
 )
 
-_ALONE = "alone"
-
 
 def contended():
     """Eight processes on one key.
 
-    Each block adds one to a number in a file, and the total must come out right. Every peer runs
-    twice: polling each 1 ms, and each 100 ms, which lets one process keep the lock to itself. The
-    control is one process with no rival, which eight that take turns cannot outrun.
+    Each block adds one to a number in a file, and the total must come out right. The peer also
+    serves its waiters in turn, and works on one node only.
     """
-    with redis_servers(5) as five, ExitStack() as stack:
+    with redis_servers(1) as servers, ExitStack() as stack:
         processes = [stack.enter_context(helper()) for _ in range(8)]
-        for nodes in size((1, 5), (1,)):
-            race = partial(_race, processes, five[:nodes])
-            runs = {OURS: partial(race, OURS, None)}
-            for name in able(nodes)[1:]:
-                runs |= {f"{name}, {ms} ms": partial(race, name, ms / 1000) for ms in (1, 100)}
-            runs[_ALONE] = partial(_race, processes[:1], five[:nodes], OURS, None)
-            results, title = alternate(runs, 3), f"8 processes, one key, {on(nodes)}"
-            control = {OURS: [result["rate"] for result in results.pop(_ALONE)]}
-            rows = by_quantity(results)
-            yield Row(title, "locks/s", rows["rate"], at_least(2, BEST))
-            yield Row(f"Control: 1 process, one key, {on(nodes)}", "locks/s", control)
-            yield Row(f"{title}: longest wait", "ms", rows["wait"])
-            yield Row(f"{title}: least served process", "% of an even share", rows["least"])
-            yield Row(f"{title}: most served process", "% of an even share", rows["most"])
+        runs = {name: partial(_race, processes, servers, name) for name in FAIR}
+        rows, title = by_quantity(alternate(runs)), "8 processes, one key"
+    yield Row(title, "locks/s", rows["rate"], at_least(1, BEST))
+    yield Row(f"{title}: longest wait", "ms", rows["wait"])
+    yield Row(f"{title}: least served process", "% of an even share", rows["least"])
 
 
-def _race(processes, servers, name, poll):
-    lock, seconds = (name, urls(servers), poll), size(1, 0.2)
+def _race(processes, servers, name):
+    lock, seconds = (name, urls(servers)), size(1, 0.2)
     for process in processes:
         process.start(_prepare, lock)
     for process in processes:
@@ -79,14 +66,13 @@ def _race(processes, servers, name, poll):
         "rate": sum(in_time) / seconds,
         "wait": max(waits) * 1e3,
         "least": min(counts) / total * 100 * len(counts),
-        "most": max(counts) / total * 100 * len(counts),
     }
 
 
 @cache
 def _lock(terms, seat=0):
-    name, nodes, poll = terms
-    lock = LOCKS[name](nodes, poll)
+    name, nodes = terms
+    lock = (LOCKS | FAIR)[name](nodes)
     if not seat:
         with lock(uuid.uuid4().hex):
             pass
@@ -146,7 +132,7 @@ def _crowd(members, kind, most_nodes):
 
 
 def _rush(process, servers, name, members):
-    lock = name, urls(servers), 0.001
+    lock = name, urls(servers)
     process(_seat, lock, members)
     before = calls(servers, "del")
     start, count = process(_loop_together, lock, members, size(0.6, 0.2))

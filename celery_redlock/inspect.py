@@ -1,14 +1,15 @@
 """Who holds what, from Python. `celery -A proj redlock` is built on this."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from celery import Celery
 
 from ._base.clock import wall
 from ._base.errors import ConfigurationError, LockUnavailable
+from ._base.threads import log
 from ._celery.backlog import looking
 from ._celery.backlog.entry import Line
 from ._celery.backlog.looking import WaiterState
@@ -37,6 +38,8 @@ __all__ = [
     "WaiterState",
 ]
 
+T = TypeVar("T")
+
 _lookups: "weakref.WeakKeyDictionary[Locker, Lookup]" = weakref.WeakKeyDictionary()
 
 
@@ -52,6 +55,7 @@ class CallState:
     holders: tuple[HolderState, ...]
     #: The id of the equal call, queued or running, that it would collapse into.
     pending_id: str | None
+    #: As the lock nodes show them, without the calls in their backlogs.
     keys: tuple[KeyState, ...]
     claim: ClaimState | None
 
@@ -69,15 +73,13 @@ class Inspector:
 
     def key(self, key: str) -> KeyState:
         """Describe one key, held or not."""
-        self._locker.target(key)  # refuses what no lock could have as its key
-        context, state = self._context, next(self._lookup.keys([key]))
-        return _with_backlog(state, looking.lines_of(context, key) if context else [])
+        return _with_backlog(self._on_nodes(key), self._in_broker(looking.lines_of, key) or [])
 
     def keys(self, pattern: str = "*") -> Iterator[KeyState]:
         """Describe the keys that are held, waited for or cooling down, in order of name."""
-        lookup, context, wanted = self._lookup, self._context, Pattern(pattern)
+        lookup, wanted = self._lookup, Pattern(pattern)
         names = lookup.find_keys(wanted)
-        lines = looking.lines(context, wanted.matches) if context else {}
+        lines = self._in_broker(looking.lines, wanted.matches) or {}
         found = lookup.keys(sorted({*names, *lines}))
         states = (_with_backlog(state, lines.get(state.key, [])) for state in found)
         return (state for state in states if state.holders or state.in_line or state.cooldown_left)
@@ -112,7 +114,7 @@ class Inspector:
         if not isinstance(task, LockedTask):
             raise ConfigurationError(f"{task!r} is not a task with base=LockedTask")
         lookup, options = self._lookup, task._options
-        keys = tuple(map(self.key, target_of(task, args, kwargs).names))
+        keys = tuple(map(self._on_nodes, target_of(task, args, kwargs).names))
         claim, pending = None, []
         if options.unique:
             # The claim is read first: a run takes its lease before it ends its claim.
@@ -139,12 +141,12 @@ class Inspector:
         releases it or its lease runs out. Given a `KeyState`, only the holders in it are told,
         and not one that has taken the key since.
         """
-        seen = self.key(key) if isinstance(key, str) else key
+        seen = self._on_nodes(key) if isinstance(key, str) else key
         ids = [holder.lease_id for holder in seen.holders]
         if not ids:
             return seen
         self._lookup.revoke(seen.key, ids)
-        state = self.key(seen.key)
+        state = self._on_nodes(seen.key)
         remaining = tuple(holder for holder in state.holders if holder.lease_id in ids)
         if any(holder.state in ("running", "finishing") for holder in remaining):
             raise LockUnavailable(
@@ -170,15 +172,25 @@ class Inspector:
         app = None if isinstance(self._source, Redlock) else self._source
         return examine(self._locker.quorum, app)
 
-    @property
-    def _context(self) -> Context | None:
-        return None if isinstance(self._source, Redlock) else Context.of(self._source)
+    def _on_nodes(self, key: str) -> KeyState:
+        self._locker.target(key)  # refuses what no lock could have as its key
+        return next(self._lookup.keys([key]))
+
+    def _in_broker(self, look: Callable[[Context, Any], T], what: object) -> T | None:
+        """Look at the backlogs. A broker that is down must not hide who holds a key."""
+        if isinstance(self._source, Redlock) or self._source.conf.task_always_eager:
+            return None
+        try:
+            return look(self._app_context, what)
+        except LockUnavailable as error:
+            log.warning("Calls that wait are left out. %s", error)
+            return None
 
     @property
     def _app_context(self) -> Context:
-        if (context := self._context) is None:
+        if isinstance(self._source, Redlock):
             raise ConfigurationError("Backlogs are in an app's broker: use Inspector(app)")
-        return context
+        return Context.of(self._source)
 
     @property
     def _locker(self) -> Locker:

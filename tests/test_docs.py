@@ -49,7 +49,8 @@ def test_the_quickstart_runs(servers, tmp_path):
 
 
 def test_the_lock_alone_runs(servers, tmp_path):
-    run(*code("docs/how-to/lock-outside-a-task.md", servers(1)[0].url), tmp_path)
+    blocks = code("docs/how-to/lock-outside-a-task.md", servers(1)[0].url)
+    run("\n".join([*blocks, "import asyncio; asyncio.run(pay(7))"]), tmp_path)
 
 
 @pytest.mark.parametrize("page", ["control-waiting", "stop-duplicates", "fence-writes"])

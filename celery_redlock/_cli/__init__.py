@@ -51,7 +51,7 @@ def list_(**options: Any) -> None:
 @click.argument("key")
 @_json
 def show(**options: Any) -> None:
-    """Show who holds KEY. Exits with 1 if nobody does."""
+    """Show who holds KEY, or what the task with this id waits for. Exits with 1 if neither."""
     _run("show", **options)
 
 
@@ -72,7 +72,7 @@ def top(**options: Any) -> None:
 
 @redlock.command()
 @click.argument("key", required=False)
-@click.option("--claims", metavar="PATTERN", help="Clear matching claims, as after a queue purge.")
+@click.option("--claims", metavar="PATTERN", help="Clear matching claims.")
 @click.option("--wait", is_flag=True, help="Return only when the holders are gone.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @_json

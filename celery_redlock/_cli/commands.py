@@ -17,7 +17,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from .._base.clock import now
-from .._base.errors import ConfigurationError, RedlockError
+from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.threads import log
 from .._celery.config import locker_for
 from ..inspect import Inspector
@@ -63,9 +63,11 @@ class Commands:
 
     def show(self, key: str) -> int:
         """Describe one key, or what a task waits for."""
-        if waiter := self._inspector.waiter(key):
-            self._report({"waiter": waiter, "key": self._inspector.key(waiter.key)}, views.waiter)
-            return _YES
+        with suppress(LockUnavailable):  # the look-up of the key says that the broker is down
+            if waiter := self._inspector.waiter(key):
+                state = self._inspector.key(waiter.key)
+                self._report({"waiter": waiter, "key": state}, views.waiter)
+                return _YES
         state, claims = self._inspector.key(key), tuple(self._inspector.claims(key, exact=True))
         self._report({"key": state, "claims": claims}, views.one_key)
         return _YES if state.held else _NO

@@ -1,10 +1,12 @@
 """Running commands as a user would: in a folder, with an environment, and with a log."""
 
+import json
 import os
 import subprocess
 import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 from ..support.processes import Process
 from ..support.waiting import until
@@ -55,6 +57,12 @@ def run(folder, *command, **env):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def ask(port, path, body=None):
+    """Return the JSON that a server of ours answers."""
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}", body) as reply:
+        return json.load(reply)
 
 
 def environment(**more):

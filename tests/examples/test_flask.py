@@ -1,11 +1,9 @@
-import json
 import sys
-from urllib.request import ProxyHandler, build_opener
 
 from celery_redlock.testing.servers import reserved_port
 
 from ..support.waiting import until
-from .programs import Program, worker
+from .programs import Program, ask, worker
 
 
 def test_no_seat_is_sold_twice_under_flasks_recipe(example, redis, stack):
@@ -14,11 +12,7 @@ def test_no_seat_is_sold_twice_under_flasks_recipe(example, redis, stack):
     serve = [sys.executable, "-m", "flask", "-A", "shop", "run", "-h", "127.0.0.1", "-p", str(port)]
     stack.enter_context(Program(folder, *serve, REDIS_URL=redis.url)).says("Running on")
 
-    def ask(path, body=None):
-        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}", body) as reply:
-            return json.load(reply)
-
-    ids = [ask("/shows/hamlet/bookings", b"")["id"] for _ in range(5)]
-    outcomes = [until(lambda id_=id_: ask(f"/bookings/{id_}")["outcome"], 60) for id_ in ids]
+    ids = [ask(port, "/shows/hamlet/bookings", b"")["id"] for _ in range(5)]
+    outcomes = [until(lambda id_=id_: ask(port, f"/bookings/{id_}")["outcome"], 60) for id_ in ids]
 
     assert sorted(outcomes) == ["seat 1", "seat 2", "seat 3", "sold out", "sold out"]

@@ -45,7 +45,7 @@ def test_a_running_task_its_waiters_and_claims_are_shown(site, steady):
     waiting = [site.job.delay(7, SECRET) for _ in range(3)]
     queued = site.once.apply_async([7, SECRET], queue="unread")
     site.witness.wait("waiting", 3)
-    until(lambda: inspector.key("account:7").in_line == 2)  # of three: a process shows two
+    until(lambda: inspector.key("account:7").in_line == 3)
 
     as_json = celery(site, "redlock", "show", "account:7", "--json")
     shown, listed = redlock(site.app, "show", "account:7"), redlock(site.app, "list", "acc*")
@@ -57,11 +57,11 @@ def test_a_running_task_its_waiters_and_claims_are_shown(site, steady):
     assert 0 < as_json.json["key"]["longest_wait"] < holder["held_for"] < 60
     assert 0 < holder["lease_left"] <= 30
     assert claim.items() >= {"task": "once", "task_id": queued.id, "state": "queued"}.items()
-    for fact in (running.id, "w0@test", str(start.pid), "3 of 3 agree", "at least 2", queued.id):
+    for fact in (running.id, "w0@test", str(start.pid), "3 of 3 agree", "3, the oldest", queued.id):
         assert fact in shown.out
     row = listed.row("running")
     assert row[:6] == ["account:7", "running", "job", running.id, "w0@test", str(start.pid)]
-    assert row[-2:] == ["3/3", "2"]
+    assert row[-2:] == ["3/3", "3"]
     assert listed.row("queued")[:3] == ["once", "account:7", queued.id]
     assert SECRET not in as_json.out + shown.out + listed.out + redlock(site.app, "top").out
 
@@ -315,3 +315,14 @@ def test_the_entry_points_load_nothing_heavy(module):
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "celery_redlock" in loaded
     assert not loaded & {"rich", "celery_redlock._node", "celery_redlock.testing.servers"}
+
+
+def test_holders_are_shown_while_the_broker_is_down(make_app, steady, servers, caplog):
+    (broker,) = servers(1)
+    app = make_app(steady[:1], broker_url=broker.url)
+    broker.kill()
+    with Redlock.for_app(app).lock("k"):
+        assert redlock(app, "show", "k").code == 0
+        assert redlock(app, "list").row("k")[1] == "running"
+        assert redlock(app, "purge", "k", "-y").code == 69
+    assert "Calls that wait are left out" in caplog.text

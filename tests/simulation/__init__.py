@@ -1,10 +1,10 @@
-"""A seeded simulation of the lock's protocol: the real `Locking` and Lua, in virtual time.
+"""A seeded simulation of the lock: the real protocol, transport and Lua, in virtual time.
 
 timeline  virtual time, and clocks that drift against it
 server    a node: the real scripts on an emulated Redis (redis.lua)
-network   a fan-out that delays, loses, repeats and reorders
+network   links that stall, break and go silent, under the real `Nodes`
 history   the clients and faults that one seed stands for
 checks    what must be true of a history
 
-The real fan-out, ledger and waiting line are not in it. The chaos run covers those.
+Threads, the ledger and the waiting line are not in it. The chaos run covers those.
 """

@@ -22,6 +22,7 @@ def findings(history):
             if not _is_beyond_the_floor(history, first, second)
         ),
         *_remains(history),
+        *(Finding("transport", text) for each in history.transports for text in each.faults),
     ]
 
 
@@ -32,10 +33,10 @@ def beyond_the_floor(history):
 
 def _overlaps(history):
     for key in history.keys:
-        holdings = [holding for holding in history.holdings if key in holding.bid.keys]
+        holdings = [holding for holding in history.holdings if key in holding.attempt.keys]
         for index, newest in enumerate(holdings):
             together = [other for other in holdings[:index] if other.end > newest.start] + [newest]
-            limit = min(each.bid.limits[each.bid.keys.index(key)] for each in together)
+            limit = min(each.attempt.limits[each.attempt.keys.index(key)] for each in together)
             if len(together) > limit:
                 who = "; ".join(map(str, together))
                 yield Finding("overlap", f"{key.decode()} has limit {limit}, and holders {who}")
@@ -44,7 +45,7 @@ def _overlaps(history):
 def _inversions(history):
     fenced = [holding for holding in history.holdings if holding.token is not None]
     for first, second in itertools.combinations(fenced, 2):
-        if first.token >= second.token and set(first.bid.keys) & set(second.bid.keys):
+        if first.token >= second.token and set(first.attempt.keys) & set(second.attempt.keys):
             yield first, second
 
 

@@ -6,11 +6,11 @@ import random
 from dataclasses import dataclass, replace
 
 from celery_redlock._node.settings import Settings
-from celery_redlock._quorum.locking import Bid, Grant, Locking
+from celery_redlock._quorum.locking import Attempt, Grant, Locking
 from celery_redlock._quorum.owner import Holder, new_owner
 from celery_redlock._quorum.votes import Quorum
 
-from .network import Fanout, Weather
+from .network import Transport, Weather
 from .server import Server
 from .timeline import Clock, Timeline
 
@@ -18,10 +18,10 @@ TTL = 10.0
 _EPOCH = 1_800_000_000
 _LABEL = Holder.label(host="simulated")
 _WEATHERS = [
-    Weather(loss=0.02, delay=0.05, repeat=0.02, pause=0.01),
-    Weather(loss=0.15, delay=0.05, repeat=0.05, pause=0.02),
-    Weather(loss=0.03, delay=0.30, repeat=0.15, pause=0.02),
-    Weather(loss=0.05, delay=0.10, repeat=0.05, pause=0.12),
+    Weather(loss=0.02, delay=0.05, breakage=0.02, pause=0.01),
+    Weather(loss=0.08, delay=0.05, breakage=0.05, pause=0.02),
+    Weather(loss=0.03, delay=0.30, breakage=0.15, pause=0.02),
+    Weather(loss=0.05, delay=0.10, breakage=0.05, pause=0.12),
 ]
 
 
@@ -43,7 +43,7 @@ class Holding:
 
     client: str
     clock: Clock
-    bid: Bid
+    attempt: Attempt
     valid_until: float
     #: In true time, as are the other moments.
     start: float
@@ -83,7 +83,7 @@ class History:
         ]
         self._weather = dice.choice(_WEATHERS)
         self._limits = dice.choice([[1], [1], [1], [2], [1, 2, 3]])
-        self._fanouts = []
+        self.transports = []
         clients = [self._client(f"client{index}") for index in range(dice.choice([2, 3]))]
         self.keys = [clients[0].quorum.key("lock", name) for name in dice.choice(["a", "a", "abc"])]
         for client in clients + clients[: max(self._limits) - 1]:
@@ -104,11 +104,11 @@ class History:
 
     def _client(self, name):
         clock = self._clock(self._dice.random() * 1e5)
-        fanout = Fanout(
+        transport = Transport(
             name, self._settings, self.servers, self._timeline, clock, self._dice, self._weather
         )
-        self._fanouts.append(fanout)
-        return _Client(fanout)
+        self.transports.append(transport)
+        return _Client(transport)
 
     def _work(self, client):
         """Be one thread of a client."""
@@ -117,10 +117,10 @@ class History:
             if slots is None:
                 keys = tuple(dice.sample(self.keys, min(dice.choice([1, 2]), len(self.keys))))
                 limits, slots = (dice.choice(self._limits),) * len(keys), (0,) * len(keys)
-            bid = Bid(new_owner(_LABEL), keys, limits, slots, client.clock.read())
-            outcome = client.locking.acquire(bid)
+            attempt = Attempt(new_owner(_LABEL), keys, limits, slots, client.clock.read())
+            outcome = client.run(client.locking.acquire(attempt))
             if isinstance(outcome, Grant):
-                self._hold(client, replace(bid, slots=outcome.slots), outcome.valid_until)
+                self._hold(client, replace(attempt, slots=outcome.slots), outcome.valid_until)
                 wins, slots = wins + 1, None
                 if wins == 2:
                     return
@@ -139,11 +139,11 @@ class History:
             return max(min(ends) - moment + dice.uniform(-0.007, 0.013) * TTL, 0.001)
         return dice.random() ** 2 * TTL
 
-    def _hold(self, client, bid, valid_until):
+    def _hold(self, client, attempt, valid_until):
         dice, timeline = self._dice, self._timeline
-        holding = Holding(client.name, client.clock, bid, valid_until, timeline.now)
+        holding = Holding(client.name, client.clock, attempt, valid_until, timeline.now)
         self.holdings.append(holding)
-        timeline.note(client.name, "holds", bid.keys, "in slots", bid.slots)
+        timeline.note(client.name, "holds", attempt.keys, "in slots", attempt.slots)
         client.leases.append(holding)
         if not client.renewing:
             client.renewing = True
@@ -152,7 +152,7 @@ class History:
             timeline.after(dice.random() ** 3 * TTL, self._fault)
         length = dice.choice([0.001, 0.3, 1.5]) * TTL * dice.random()
         timeline.sleep(length / 2)
-        if max(bid.limits) == 1 and timeline.now < holding.end:
+        if max(attempt.limits) == 1 and timeline.now < holding.end:
             self._fence(client, holding)
         timeline.sleep(length / 2)
         client.leases.remove(holding)
@@ -160,15 +160,15 @@ class History:
             timeline.note(client.name, "runs on unrenewed until", f"{holding.end:.4f}")
             timeline.sleep(max(holding.end - timeline.now, 0))
             return
-        timeline.note(client.name, "releases", bid.keys)
+        timeline.note(client.name, "releases", attempt.keys)
         holding.live, holding.released_at = False, timeline.now
-        client.locking.release(bid, wait=dice.random() < 0.5)
+        client.wait(client.locking.release(attempt, awaited=dice.random() < 0.5))
 
     def _fence(self, client, holding):
         timeline = self._timeline
         holding.fenced_from = timeline.now
         holding.floor = min(server.micros() for server in self.servers)
-        token = client.locking.fence(holding.bid)
+        token = client.run(client.locking.fence(holding.attempt))
         if timeline.now < holding.end:  # as `Lease.token` checks
             holding.token, holding.fenced_until = token, timeline.now
             timeline.note(client.name, "has token", token)
@@ -178,7 +178,7 @@ class History:
         timeline = self._timeline
         while leases := [lease for lease in client.leases if timeline.now < lease.end]:
             before = [lease.valid_until for lease in leases]
-            client.locking.renew(leases)
+            client.run(client.locking.renew(leases))
             for lease, old in zip(leases, before, strict=True):
                 lease.renewals += lease.valid_until > old
                 timeline.note("after a renewal:", lease)
@@ -197,10 +197,13 @@ class History:
             for each in self.servers if dice.random() < 0.5 else [server]:
                 each.evict()
         else:
-            fanout, until = dice.choice(self._fanouts), timeline.now + dice.random() * 1.5 * TTL
-            for connection in dice.sample(fanout.connections, dice.randint(1, len(self.servers))):
-                connection.cut_until = until
-                timeline.note(fanout.name, "loses", connection.server.name, f"until {until:.4f}")
+            transport, until = (
+                dice.choice(self.transports),
+                timeline.now + dice.random() * 1.5 * TTL,
+            )
+            for route in dice.sample(transport.routes, dice.randint(1, len(self.servers))):
+                route.cut_until = until
+                timeline.note(transport.name, "loses", route.server.name, f"until {until:.4f}")
 
     def _visit(self):
         """Come to nodes that have been left alone for a TTL."""
@@ -209,15 +212,15 @@ class History:
         self._timeline.sleep(3)
         self._weather = Weather()
         client, count = self._client("newcomer"), len(self.keys)
-        client.locking.sweep()
+        client.run(client.locking.sweep())
         self._timeline.sleep(0.01)
         names = [name for server in self.servers for name in server.names()]
         self.leftovers = [name for name in names if any(key in name for key in self.keys)]
         # A node that restarted from a snapshot begins its guard when it is first greeted.
         for _ in range(2):
             keys, began = tuple(self.keys), client.clock.read()
-            bid = Bid(new_owner(_LABEL), keys, (1,) * count, (0,) * count, began)
-            self.aftermath = client.locking.acquire(bid)
+            attempt = Attempt(new_owner(_LABEL), keys, (1,) * count, (0,) * count, began)
+            self.aftermath = client.run(client.locking.acquire(attempt))
             if isinstance(self.aftermath, Grant):
                 return
             self._timeline.sleep(self.aftermath.guarded_for + 0.01)
@@ -226,7 +229,12 @@ class History:
 class _Client:
     """A process."""
 
-    def __init__(self, fanout):
-        self.name, self.clock, self.quorum = fanout.name, fanout.clock, Quorum(fanout)
-        self.locking = Locking(self.quorum, now=fanout.clock.read)
+    def __init__(self, transport):
+        self.name, self.clock, self.quorum = (
+            transport.name,
+            transport.clock,
+            Quorum(transport.settings),
+        )
+        self.run, self.wait = transport.run, transport.wait
+        self.locking = Locking(self.quorum, now=transport.clock.read)
         self.leases, self.renewing = [], False

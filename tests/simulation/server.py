@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
+from hiredis import ReplyError
 from lupa.lua51 import LuaRuntime
 
-from celery_redlock._base.errors import LockUnavailable
 from celery_redlock._node import greeting  # noqa: F401  # registers the greeting
 from celery_redlock._node.script import Script
 from celery_redlock._quorum import locking  # noqa: F401  # registers the other scripts
@@ -72,5 +72,5 @@ def _reply(value):
     if isinstance(value, bytes):
         return value
     if error := value[b"err"]:
-        return LockUnavailable(error.decode())
+        return ReplyError(error.decode())
     return [_reply(value[index + 1]) for index in range(len(value))]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from celery_redlock._node import link
 from celery_redlock._quorum import locking
 
 from .__main__ import main
@@ -23,8 +24,8 @@ def test_leases_exclude_and_tokens_rise(nodes):
     holdings = [holding for history in histories for holding in history.holdings]
     assert sum(holding.token is not None for holding in holdings) > 150
     assert sum(holding.renewals for holding in holdings) > 100
-    assert sum(len(holding.bid.keys) > 1 for holding in holdings) > 30
-    assert sum(max(holding.bid.slots) > 0 for holding in holdings) > 30
+    assert sum(len(holding.attempt.keys) > 1 for holding in holdings) > 30
+    assert sum(max(holding.attempt.slots) > 0 for holding in holdings) > 30
     assert sum(history.aftermath is not None for history in histories) > 20
 
 
@@ -52,11 +53,16 @@ def test_without_the_restart_guard_leases_overlap(nodes):
 def test_without_the_confirmation_round_tokens_fall(nodes, monkeypatch):
     ask = locking.Locking._fence
 
-    def only_draw(self, bid, token):
-        return [token] * nodes if token else ask(self, bid, token)
+    def only_draw(self, attempt, token):
+        return [token] * nodes if token else (yield from ask(self, attempt, token))
 
     monkeypatch.setattr(locking.Locking, "_fence", only_draw)
     assert is_caught("token order", nodes=nodes)
+
+
+def test_a_link_that_outlives_an_interrupt_mixes_up_replies(monkeypatch):
+    monkeypatch.setattr(link, "INTERRUPTED", None)
+    assert is_caught("transport")
 
 
 def test_the_command_fails_on_a_finding_and_names_its_seed(monkeypatch, capsys):
