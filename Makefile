@@ -4,13 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv-make
 ARGS ?=
 
-.PHONY: demo test lint chaos simulate bench redis
+.PHONY: demo test test-wide lint chaos simulate bench redis
 
 demo: $(VENV)/.base redis
 	@$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.test redis
-	$(VENV)/bin/pytest -n 4 $(ARGS)
+	$(VENV)/bin/pytest -n 6 -m "not wide" $(ARGS)
+
+test-wide: $(VENV)/.test redis
+	$(VENV)/bin/pytest -n 6 -m wide $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/ruff check .

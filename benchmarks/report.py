@@ -14,7 +14,14 @@ from .harness import BEST
 
 _PACKAGES = (
     *("celery-redlock", "celery", "redis", "hiredis", "gevent"),
-    *("redlock-py", "pottery", "python-redis-lock", "celery-once", "celery-singleton", "celery-redbeat"),
+    *(
+        "redlock-py",
+        "pottery",
+        "python-redis-lock",
+        "celery-once",
+        "celery-singleton",
+        "celery-redbeat",
+    ),
 )
 _COLOURS = {"target met": "#2a7ab0", "target missed": "#d9631e"}
 

@@ -22,7 +22,15 @@ from ._lease.locker import Locker
 from ._quorum.claims import Claim, Claims, join_call
 from ._quorum.inspection.health import Fault, Finding, Health, NodeHealth
 from ._quorum.inspection.lookup import BATCH, Lookup, Pattern
-from ._quorum.inspection.states import ClaimState, HolderState, KeyState, standing
+from ._quorum.inspection.states import (
+    ClaimState,
+    HolderState,
+    KeyState,
+    PauseState,
+    PlaceState,
+    RateState,
+    standing,
+)
 from ._redlock import Redlock
 
 __all__ = [
@@ -34,6 +42,9 @@ __all__ = [
     "Inspector",
     "KeyState",
     "NodeHealth",
+    "PauseState",
+    "PlaceState",
+    "RateState",
     "Report",
     "WaiterState",
 ]
@@ -210,5 +221,5 @@ def _with_backlog(key: KeyState, lines: list[Line]) -> KeyState:
 
 
 def _is_full(key: KeyState, limit: int) -> bool:
-    limits = [holder.limit for holder in standing(key.holders)]
+    limits = [holder.limit or 1 for holder in standing(key.holders)]
     return len(limits) >= min([limit, *limits])

@@ -1,3 +1,4 @@
+import os
 import uuid
 from contextlib import ExitStack
 
@@ -22,14 +23,25 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Each of hundreds of workers would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+_STARTS_SERVERS = {"site", "servers", "stack", "example", "nodes"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # RabbitMQ is slow to start, so one test process runs all that need it.
+    """Of a test that starts servers, `make test` runs the first case. The others are wide."""
+    seen = set()
     for item in items:
+        # RabbitMQ is slow to start, so one test process runs all that need it.
         if "rabbitmq" in item.name:
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))
+            item.add_marker(pytest.mark.wide)
+        elif _STARTS_SERVERS & set(item.fixturenames):
+            if item.function in seen:
+                item.add_marker(pytest.mark.wide)
+            seen.add(item.function)
 
 
 @pytest.fixture(autouse=True)

@@ -214,7 +214,7 @@ def _holder(holder: HolderState, size: int) -> Table:
             "Pid": holder.pid,
             "Held for": _duration(holder.held_for),
             "Lease left": _duration(holder.lease_left),
-            "Limit": holder.limit if holder.limit > 1 else None,
+            "Limit": {None: "none: it is a reader", 1: None}.get(holder.limit, holder.limit),
             "Nodes": f"{holder.nodes} of {size} agree",
         }
     )

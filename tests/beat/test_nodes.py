@@ -90,7 +90,7 @@ def test_wiped_nodes_cause_no_burst_and_no_gap(fragile, wipe, newcomer, second):
 
 @pytest.mark.parametrize(("newcomer", "later"), [(False, [13, 23]), (True, [21])])
 def test_without_the_refill_a_tick_is_repeated_or_postponed(fragile, monkeypatch, newcomer, later):
-    monkeypatch.setattr(Ticks, "_refill", lambda *_: None)
+    monkeypatch.setattr(Ticks, "_refill", lambda *_: ())
     times = wipe_under_a_slow_clock(fragile, lambda node: node.client.flushall(), newcomer)
     assert times == sorted([10, *later] * 20)
 
@@ -240,13 +240,13 @@ def test_the_stored_format(stage):
 
 def test_a_thousand_due_entries_take_a_few_round_trips(stage, monkeypatch):
     beat = stage.beat({f"e{n}": every(10) for n in range(1000)})
-    fanout, waits = beat._ticks._quorum.fanout, []
-    ask = fanout.ask
-    monkeypatch.setattr(fanout, "ask", lambda *args: waits.append(args) or ask(*args))
+    transport, requests = beat._ticks._quorum.transport(), []
+    wait = transport.wait
+    monkeypatch.setattr(transport, "wait", lambda step: requests.append(step) or wait(step))
     monkeypatch.setattr(beat._ticks, "reserves_for", 60)  # however slow the machine
     stage.run(10)
     assert len({message.id for message in stage.sent()}) == len(stage.sent()) == 1000
-    assert len(waits) == 2
+    assert sum(request.awaited for request in requests) == 2
 
 
 def test_an_unfit_node_stops_beat_at_its_start(servers, stage):

@@ -76,7 +76,7 @@ def body(self, keys, length=0.0, gate=None):
 
 @lock_acquired.connect
 def _once_it_is_granted(sender, lease, waited, **_):
-    sender.request.asked_at = lease._card.bid.began
+    sender.request.asked_at = lease._entry.attempt.began
     sender.request.waited = waited > 0
 
 

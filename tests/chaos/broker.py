@@ -11,7 +11,7 @@ from kombu.transport import redis
 from kombu.utils.json import dumps, loads
 
 QUEUE = "celery"
-_OWED = "owed"
+_OWED, _BACKLOG = "owed", f"redlock:{{v1}}:backlog:{QUEUE}:messages"
 
 
 class QoS(redis.QoS):
@@ -56,7 +56,7 @@ class Janitor:
         return self._client.llen(QUEUE)
 
     def is_drained(self):
-        return not any(self._state())
+        return not (any(self._state()) or self._client.exists(_BACKLOG))
 
     def step(self):
         """Call this about twice a second."""

@@ -80,7 +80,7 @@ class Host:
                 words = process.cmdline()
                 if "watchdog.process" in " ".join(words):
                     watchdogs.append(process)
-                    self._ledger_folders |= {w for w in words if "/celery-redlock-" in w}
+                    self._ledger_folders |= {w for w in words if "/redlock-worker-" in w}
                 elif words:
                     children.append(process)
         return children, watchdogs

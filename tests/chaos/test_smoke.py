@@ -9,6 +9,7 @@ import pytest
 from ..support.waiting import need
 
 
+@pytest.mark.wide
 @pytest.mark.timeout(400)
 def test_a_small_run_finds_nothing_and_refuses_a_stale_write():
     need("redis-server")

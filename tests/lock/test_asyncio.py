@@ -110,7 +110,9 @@ def test_it_stands_in_the_same_line_as_other_processes(connect, steady, prefix, 
         until(lambda: in_line(node, prefix) == len(children))
     until(lambda: len(node.client.pubsub_channels(f"{prefix}:*")) == 4)
     lease.release()
+    witness.wait("start", 4)
     for child in children:
+        child.kill()
         child.join()
     assert [start.name for start in witness.events()] == [0, 1, 2, 3]
 

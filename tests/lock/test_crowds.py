@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from celery_redlock import Redlock
 from celery_redlock._node.script import pack
 
-from ..support.looking import FORK, granted, holders, leftovers, scripts_run
+from ..support.looking import FORK, holders, leftovers, scripts_run
 from ..support.proxy import Proxy
 from ..support.topologies import tls_server
 from ..support.waiting import until

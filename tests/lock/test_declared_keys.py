@@ -20,7 +20,10 @@ def test_every_command_in_the_source_names_a_key_that_came_from_keys():
     for file in ROOT.glob("celery_redlock/**/*.lua"):
         text = re.sub(r"--.*", "", file.read_text())
         # records.lua defines `state`, and its functions take a `key`.
-        names = {"state", "key"}
+        names = {"state", "key", "set"}
+        shared = "".join(each.read_text() for each in file.parent.glob("*.lua"))
+        for listed in re.findall(r"local ([\w, ]+) =\s+unpack\(KEYS", shared):
+            names.update(listed.split(", "))
         spoilt = set()
         for left, right in re.findall(r"((?:\w+, )*\w+) = ([^\n]*)", text):
             for name, value in zip(left.split(", "), right.split(", "), strict=False):
@@ -28,7 +31,7 @@ def test_every_command_in_the_source_names_a_key_that_came_from_keys():
         for command, key in re.findall(r"(?:call|try)\('(\w+)', ([^,)]+)", text):
             given = key in names - spoilt or re.fullmatch(r"KEYS\[\w+\]", key)
             if not given and command not in KEYLESS:
-                faulty.add(file.name)
+                faulty.add(f"{file.name}: {command} {key}")
     assert not faulty
 
 
@@ -40,8 +43,8 @@ def use_everything(app):
         until(lambda: inspector.key("a").in_line)
         leases.pop().release()
         leases.append(waiter.result())
-    deadline = leases[-1]._deadline
-    until(lambda: leases[-1]._deadline > deadline)
+    deadline = leases[-1]._entry.deadline
+    until(lambda: leases[-1]._entry.deadline > deadline)
     for lease in leases:
         lease.release()
     with locks.lock("c") as lease:

@@ -353,6 +353,7 @@ def test_a_plain_task_does_not_wait_for_the_nodes(site, servers):
     assert results(calls, 20) == list(range(10))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("name", "attempts"), [("jobs", 4), ("jobs.fifo", 7)])
 def test_on_another_transport_the_back_off_grows(site, stack, name, attempts):
     site.declare(sqs.queue(stack, name), sqs.WITHOUT_CURL, job=ONE_KEY).start("gevent", 1)

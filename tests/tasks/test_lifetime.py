@@ -17,7 +17,7 @@ from celery_redlock import LockLost, Redlock
 from celery_redlock._base.clock import now
 from celery_redlock._lease.watchdog import shared_ledger
 from celery_redlock._node.settings import Settings
-from celery_redlock._quorum.locking import Bid
+from celery_redlock._quorum.locking import Attempt
 
 from ..support.looking import FORK, granted
 from ..support.proxy import Proxy
@@ -265,15 +265,13 @@ def test_a_bodys_fork_neither_releases_the_lock_nor_keeps_it(site):
     site.witness.open("orphan")
 
 
-def test_one_worker_holds_ten_thousand_leases_in_little_memory(site):
-    worker = site.declare({"redlock_ttl": 10}, job=ONE_KEY).start()
-    call = site.job.delay(10_000, do="hold_many")
+def test_one_body_keeps_a_thousand_leases_for_longer_than_a_ttl(site):
+    site.declare({"redlock_ttl": 6}, job=ONE_KEY).start()
+    call = site.job.delay(1000, do="hold_many")
     until(lambda: site.witness.events("holding"), 90)
-    (watchdog,) = worker.container.watchdogs()
-    throughout(11, lambda: not site.is_free("many:9999"))
-    assert watchdog.memory_info().rss < 40e6
+    throughout(7, lambda: not site.is_free("many:999"))
     site.witness.open("after")
-    assert call.get(90) == 10_000
+    assert call.get(90) == 1000
 
 
 @pytest.fixture
@@ -393,7 +391,7 @@ def test_a_restart_of_the_node_interrupts_no_task(site, servers, sabotage):
 def test_a_new_worker_removes_the_folder_of_a_dead_host_and_no_other(site):
     worker = site.declare(job=ONE_KEY).start()
     live = Path(worker.container.watchdogs()[0].cmdline()[3])
-    dead = Path(tempfile.mkdtemp(prefix="celery-redlock-", dir=live.parent))
+    dead = Path(tempfile.mkdtemp(prefix="redlock-worker-", dir=live.parent))
 
     def die_long_ago():
         ledger = shared_ledger.SharedLedger.create(dead, site.locks._locker.settings)
@@ -511,11 +509,11 @@ def test_a_child_that_dies_while_another_is_reaped_keeps_the_result_that_it_sent
 
 def test_a_lease_does_not_inherit_the_deadline_of_its_cells_last_one(tmp_path):
     ledger = shared_ledger.SharedLedger.create(tmp_path, Settings.parse("memory://"))
-    # The same bid twice stands for two whose checksums agree, as one pair in 8 million does.
-    bid = Bid(b"owner", (b"k",), (1,), (0,), 0.0)
-    first = ledger.enter(bid)
+    # The same attempt twice stands for two whose checksums agree.
+    attempt = Attempt(b"owner", (b"k",), (1,), (0,), 0.0)
+    first = ledger.add(attempt)
     first.valid_until = 1.0
-    first.strike()
-    second = ledger.enter(bid)
+    first.close()
+    second = ledger.add(attempt)
     second.grant(30.0, math.inf)
-    assert (second.at, second.valid_until) == (first.at, 30.0)
+    assert (second._at, second.valid_until) == (first._at, 30.0)

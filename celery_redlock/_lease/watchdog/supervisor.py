@@ -17,6 +17,8 @@ _STALE = 60.0
 _STARTUP = 10.0
 #: The pause before a new start. It doubles for as long as watchdogs do not last the longest.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
+#: Not "celery-redlock-": a worker of 0.1 dies at its start on any ledger there that is not its kind.
+_PREFIX = "redlock-worker-"
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
 _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
 # redis-py loads OpenTelemetry if it can, which costs megabytes and is of no use here.
@@ -41,9 +43,9 @@ def make_folder() -> Path:
     global folder  # noqa: PLW0603
     if folder is None:
         parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
-        folder = Path(tempfile.mkdtemp(prefix="celery-redlock-", dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         os.environ[_VARIABLE] = f"{os.getpid()}:{folder}"
-        for other in folder.parent.glob("celery-redlock-*"):
+        for other in folder.parent.glob(f"{_PREFIX}*"):
             with suppress(OSError):
                 _remove_if_dead(other)
     return folder

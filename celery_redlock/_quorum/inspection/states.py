@@ -29,9 +29,47 @@ class HolderState:
     held_for: float
     #: Until the key opens, if the lease is neither renewed nor released.
     lease_left: float
-    limit: int
+    #: None for a reader.
+    limit: int | None
     #: How many nodes show it.
     nodes: int
+
+
+@dataclass(frozen=True)
+class RateState:
+    """How much of one rate is used."""
+
+    count: int
+    #: In seconds.
+    period: float
+    #: Starts within the last period.
+    used: int
+    #: Seconds until the next start is allowed.
+    opens_in: float
+
+
+@dataclass(frozen=True)
+class PauseState:
+    """An order to start nothing on a key."""
+
+    #: The user and host, or the task, that gave it.
+    by: str
+    #: In seconds. `left` is None if it lasts until it is resumed.
+    paused_for: float
+    left: float | None
+
+
+@dataclass(frozen=True)
+class PlaceState:
+    """A message that keeps a place: an ordered call, or a step of a locked workflow."""
+
+    task: str
+    task_id: str
+    queue: str
+    #: Where it is, such as "in its queue" or "waiting to retry".
+    state: str
+    #: In seconds, since it was sent.
+    age: float
 
 
 @dataclass(frozen=True)
@@ -46,6 +84,10 @@ class KeyState:
     longest_wait: float
     #: Until `lock_cooldown` allows the next start.
     cooldown_left: float
+    rates: tuple[RateState, ...] = ()
+    pause: PauseState | None = None
+    #: The ordered call that goes first. Only the look-up of a single key gives it.
+    first: PlaceState | None = None
 
     @property
     def held(self) -> bool:

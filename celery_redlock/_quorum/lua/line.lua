@@ -1,7 +1,7 @@
 -- Put waiters in the line or keep them there, and give out the turns that are due.
 --
 -- KEYS[2..]  one lock key for each item
--- ARGV       the room's channel, then for each item: serial, waiting since in µs, limit
+-- ARGV       the process's channel, then for each item: serial, waiting since in µs, limit
 -- Returns    a character for each item: t if it has its turn, else w
 local channel = ARGV[1]
 local open = tonumber(redis.call('HGET', state, 'open'))
