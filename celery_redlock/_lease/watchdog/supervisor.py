@@ -17,7 +17,7 @@ _STALE = 60.0
 _STARTUP = 10.0
 #: The pause before a new start. It doubles for as long as watchdogs do not last the longest.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
-#: Not "celery-redlock-": a worker of 0.1 dies at its start on any ledger there that is not its kind.
+#: Not "celery-redlock-": a worker of 0.1 dies at its start if it finds our ledgers there.
 _PREFIX = "redlock-worker-"
 _VARIABLE = "CELERY_REDLOCK_FOLDER"
 _SHARED_MEMORY = "/dev/shm"  # noqa: S108  # mkdtemp makes a private folder in it
