@@ -11,10 +11,12 @@ from ._base.errors import (
     LockUnavailable,
     RedlockError,
 )
+from ._base.rules import Limit, Rate, Shared
 
 if TYPE_CHECKING:
     from ._celery.run.body import current_lease
     from ._celery.task import LockedTask, SingletonTask
+    from ._celery.workflow import locked
     from ._lease.lease import Lease
     from ._redlock import Redlock
 
@@ -23,14 +25,18 @@ __all__ = [
     "ConfigurationError",
     "DuplicateTask",
     "Lease",
+    "Limit",
     "LockLost",
     "LockTimeout",
     "LockUnavailable",
     "LockedTask",
+    "Rate",
     "Redlock",
     "RedlockError",
+    "Shared",
     "SingletonTask",
     "current_lease",
+    "locked",
 ]
 
 # Imported on first use, so that the lock alone and the watchdog process never load Celery.
@@ -40,6 +46,7 @@ _HOMES = {
     "Redlock": "._redlock",
     "SingletonTask": "._celery.task",
     "current_lease": "._celery.run.body",
+    "locked": "._celery.workflow",
 }
 
 if not TYPE_CHECKING:

@@ -1,8 +1,13 @@
 """The lock, for use with or without Celery."""
 
+import inspect
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ._base.errors import ConfigurationError
+from ._base.rules import Key
 from ._base.values import Duration, seconds
 from ._celery.config import locker_for
 from ._lease.block import Block
@@ -11,11 +16,14 @@ from ._lease.locker import Locker
 from ._lease.loss import OnLost, call_on_loss
 from ._lease.waiting import try_acquire
 from ._node.settings import Settings
+from ._quorum import pauses
+from ._quorum.inspection.lookup import Lookup, Pattern
+from ._quorum.owner import Holder
 
 if TYPE_CHECKING:
     from celery import Celery
 
-Keys = str | Iterable[str]
+Keys = Key | Iterable[Key]
 
 
 class Redlock:
@@ -62,7 +70,7 @@ class Redlock:
     def lock(
         self,
         key: Keys,
-        *more: str,
+        *more: Key,
         wait: Duration | None = None,
         limit: int = 1,
         on_lost: OnLost | None = None,
@@ -72,10 +80,10 @@ class Redlock:
         Code inside the block may lock the key again, in the same thread, greenlet or asyncio task.
 
         Args:
-            key: A key, or a list of keys.
+            key: A key, a `Limit`, `Rate` or `Shared`, or a list of them.
             more: Further keys.
             wait: How long to wait in line; None waits for ever.
-            limit: How many may hold the key at once.
+            limit: How many may hold a plain key at once.
             on_lost: Called with the lease, in a thread of its own, if the lease is lost.
 
         Raises:
@@ -83,12 +91,13 @@ class Redlock:
             LockUnavailable: No majority of nodes voted when `wait` ran out.
             LockLost: On leaving the block, if the lease was lost inside it.
         """
+        _refuse_coroutine(on_lost)
         patience = None if wait is None else seconds("wait", wait)
         target = self._locker.target((key, *more) if more else key, limit)
         return Block(self._locker, target, patience, on_lost)
 
     def try_lock(
-        self, key: Keys, *more: str, limit: int = 1, on_lost: OnLost | None = None
+        self, key: Keys, *more: Key, limit: int = 1, on_lost: OnLost | None = None
     ) -> Lease | None:
         """Return a lease, or None if anyone holds the key, the caller included.
 
@@ -97,11 +106,44 @@ class Redlock:
         Raises:
             LockUnavailable: No majority of nodes voted.
         """
+        _refuse_coroutine(on_lost)
         locker, target = self._locker, self._locker.target((key, *more) if more else key, limit)
         lease = locker.quorum.run(try_acquire(locker, target))
         if lease is not None and on_lost is not None:
             call_on_loss(lease, on_lost)
         return lease
+
+    def pause(self, key: str, duration: Duration | None = None) -> None:
+        """Grant the key to nobody, on any terms, for `duration` or until it is resumed.
+
+        Its holders go on. Of two pauses the longer stands.
+
+        Raises:
+            LockUnavailable: No majority of nodes answered.
+        """
+        lasts = None if duration is None else seconds("A pause", duration, least=0.001)
+        quorum, task = self._locker.quorum, getattr(sys.modules.get("celery"), "current_task", None)
+        label = (
+            Holder.label(task.name, task.request.id)
+            if task
+            else Holder.label(os.environ.get("USER"))
+        )
+        quorum.run(pauses.pause(quorum, self._locker.target(key).names[0], label, lasts))
+
+    def resume(self, key: str) -> bool:
+        """End a key's pause. Say whether there was one.
+
+        Raises:
+            LockUnavailable: No majority of nodes answered.
+        """
+        quorum, name = self._locker.quorum, self._locker.target(key).names[0]
+        keys = Lookup.of(quorum).find_keys(Pattern(name, exact=True)).get(name, ())
+        rates = [
+            quorum.root + each.encode(errors="surrogatepass")
+            for each in keys
+            if each != f"lock:{name}"
+        ]
+        return quorum.run(pauses.resume(quorum, name, rates))
 
     def close(self) -> None:
         """Finish sending releases, close this process's connections and end its threads.
@@ -110,3 +152,9 @@ class Redlock:
         connections stay. Using the instance again opens new ones.
         """
         self._locker.close()
+        Lookup.of(self._locker.quorum).close()
+
+
+def _refuse_coroutine(on_lost: OnLost | None) -> None:
+    if on_lost is not None and inspect.iscoroutinefunction(on_lost):
+        raise ConfigurationError("on_lost is called in a thread, so it cannot be an async function")

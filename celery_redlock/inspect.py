@@ -1,6 +1,5 @@
 """Who holds what, from Python. `celery -A proj redlock` is built on this."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -31,6 +30,7 @@ from ._quorum.inspection.states import (
     RateState,
     standing,
 )
+from ._quorum.rules import RATE, SHARED, Rule, name_of
 from ._redlock import Redlock
 
 __all__ = [
@@ -51,14 +51,12 @@ __all__ = [
 
 T = TypeVar("T")
 
-_lookups: "weakref.WeakKeyDictionary[Locker, Lookup]" = weakref.WeakKeyDictionary()
-
 
 @dataclass(frozen=True)
 class CallState:
     """What a call of a locked task would meet if it were sent now."""
 
-    #: Whether it would have to wait, or be dropped: one of its keys is full or cooling down.
+    #: Whether it would have to wait, or be dropped: one of its keys is full, paused or at its rate.
     locked: bool
     #: Whether an equal call is waiting to start. None without `lock_unique`, which alone tells.
     queued: bool | None
@@ -84,16 +82,26 @@ class Inspector:
 
     def key(self, key: str) -> KeyState:
         """Describe one key, held or not."""
-        return _with_backlog(self._on_nodes(key), self._in_broker(looking.lines_of, key) or [])
+        self._locker.target(key)  # refuses what no lock could have as its key
+        found = self._lookup.find_keys(Pattern(key, exact=True)).get(key, set())
+        state = next(self._lookup.keys({key: found}))
+        keys = {*found, f"lock:{key}", f"order:{key}", f"cooldown:{key}"}
+        state = _with_backlog(state, self._in_broker(looking.lines_of, keys) or [])
+        if f"order:{key}" not in found:
+            return state
+        first = self._in_broker(looking.first_place, key)
+        if first and any(holder.task_id == first.task_id for holder in state.holders):
+            first = replace(first, state="running")
+        return replace(state, first=first)
 
     def keys(self, pattern: str = "*") -> Iterator[KeyState]:
-        """Describe the keys that are held, waited for or cooling down, in order of name."""
+        """Describe the keys that are in use, in order of name."""
         lookup, wanted = self._lookup, Pattern(pattern)
-        names = lookup.find_keys(wanted)
+        found = lookup.find_keys(wanted)
         lines = self._in_broker(looking.lines, wanted.matches) or {}
-        found = lookup.keys(sorted({*names, *lines}))
-        states = (_with_backlog(state, lines.get(state.key, [])) for state in found)
-        return (state for state in states if state.holders or state.in_line or state.cooldown_left)
+        states = lookup.keys({name: set() for name in lines} | found)
+        states = (_with_backlog(state, lines.get(state.key, [])) for state in states)
+        return (state for state in states if state.in_use)
 
     def backlog(self, pattern: str = "*") -> int:
         """Count the calls that rest in the app's broker until a matching key is free."""
@@ -112,6 +120,18 @@ class Inspector:
         """Move every waiting call back to its queue. Return how many there were."""
         return looking.requeue(self._app_context)
 
+    def skip(self, key: str, task_id: str | None = None) -> PlaceState | None:
+        """Let a key's ordered calls go past the first, unless that is another than `task_id`.
+
+        Return the call that was skipped. If it still comes it runs, and holds nobody back.
+        """
+        context = self._app_context
+        for place in context.places.look(f"order:{key}", 1, agreed=True).places[:1]:
+            if task_id in (None, place.sent.task_id):
+                context.places.skip(f"order:{key}", place.ticket)
+                return looking.described(context, place, "skipped")
+        return None
+
     def claims(self, pattern: str = "*", *, exact: bool = False) -> Iterator[ClaimState]:
         """Describe the claims whose task, unique key or `task:unique key` matches.
 
@@ -125,7 +145,12 @@ class Inspector:
         if not isinstance(task, LockedTask):
             raise ConfigurationError(f"{task!r} is not a task with base=LockedTask")
         lookup, options = self._lookup, task._options
-        keys = tuple(map(self._on_nodes, target_of(task, args, kwargs).names))
+        rules = options.rules(args, kwargs)
+        states = {
+            name: self._on_nodes(name, *(rule.key for rule in rules if rule.name == name))
+            for name in target_of(task, args, kwargs).names
+        }
+        keys = tuple(states.values())
         claim, pending = None, []
         if options.unique:
             # The claim is read first: a run takes its lease before it ends its claim.
@@ -134,10 +159,7 @@ class Inspector:
             pending = [run.task_id for run in lookup.runs(name) if run.state == "running"]
         holders = {h.lease_id: h for key in keys for h in standing(key.holders)}
         return CallState(
-            locked=any(
-                _is_full(key, options.limit) or (options.cooldown and key.cooldown_left)
-                for key in keys
-            ),
+            locked=any(_refuses(states[name_of(rule.key) or ""], rule) for rule in rules),
             queued=claim is not None if options.unique else None,
             holders=tuple(holders.values()),
             pending_id=claim.task_id if claim else next(iter(pending), None),
@@ -183,9 +205,9 @@ class Inspector:
         app = None if isinstance(self._source, Redlock) else self._source
         return examine(self._locker.quorum, app)
 
-    def _on_nodes(self, key: str) -> KeyState:
-        self._locker.target(key)  # refuses what no lock could have as its key
-        return next(self._lookup.keys([key]))
+    def _on_nodes(self, key: str, *more: str) -> KeyState:
+        self._locker.target(key)
+        return next(self._lookup.keys({key: [f"cooldown:{key}", *more]}))
 
     def _in_broker(self, look: Callable[[Context, Any], T], what: object) -> T | None:
         """Look at the backlogs. A broker that is down must not hide who holds a key."""
@@ -210,8 +232,7 @@ class Inspector:
 
     @property
     def _lookup(self) -> Lookup:
-        locker = self._locker
-        return _lookups.get(locker) or _lookups.setdefault(locker, Lookup(locker.quorum))
+        return Lookup.of(self._locker.quorum)
 
 
 def _with_backlog(key: KeyState, lines: list[Line]) -> KeyState:
@@ -220,6 +241,11 @@ def _with_backlog(key: KeyState, lines: list[Line]) -> KeyState:
     return replace(key, in_line=in_line, longest_wait=max([key.longest_wait, *waits]))
 
 
-def _is_full(key: KeyState, limit: int) -> bool:
-    limits = [holder.limit or 1 for holder in standing(key.holders)]
-    return len(limits) >= min([limit, *limits])
+def _refuses(key: KeyState, rule: Rule) -> bool:
+    if key.pause or rule.kind == RATE:
+        waits = [rate.opens_in for rate in key.rates] if rule.name else [key.cooldown_left]
+        return bool(key.pause) or any(waits)
+    limits = [holder.limit for holder in standing(key.holders)]
+    if rule.limit == SHARED:
+        return any(limits)
+    return len(limits) >= min([rule.limit, *(limit or 1 for limit in limits)])

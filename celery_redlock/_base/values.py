@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Collection, Iterable
 from datetime import timedelta
 from typing import Any
@@ -12,12 +13,28 @@ Duration = float | timedelta | str
 
 #: Ten years. Redis refuses expiry times that overflow, and nobody means them.
 _LONGEST = 315_360_000
+_WITH_UNIT = r"\s*([\d.]+)\s*([a-z]+)\s*"
+_UNITS = {
+    name: length
+    for names, length in {
+        "ms": 0.001,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86_400,
+        "w week weeks": 604_800,
+    }.items()
+    for name in names.split()
+}
 
 
 def seconds(name: str, value: Any, *, least: float = 0.0) -> float:
-    """Read a duration given as seconds, a numeric string or a `timedelta`."""
+    """Read a duration given as seconds, a string such as "90" or "5 min", or a `timedelta`."""
     try:
-        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        if isinstance(value, str) and (parts := re.fullmatch(_WITH_UNIT, value.lower())):
+            number = float(parts[1]) * _UNITS.get(parts[2], math.nan)
+        else:
+            number = value.total_seconds() if isinstance(value, timedelta) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if isinstance(value, bool) or not least <= number <= _LONGEST:

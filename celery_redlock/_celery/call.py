@@ -5,14 +5,15 @@ from typing import Any
 
 from .._base.chance import new_name
 from .._base.errors import ConfigurationError
-from .._lease.target import LONGEST_KEY, MOST_HOLDERS, Target
+from .._base.rules import MOST_HOLDERS
+from .._lease.lease import Lease
+from .._lease.reentry import refuse_upgrade
+from .._lease.target import LONGEST_KEY, Target, strictest
 from .._quorum.claims import join_call
-from .._quorum.locking import drift
+from .._quorum.places import Place
+from .._quorum.rules import HOLD, ORDER, STEP, Rule
 from .calls.scope import Route
 from .declared import DeclaredTask
-
-#: A body starts a moment after its grant. A cooldown is measured between bodies.
-_START_JITTER = 0.02
 
 
 def call_name(
@@ -44,9 +45,10 @@ def target_of(
     kwargs: Mapping[str, Any],
     call: str = "",
     message: str = "",
-    also: Sequence[str] = (),
+    also: Sequence[Any] = (),
+    places: Sequence[Place] = (),
 ) -> Target:
-    """Return what a run must hold: its lock keys, and those that its options add.
+    """Return what a run must take: its keys, and those that its options and its places add.
 
     Args:
         task: The task.
@@ -54,17 +56,42 @@ def target_of(
         kwargs: Likewise.
         call: Its call's name, if equal calls are to collapse into this run.
         message: Its message's name, if a copy of the message may be about.
-        also: Further lock keys.
+        also: Further rules.
+        places: Those that its message keeps.
     """
-    options, context = task._options, task._context
-    target = context.locker.target(options.key(args, kwargs), options.limit)
+    rules = task._options.rules(args, kwargs)
     if also:
-        target = context.locker.target([*target.names, *also], options.limit)
+        rules = strictest([*rules, *map(Rule.loads, also)])
     if call:
-        target = target.also(context.key("run", call), MOST_HOLDERS)
+        rules.append(Rule(f"run:{call}", MOST_HOLDERS))
     if message:
-        target = target.also(context.key("message", message))
-    if options.cooldown:
-        linger = options.cooldown + drift(options.cooldown) + _START_JITTER
-        target = target.also(context.key("cooldown", target.names[0]), linger=linger)
-    return target
+        rules.append(Rule(f"message:{message}"))
+    return Target(task._context.locker.quorum.root, within(rules, places))
+
+
+def within(rules: list[Rule], places: Sequence[Place]) -> list[Rule]:
+    """Add the rules of these places.
+
+    A step that is itself locked on its workflow's key takes a key of that workflow's own instead.
+    So it excludes the other such steps, and does not wait for the workflow.
+    """
+    added = []
+    for place in places:
+        if place.workflow is None:
+            added.append(Rule(place.key, 0, "", ORDER, place.ticket))
+            continue
+        name, held = place.workflow.owner[:24], {rule.key: rule for rule in place.workflow.rules}
+        for rule in rules:
+            if rule.key in held:
+                refuse_upgrade(rule, held[rule.key].limit)
+        rules = [r._replace(key=f"step:{name}:{r.key}") if r.key in held else r for r in rules]
+        added += [rule._replace(kind=STEP, term=name) for rule in held.values()]
+    return rules + added
+
+
+def share_token(lease: Lease, places: Sequence[Place]) -> None:
+    """Give a step its workflow's token, unless it holds a key of its own that needs a later one."""
+    if tokens := [place.workflow.token for place in places if place.workflow]:
+        rules = lease.target.rules
+        if not any(r.kind == HOLD and r.limit == 1 and r.key.startswith("lock:") for r in rules):
+            lease._token = max(tokens)

@@ -1,12 +1,17 @@
 """One app's view of the lock nodes, with the keys that its tasks keep there."""
 
+import functools
 import math
 import weakref
+from contextlib import suppress
+from hashlib import sha256
 from typing import TYPE_CHECKING, ClassVar
 
+from .._base.errors import ConfigurationError
 from .._quorum.cancellations import Cancellations
 from .._quorum.claims import Claims
 from .._quorum.marks import Marks
+from .._quorum.places import Places
 from .calls.options import is_locked
 from .calls.scope import Scopes
 from .config import locker_for, setting, unique_ttl
@@ -22,6 +27,9 @@ class Context:
 
     _all: ClassVar["weakref.WeakKeyDictionary[Celery, Context]"] = weakref.WeakKeyDictionary()
 
+    #: Set once the program has imported `locked`. Any app with lock nodes may then be sent one.
+    has_workflows: ClassVar[bool] = False
+
     @classmethod
     def of(cls, app: "Celery") -> "Context":
         """Return the app's context."""
@@ -35,6 +43,9 @@ class Context:
     @classmethod
     def is_wanted(cls, app: "Celery") -> bool:
         """Say whether the app shows any sign of using locks."""
+        if cls.has_workflows:
+            with suppress(ConfigurationError):
+                return bool(locker_for(app))
         return (
             app in cls._all
             or setting(app, "redlock_nodes") is not None
@@ -47,7 +58,7 @@ class Context:
         self.claims = Claims(self.locker.quorum)
         self.cancellations = Cancellations(self.locker.quorum)
         self.scopes = Scopes(app)
-        self.marks = Marks(self.locker.quorum)
+        self.marks, self.places = Marks(self.locker.quorum), Places(self.locker.quorum)
         self.unique_ttl = unique_ttl(app)
         transport = app.conf.broker_transport_options or {}
         self.visibility_timeout = float(
@@ -59,9 +70,17 @@ class Context:
         """The app, which its context must not keep alive."""
         return self._app()
 
-    def short(self, key: bytes) -> str:
-        """Name a Redis key as a backlog does: without the prefix."""
-        return key[len(self.locker.quorum.root) :].decode(errors="surrogatepass")
+    @functools.cached_property
+    def transport(self) -> str:
+        """The kind of broker."""
+        return str(self.app.connection_for_write().transport.driver_type)
+
+    @functools.cached_property
+    def origin(self) -> list[str]:
+        """Digests of the app's name and its broker. Either shows that a message is this app's."""
+        broker = self.app.connection_for_write()
+        facts = self.app.main, (broker.hostname, broker.port, broker.virtual_host)
+        return [sha256(repr(fact).encode()).hexdigest()[:8] for fact in facts]
 
     def mark_done(self, message: str, wait: bool = False) -> None:
         """Record that a message has run, for as long as a copy of it could still come."""

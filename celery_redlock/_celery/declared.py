@@ -6,11 +6,12 @@ from typing import Any
 
 from celery import Task
 
+from .._base.rules import Key
 from .._base.values import Duration
 from .calls.options import Options
 from .context import Context
 
-KeyForm = str | Sequence[str] | Callable[..., Any]
+KeyForm = Key | Sequence[Key | Callable[..., Any]] | Callable[..., Any]
 
 
 class DeclaredTask(Task):  # type: ignore[misc]
@@ -27,14 +28,18 @@ class DeclaredTask(Task):  # type: ignore[misc]
     lock_max_wait: Duration | None = None
     #: After holding this long, the lease is lost.
     lock_max_hold: Duration | None = None
-    #: How many may hold the key at once.
-    lock_limit: int = 1
+    #: How many may hold the key at once, or a callable of the task's arguments that says so.
+    lock_limit: int | Callable[..., int] = 1
+    #: Calls on one key start in the order sent, and a retry keeps its place.
+    lock_ordered: bool = False
     #: `"until_start"` or `"until_done"`: an equal call gets the pending call's result.
     lock_unique: str | None = None
     #: What makes two calls equal, in the forms of `lock_key`. By default, all arguments.
     lock_unique_key: KeyForm | None = None
     #: Of a burst of equal calls run only the last, after this much quiet.
     lock_debounce: Duration | None = None
+    #: A burst that never pauses still runs this often.
+    lock_debounce_max: Duration | None = None
     #: At least this long between starts on a key.
     lock_cooldown: Duration | None = None
     #: `"interrupt"` raises `LockLost` in a body that loses its lease. `"continue"` only reports.

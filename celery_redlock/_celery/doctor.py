@@ -7,10 +7,13 @@ from typing import Any
 
 from celery import Celery
 
-from .._base.errors import ConfigurationError
+from .._base.errors import ConfigurationError, LockUnavailable
+from .._base.rules import Limit, Rate, Shared
 from .._quorum.inspection.health import Fault, Finding, Health, NodeHealth, sentence
 from .._quorum.votes import Quorum
+from .backlog import stores
 from .calls.options import NAMES, check_task
+from .context import Context
 from .task import LockedTask
 
 
@@ -36,6 +39,8 @@ def examine(quorum: Quorum, app: Celery | None) -> Report:
     except ConfigurationError as error:  # a declaration raises, which ends the import
         declared = {}
         findings.append(_bad_task("tasks", error))
+    if app is not None and health.has_quorum:
+        findings += _backlog_findings(app)
     for name, task in sorted(declared.items()):
         findings += _findings(task)
         if isinstance(task, LockedTask):
@@ -46,6 +51,15 @@ def examine(quorum: Quorum, app: Celery | None) -> Report:
 def _load_tasks(app: Celery) -> dict[str, Any]:
     app.loader.import_default_modules()
     return dict(app.tasks)
+
+
+def _backlog_findings(app: Celery) -> Iterator[Finding]:
+    try:
+        with stores.backlogs(Context.of(app)):
+            pass
+    except LockUnavailable as error:
+        fix = "Let the workers reach the broker, and allow the commands that backlogs need."
+        yield Finding("warning", "backlog", sentence(str(error)), fix)
 
 
 def _bad_task(subject: str, error: ConfigurationError) -> Finding:
@@ -84,6 +98,8 @@ def _plain(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, list | tuple | set):
         return [_plain(item) for item in value]
+    if isinstance(value, Limit | Rate | Shared):
+        return f"{type(value).__name__}({', '.join(str(_plain(p)) for p in vars(value).values())})"
     # Not the repr: that of a partial would show the values bound in it.
     return (
         f"{getattr(value, '__name__', type(value).__name__)}()" if callable(value) else str(value)

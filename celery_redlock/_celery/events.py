@@ -1,6 +1,7 @@
 """Telling the world: Celery-style signals, and log records with a `redlock` attribute."""
 
 import logging
+from types import SimpleNamespace
 from typing import Any
 
 from celery.utils.dispatch import Signal
@@ -26,6 +27,8 @@ lock_dropped = _signal("lock_dropped", "reason")
 lock_released = _signal("lock_released", "lease", "held")
 #: The lease ended before the body did. `held`: seconds.
 lock_lost = _signal("lock_lost", "lease", "held")
+#: The message of an ordered call or a workflow's step is gone, and holds its keys back no more.
+lock_vanished = _signal("lock_vanished")
 
 
 def send(signal: Signal, task: Any, task_id: str | None, keys: Names, **more: Any) -> None:
@@ -59,6 +62,13 @@ def lost(task: Any, task_id: str | None, keys: Names, lease: Lease | None, held:
     """Report a lost lease. A worker's main process has none to show for a child that it lost."""
     _log(logging.WARNING, "lost", task, task_id, keys, f"lost its lock on {_listed(keys)}")
     send(lock_lost, task, task_id, keys, lease=lease, held=held)
+
+
+def vanished(task: Any, name: str, task_id: str, keys: Names) -> None:
+    """Report a place that is given up. The worker that finds it out may not know its `task`."""
+    text = f"is gone from the broker, and holds {_listed(keys)} back no more"
+    _log(logging.WARNING, "vanished", SimpleNamespace(name=name), task_id, keys, text)
+    send(lock_vanished, task or name, task_id, keys)
 
 
 def _log(level: int, action: str, task: Any, task_id: str | None, keys: Names, text: str) -> None:

@@ -8,6 +8,7 @@ from operator import ne
 from typing import Any, NamedTuple
 
 from .._quorum.claims import Claim
+from .._quorum.rules import Rule
 
 NAME = "redlock"
 _VERSION = 1
@@ -37,10 +38,8 @@ class Header(NamedTuple):
     tenant: str | None = None
     #: The exchange and routing key that it was sent with, once it has waited.
     route: list[str] | None = None
-    #: Further lock keys, which the task's own code has turned out to need for this call.
-    also: list[str] | None = None
-    #: Set once it has gone from one key's backlog to another's.
-    moved: bool = False
+    #: Further `Rule`s, which the task's own code has turned out to need for this call.
+    also: list[Any] | None = None
     #: Set if it has come back to its queue only to be rejected from there.
     rejected: bool = False
 
@@ -52,6 +51,9 @@ class Header(NamedTuple):
             for unknown in fields.keys() - _FIELDS:
                 del fields[unknown]
             header = cls(**fields)
+            header = (
+                header._replace(also=[*map(Rule.loads, header.also)]) if header.also else header
+            )
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             return None
         return header if header.task_id == task_id and header._is_sound() else None
@@ -63,7 +65,6 @@ class Header(NamedTuple):
             and 0 <= self.stamp < 2**53
             and 0 <= self.since < 2**53
             and list(map(type, self.route or "")) in ([], [str, str])
-            and all(type(key) is str and key for key in self.also or ())
         )
 
     def added_to(self, headers: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class Header(NamedTuple):
 
 _TYPES = (
     *(str, str, bool | None, str, int, int | float),
-    *(bool, bool, str | None, list | None, list | None, bool, bool),
+    *(bool, bool, str | None, list | None, list | None, bool),
 )
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))

@@ -45,6 +45,13 @@ def with_tracer_inside(wrapper: Callable[..., Any]) -> Callable[[_Class], _Class
     return decorate
 
 
+def rebuild_tracer(task: Any) -> None:
+    """Have a spawned child see a change to the task's methods."""
+    from celery.app.trace import build_tracer
+
+    task.__trace__ = build_tracer(task.name, task, task.app.loader, app=task.app)
+
+
 def untraced(outcome: object) -> tuple[Any, ...]:
     """Make a tracer's answer that gives `outcome` to the main process as a success's value."""
     return None, None, 0.0, outcome

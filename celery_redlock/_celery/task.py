@@ -8,7 +8,7 @@ from celery import Celery, Task
 from . import app_class, control, internals
 from .calls.options import Options
 from .declared import DeclaredTask
-from .run import calling, hooks
+from .run import calling, hooks, workflow_entry
 from .send.replacing import delegate_claim
 from .send.sending import Sending
 from .worker import startup
@@ -90,3 +90,14 @@ class SingletonTask(LockedTask):
     lock_unique = "until_done"
 
     _singleton = True
+
+
+def workflow_task(app: Celery) -> Any:
+    """Return the app's task that starts a locked workflow."""
+    if workflow_entry.NAME not in app.tasks:
+        options = {"base": LockedTask, "lock_keys": workflow_entry.keys_of, "typing": False}
+        app.task(workflow_entry.enter, name=workflow_entry.NAME, bind=True, shared=False, **options)
+    return app.tasks[workflow_entry.NAME]
+
+
+startup.built_in_tasks.append(workflow_task)

@@ -109,6 +109,34 @@ def requeue(**options: Any) -> None:
     _run("requeue", **options)
 
 
+@redlock.command()
+@click.argument("key")
+@click.option(
+    "--for", "duration", metavar="DURATION", help="Such as 90 or 5m.  [default: until resumed]"
+)
+@_json
+def pause(**options: Any) -> None:
+    """Start nothing on KEY. Its running holders finish."""
+    _run("pause", **options)
+
+
+@redlock.command()
+@click.argument("key")
+@_json
+def resume(**options: Any) -> None:
+    """End the pause of KEY. Exits with 1 if it has none."""
+    _run("resume", **options)
+
+
+@redlock.command()
+@click.argument("key")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@_json
+def skip(**options: Any) -> None:
+    """Let the ordered calls of KEY go past the first."""
+    _run("skip", **options)
+
+
 def _after_purge(run: Any, **options: Any) -> None:
     """Have `celery purge` also purge the backlogs, and tell the lock nodes."""
     run(**options)

@@ -20,6 +20,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.threads import log
 from .._celery.config import locker_for
+from .._redlock import Redlock
 from ..inspect import Inspector
 from . import views
 
@@ -121,6 +122,26 @@ class Commands:
         """Move all waiters back to their queues."""
         self._report({"requeued": self._inspector.requeue()}, views.counted)
         return _YES
+
+    def pause(self, key: str, duration: str | None) -> int:
+        """Pause a key."""
+        Redlock.for_app(self._app).pause(key, duration)
+        self._report({"key": self._inspector.key(key), "claims": ()}, views.one_key)
+        return _YES
+
+    def resume(self, key: str) -> int:
+        """Resume a key."""
+        was_paused = Redlock.for_app(self._app).resume(key)
+        self._report({"key": self._inspector.key(key), "claims": ()}, views.one_key)
+        return _YES if was_paused else _NO
+
+    def skip(self, key: str, yes: bool) -> int:
+        """Skip a key's first ordered call."""
+        state, skipped = self._inspector.key(key), None
+        if state.first and (yes or self._confirm(views.skipping(state, self._size))):
+            skipped = self._inspector.skip(key, state.first.task_id)
+        self._report({"skipped": skipped}, views.skipped)
+        return _YES if skipped else _NO
 
     def doctor(self) -> int:
         """Check the set-up."""

@@ -12,7 +12,17 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..inspect import ClaimState, Fault, Finding, HolderState, KeyState, NodeHealth, WaiterState
+from ..inspect import (
+    ClaimState,
+    Fault,
+    Finding,
+    HolderState,
+    KeyState,
+    NodeHealth,
+    PauseState,
+    PlaceState,
+    WaiterState,
+)
 
 _CLAIMS_PROPOSED = 20
 _WIDE = 120  # columns that leave room for task ids
@@ -31,8 +41,12 @@ def listing(
     keys: Sequence[KeyState], claims: Sequence[ClaimState], more: bool, size: int, width: int
 ) -> RenderableType:
     """Render `list` for a screen of this width."""
+    rules = [(key.key, _use(key), key.pause and _paused(key.pause)) for key in keys]
     return _page(
         _keys(keys, size, brief=width < _WIDE) or _text("No matching key is in use."),
+        _table(
+            "Limits, rates and pauses", ["Key", "Use", "Paused"], [r for r in rules if any(r[1:])]
+        ),
         _claims(claims, size),
         more and _text("There are more. Narrow the pattern, or raise --limit.", "yellow"),
     )
@@ -48,6 +62,9 @@ def one_key(key: KeyState, claims: Sequence[ClaimState], size: int) -> Renderabl
                 "Status": "held" if key.held else "free",
                 "Waiters": waiting if key.in_line else "none in line",
                 "Cooldown": f"{_duration(key.cooldown_left)} left" if key.cooldown_left else None,
+                "Use": _use(key),
+                "Paused": key.pause and _paused(key.pause),
+                "First": key.first and _first(key.first),
             }
         ),
         *(_holder(holder, size) for holder in key.holders),
@@ -71,6 +88,19 @@ def waiter(waiter: WaiterState, key: KeyState, size: int) -> RenderableType:
 def purging(count: int, pattern: str) -> RenderableType:
     """Render what `purge` asks about."""
     return _text(f"Calls that wait for {pattern}: {count}. They will end as revoked.", "yellow")
+
+
+def skipping(key: KeyState, size: int) -> RenderableType:
+    """Render what `skip` asks about."""
+    warning = "Later calls will go past the first. If that still comes, it runs out of order."
+    return _page(one_key(key, (), size), _text(warning, "yellow"))
+
+
+def skipped(skipped: PlaceState | None, **_: int) -> RenderableType:
+    """Render what `skip` has done."""
+    return _text(
+        f"Skipped {skipped.task}[{skipped.task_id}]." if skipped else "Nothing was skipped."
+    )
 
 
 def counted(size: int, **counts: int) -> RenderableType:  # noqa: ARG001
@@ -185,7 +215,8 @@ def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
         ]
         if not key.holders:
             left = _duration(key.cooldown_left) if key.cooldown_left else None
-            rows.append((key.key, "cooling" if left else "free", *[None] * 5, left, None, line))
+            state = "cooling" if left else "free"
+            rows.append((key.key, "paused" if key.pause else state, *[None] * 5, left, None, line))
     columns = [
         "Key",
         "State",
@@ -202,6 +233,26 @@ def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
         kept = [column not in ("Task id", "Pid") for column in columns]
         columns, rows = list(compress(columns, kept)), [tuple(compress(r, kept)) for r in rows]
     return _table("Keys", columns, rows)
+
+
+def _use(key: KeyState) -> str | None:
+    """Say how much of its limit and its rates is used."""
+    limits = [holder.limit for holder in key.holders if holder.state != "minority"]
+    parts = [f"{r.used} of {r.count} starts in {_duration(r.period)}" for r in key.rates]
+    if None in limits:
+        parts.append(f"readers: {len(limits)}")
+    elif (least := min(filter(None, limits), default=1)) > 1:
+        parts.append(f"{len(limits)} of {least} holders")
+    return ", ".join(parts) or None
+
+
+def _paused(pause: PauseState) -> str:
+    left = "until resumed" if pause.left is None else f"{_duration(pause.left)} left"
+    return f"by {pause.by}, {_duration(pause.paused_for)} ago, {left}"
+
+
+def _first(call: PlaceState) -> str:
+    return f"{call.task}[{call.task_id}] of queue {call.queue}: {call.state}"
 
 
 def _holder(holder: HolderState, size: int) -> Table:

@@ -69,7 +69,9 @@ class Lease:
         Under `async with`, and in an `async def` task, it has been drawn already.
         """
         if not self._has_token:
-            raise ConfigurationError("A lock with a limit above 1 has no fencing token")
+            raise ConfigurationError(
+                "A lock with a limit above 1, or only rates or shared keys, has no fencing token"
+            )
         if not self._token:
             self._open.leases.quorum.run(self._await_token())
         return self._token
@@ -97,7 +99,7 @@ class Lease:
 
     @property
     def _has_token(self) -> bool:
-        return self.target.limits[0] == 1
+        return 1 in self.target.enterable.values()
 
     def _draw_token(self) -> Operation[bool]:
         """Try once. Say whether reading `token` will ask no node from now on."""
@@ -113,6 +115,11 @@ class Lease:
         while not (yield from self._draw_token()):
             self.check()
             yield pause(self._open.leases.quorum.settings.poll_interval)
+
+    def _start(self) -> None:
+        if rates := self._open.rates:
+            self._open.rates = None  # first, so that no release refunds a start that was made
+            self._open.send(self._open.leases.locking.start(rates))
 
     def _arm(self, *, armed: bool, killable: bool = False) -> None:
         if self._open.is_ours:

@@ -45,7 +45,7 @@ class OpenLease:
 
     __slots__ = (
         *("_body", "_ended", "_lost", "collect_at", "entry", "lease", "leases", "lifetime"),
-        *("on_loop", "releasing", "target"),
+        *("on_loop", "rates", "releasing", "target"),
     )
 
     def __init__(
@@ -64,6 +64,8 @@ class OpenLease:
         #: Whether an asyncio task holds it. Then ending it never waits.
         self.on_loop = on_loop
         self.releasing = self._ended = self._lost = False
+        #: The starts that it was granted and has not made.
+        self.rates: Attempt | None = None
         # An asyncio task inherits the variable from the body that started it, and may outlive that.
         self._body = None if on_loop else opened.get()
         # Last: from here on anyone may end it.
@@ -98,6 +100,8 @@ class OpenLease:
         _ = self.lost  # settled for good before it counts as released
         self.releasing = True
         self.entry.close()
+        if self.rates:
+            self.send(leases.locking.release(self.rates))
         self.send(leases.locking.release(self.entry.attempt, wait))
         # Only now, so that if an interrupt lands above, the next call does it again.
         self.discard()

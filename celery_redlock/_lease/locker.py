@@ -15,6 +15,7 @@ from .._base.threads import log
 from .._node.settings import LOCAL_GUARD, Settings
 from .._quorum.locking import Attempt, Grant, Locking, Refusal
 from .._quorum.owner import new_owner
+from .._quorum.rules import HOLD, RATE, STEP
 from .._quorum.votes import Quorum
 from . import loss
 from .lease import Lease
@@ -23,6 +24,7 @@ from .target import Target, named
 from .waiters import Waiters
 
 _SPLIT_VOTE_TRIES = 4
+_YEARS = 1e8
 
 
 class Locker:
@@ -42,7 +44,7 @@ class Locker:
         self.leases = PerProcess(partial(Leases, self.quorum, self.locking, self))
         self.waiters = PerProcess(partial(Waiters, self.quorum))
         #: From a user's key or keys, and perhaps a limit, to what an attempt takes.
-        self.target: Callable[..., Target] = partial(named, self.quorum.key("lock", ""))
+        self.target: Callable[..., Target] = partial(named, self.quorum.root)
         #: A grant that reaches the ledger within this time leaves the watchdog time to put it back.
         self._stale = settings.refill_time / 2
         self._quiet_until = -math.inf
@@ -56,34 +58,46 @@ class Locker:
         timeout: float = math.inf,
         lifetime: Lifetime | None = None,
         on_loop: bool = False,
+        starts: bool = True,
     ) -> Operation[Lease | Refusal]:
         """Try to take the target, waiting for nobody.
 
         The lease does not outlast its `lifetime`. One that is `on_loop` comes with its token.
+        Unless it `starts` at once, its rates count it only from `Lease._start` on.
         """
         leases, locking = self.leases(), self.locking
         slots, tries = (0,) * len(target.keys), 1
+        workflow = target.terms[0][1:] if target.terms and target.terms[0][0] == STEP else ""
         while True:
-            owner, lease = new_owner(label or leases.label), None
-            attempt = Attempt(owner, target.keys, target.limits, slots, now())
+            owner, lease = new_owner(label or leases.label, workflow), None
+            attempt = Attempt(owner, target.keys, target.limits, slots, now(), b"", target.terms)
             entry = leases.ledger.add(attempt)
             try:
-                outcome = yield from locking.acquire(attempt, place, target.linger, timeout)
+                outcome = yield from locking.acquire(attempt, place, timeout)
                 if isinstance(outcome, Grant):
-                    if outcome.slots != slots or target.linger:
-                        draft, entry = entry, leases.ledger.add(_as_held(attempt, outcome, target))
+                    if outcome.slots != slots or target.terms:
+                        held = attempt.part(HOLD + STEP, outcome.slots)
+                        draft, entry = entry, leases.ledger.add(held)
                         draft.close(forget=True)
                     entry.attempt.place = place
                     # Renewal starts last, so whatever is renewed has a thread that can end it.
                     lease = Lease(leases, target, entry, lifetime, on_loop)
                     leases.start()
-                    entry.grant(outcome.valid_until, now() + max_hold if max_hold else math.inf)
+                    if target.terms and (rates := attempt.part(RATE, outcome.slots)).keys:
+                        lease._open.rates, rates.place = rates, place
+                    # With only rates it holds nothing that could be lost.
+                    valid_until = outcome.valid_until + (0 if entry.attempt.keys else _YEARS)
+                    entry.grant(valid_until, now() + max_hold if max_hold else math.inf)
                     refusal = None
                     if now() - attempt.began > self._stale:
                         refusal = yield from self._confirm(attempt, outcome, lease, timeout / 2)
                     if on_loop and refusal is None and not (yield from lease._draw_token()):
                         refusal = Refusal(outage=LockUnavailable("No quorum for a fencing token"))
                     if refusal is None:
+                        if outcome.delay:
+                            yield pause(outcome.delay)
+                        if starts:
+                            lease._start()
                         return lease
                     entry.close()
                     yield locking.release(attempt)
@@ -92,7 +106,7 @@ class Locker:
             except BaseException:  # interrupted or cancelled: the nodes may have granted
                 if not leases.inherited:
                     entry.close()
-                    leases.transport.post(locking.release(entry.attempt))
+                    leases.transport.post(locking.release(attempt))
                     if lease is not None:
                         lease._open.discard()
                 raise
@@ -110,8 +124,8 @@ class Locker:
 
         Until it was there nobody would put it back, and a restart guard may have come and gone.
         """
-        entry, linger = lease._entry, lease.target.linger
-        again = yield from self.locking.acquire(attempt, entry.attempt.place, linger, timeout)
+        entry = lease._entry
+        again = yield from self.locking.acquire(attempt, entry.attempt.place, timeout)
         if isinstance(again, Refusal):
             return again
         return None if again.slots == grant.slots and now() < entry.valid_until else Refusal()
@@ -138,10 +152,3 @@ class Locker:
             leases.stop(3 * patience)
         loss.stop_monitors(patience)
         self.quorum.close()
-
-
-def _as_held(attempt: Attempt, grant: Grant, target: Target) -> Attempt:
-    """Describe what is to be renewed and released: the slots won, and no key that lingers."""
-    kept = slice(len(grant.slots) - bool(target.linger))
-    keys, limits, slots = attempt.keys[kept], attempt.limits[kept], grant.slots[kept]
-    return Attempt(attempt.owner, keys, limits, slots, attempt.began)

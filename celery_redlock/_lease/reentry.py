@@ -6,6 +6,7 @@ from functools import cache
 
 from .._base.errors import ConfigurationError
 from .._base.threads import log
+from .._quorum.rules import SHARED, Rule
 from .lease import Lease
 from .leases import Leases
 from .nesting import is_inside
@@ -17,25 +18,25 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[Lease | None
     if not (leases.entered and any((who, key) in leases.entered for key in target.keys)):
         return None, target
     outer, left = None, []
-    for index, key in enumerate(target.keys):
+    for key, rule in zip(target.keys, target.rules, strict=True):
         lease = _enclosing(leases, who, key)
         if lease is not None and lease.lost:
             lease.check()
         if lease is None or not lease.held:
-            left.append(index)
-        elif lease.target.limits[lease.target.keys.index(key)] > target.limits[index]:
-            raise ConfigurationError(
-                f"The lock on {target} is held here with a larger limit, "
-                "so this block would wait for itself"
-            )
+            left.append(rule)
         else:
+            refuse_upgrade(rule, lease.target.enterable[key])
             outer = outer or lease
-    return outer, Target(
-        tuple(target.names[index] for index in left if index < len(target.names)),
-        tuple(target.keys[index] for index in left),
-        tuple(target.limits[index] for index in left),
-        target.linger,
-    )
+    return outer, Target(target.root, left)
+
+
+def refuse_upgrade(wanted: Rule, held_limit: int) -> None:
+    """Raise if a key that the caller holds is wanted on stricter terms."""
+    if held_limit > wanted.limit:
+        how = "as a reader" if held_limit == SHARED else "with a larger limit"
+        raise ConfigurationError(
+            f"The lock on {wanted.name!r} is held here {how}, so this would wait for itself"
+        )
 
 
 def allow(who: Hashable, lease: Lease, *, bounded: bool = True) -> None:
@@ -46,7 +47,7 @@ def allow(who: Hashable, lease: Lease, *, bounded: bool = True) -> None:
     state, target = lease._open, lease.target
     if bounded:
         state.collect_at = math.inf
-    for key in target.keys[: len(target.names)]:
+    for key in target.enterable:
         state.leases.entered[who, key] = state
 
 
@@ -60,7 +61,7 @@ def forbid(who: Hashable, lease: Lease) -> None:
 
 def is_allowed(who: Hashable, lease: Lease) -> bool:
     """Say whether the block that took the lease is still open."""
-    return (who, lease.target.keys[0]) in lease._open.leases.entered
+    return all((who, key) in lease._open.leases.entered for key in lease.target.enterable)
 
 
 def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:
@@ -68,14 +69,15 @@ def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:
     lease: Lease | None = None if state is None or state.abandoned else state.lease()
     if lease is None or (entrances := lease._entrances) is None or is_inside(entrances):
         return lease
-    _explain_waiting()
+    explain_waiting()
     return None
 
 
 @cache
-def _explain_waiting() -> None:
+def explain_waiting() -> None:
+    """Say, once, why a thread waits for a key that it has taken itself."""
     log.warning(
         "lock() does not re-enter a key that this thread took in a function that has returned, "
-        "or in a generator that is suspended; it waits like any other caller. That is right in "
-        "a thread pool. If this thread is the one to release the key, it waits for itself."
+        "in a suspended generator or outside this asyncio task; it waits like any other caller. "
+        "That is right in a thread pool. If this thread is to release the key, it waits for itself."
     )

@@ -1,60 +1,96 @@
-"""What to lock: a user's keys, checked and named as the nodes name them."""
+"""What to lock: a user's keys and rules, checked and named as the nodes name them."""
 
+import math
 from collections.abc import Iterable
+from typing import Any
 
 from .._base.errors import ConfigurationError
+from .._base.rules import MOST_HOLDERS, Limit, Rate, Shared, holders, starts
 from .._base.values import count
+from .._quorum.rules import HOLD, ORDER, RATE, SHARED, STEP, Rule
 
 LONGEST_KEY = 1024
 MOST_KEYS = 100
-MOST_HOLDERS = 1000
+#: The first rule that refuses is the one to wait for. These are in the order of asking, so that a
+#: call never keeps a key's turn while its place or its rate could still hold it back.
+_PRECEDENCE = {STEP: 0, ORDER: 1, RATE: 2, HOLD: 3}
+#: A body starts a moment after it has told the nodes: by this share of a period, at most this long.
+_JITTER_SHARE, _LONGEST_JITTER = 0.015, 0.02
 
 
 class Target:
-    """Some keys, each with its limit. It is never changed."""
+    """Some rules, taken all or none. It is never changed."""
 
-    __slots__ = ("keys", "limits", "linger", "names")
+    __slots__ = ("keys", "limits", "names", "root", "rules", "terms")
 
-    def __init__(
-        self,
-        names: tuple[str, ...],
-        keys: tuple[bytes, ...],
-        limits: tuple[int, ...],
-        linger: float = 0.0,
-    ) -> None:
+    def __init__(self, root: bytes, rules: Iterable[Rule]) -> None:
+        self.root, self.rules = root, tuple(rules)
         #: The user's keys.
-        self.names = names
-        #: Their Redis keys, then any that the library takes with them.
-        self.keys, self.limits = keys, limits
-        #: If set, the last key is neither renewed nor released, and lasts this many seconds.
-        self.linger = linger
+        self.names = tuple({rule.name: None for rule in self.rules if rule.name})
+        #: Empty if every key is simply held.
+        self.terms: tuple[str, ...] = ()
+        if [rule for rule in self.rules if rule.kind != HOLD]:
+            self.rules = tuple(sorted(self.rules, key=lambda rule: _PRECEDENCE[rule.kind]))
+            self.terms = tuple(f"{rule.kind}{rule.term}" for rule in self.rules)
+        self.keys = tuple([root + rule.key.encode("utf-8", "surrogatepass") for rule in self.rules])
+        self.limits = tuple([rule.limit for rule in self.rules])
 
     def __str__(self) -> str:
         return ", ".join(map(repr, self.names))
 
-    def also(self, key: bytes, limit: int = 1, linger: float = 0.0) -> "Target":
-        """Add a key of the library's own."""
-        return Target(self.names, (*self.keys, key), (*self.limits, limit), linger)
+    @property
+    def enterable(self) -> dict[bytes, int]:
+        """The limit of each of the user's keys that a lease on it holds."""
+        pairs = zip(self.keys, self.rules, strict=True)
+        return {key: rule.limit for key, rule in pairs if rule.name and rule.is_held}
 
 
-def named(stem: bytes, names: str | Iterable[str], limit: int = 1) -> Target:
-    """Check the user's keys and limit. Each Redis key starts with `stem`."""
+def named(root: bytes, keys: Any, limit: int = 1) -> Target:
+    """Check the user's keys, and the limit of the plain ones."""
+    return Target(root, rules_of(keys, limit))
+
+
+def rules_of(keys: Any, limit: int = 1) -> list[Rule]:
+    """Turn a key, or a list of them, into rules. Of two for one key the stricter stands."""
     if limit != 1 or type(limit) is not int:
         limit = count("limit", limit, most=MOST_HOLDERS)
-    if isinstance(names, str):
-        return Target((names,), (stem + _encoded(names),), (limit,))
-    if not isinstance(names, list | tuple | set | frozenset):
-        raise ConfigurationError(f"A lock key must be a string, not {type(names).__name__}")
-    if not 0 < len(names) <= MOST_KEYS:
-        raise ConfigurationError(f"A lock takes 1 to {MOST_KEYS} keys, not {len(names)}")
-    keyed = {stem + _encoded(name): name for name in names}
-    return Target(tuple(keyed.values()), tuple(keyed), (limit,) * len(keyed))
+    if not isinstance(keys, list | tuple | set | frozenset):
+        return [_rule(keys, limit)]
+    if not 0 < len(keys) <= MOST_KEYS:
+        raise ConfigurationError(f"A lock takes 1 to {MOST_KEYS} keys, not {len(keys)}")
+    return strictest(_rule(key, limit) for key in keys)
 
 
-def _encoded(name: object) -> bytes:
+def strictest(rules: Iterable[Rule]) -> list[Rule]:
+    """Keep one rule for each key."""
+    found: dict[str, Rule] = {}
+    for rule in rules:
+        found[rule.key] = min(found.get(rule.key, rule), rule, key=lambda each: each.limit)
+    return list(found.values())
+
+
+def rate_rule(key: str, number: int, period: float, name: str = "") -> Rule:
+    """Make the rule for so many starts in a period. A node's clock may gain 1% on a client's."""
+    margin = period * 0.01 + min(period * _JITTER_SHARE, _LONGEST_JITTER)
+    return Rule(key, number, name, RATE, math.ceil((period + margin) * 1e6))
+
+
+def _rule(key: object, limit: int) -> Rule:
+    if isinstance(key, str) or not isinstance(key, Limit | Rate | Shared):
+        return Rule(f"lock:{(name := _checked(key))}", limit, name)
+    if any(map(callable, vars(key).values())):
+        raise ConfigurationError(f"Only a task's own {type(key).__name__} may take a callable")
+    name = _checked(key.key)
+    if isinstance(key, Rate):
+        number, period = starts(key.rate)
+        return rate_rule(f"rate:{name}@{round(period * 1000)}", number, period, name)
+    return Rule(f"lock:{name}", holders(key.n) if isinstance(key, Limit) else SHARED, name)
+
+
+def _checked(name: object) -> str:
     if not isinstance(name, str) or not name:
         what = "empty" if name == "" else type(name).__name__
         raise ConfigurationError(f"A lock key must be a string with some text, not {what}")
-    if len(name) > LONGEST_KEY or len(key := name.encode("utf-8", "surrogatepass")) > LONGEST_KEY:
+    if len(name) > LONGEST_KEY or len(name.encode("utf-8", "surrogatepass")) > LONGEST_KEY:
         raise ConfigurationError(f"A lock key may have at most {LONGEST_KEY} bytes")
-    return key
+    return name

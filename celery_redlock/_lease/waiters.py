@@ -18,7 +18,8 @@ from .._base.clock import now
 from .._base.operations import Wait
 from .._node.request import Request
 from .._node.subscription import Subscription
-from .._quorum.line import Item, Line, turn_announced, turns_given
+from .._quorum.line import Item, Line, timed_waits, turn_announced, turns_given
+from .._quorum.rules import HOLD, RATE
 from .._quorum.votes import Quorum
 from .target import Target
 
@@ -61,9 +62,9 @@ class Waiters(Subscription):
         self._inbox: deque[tuple[Callable[[], None], Wait]] = deque()
         self._queues: dict[bytes, list[Waiter]] = {}
         self._present: dict[int, Waiter] = {}
-        #: The keys whose turn only some nodes have announced.
-        self._split: set[bytes] = set()
-        self._pace, self._refresh_due, self._split_due = _REFRESH, 0.0, math.inf
+        #: When to ask early for a key: time will free it, or only some nodes have given its turn.
+        self._timers: dict[bytes, float] = {}
+        self._refresh_due = 0.0
 
     @property
     def is_waited_on(self) -> bool:
@@ -106,18 +107,25 @@ class Waiters(Subscription):
                 done.finish()
         moment = now()
         if moment >= self._refresh_due:
-            self._pace = self._pace if self._present else _REFRESH
-            self._refresh_due = moment + self._pace
+            self._refresh_due = moment + _REFRESH
+            self._timers.clear()
             self._refresh(list(self._queues))
-        elif moment >= self._split_due:
-            self._refresh(list(self._split))
-        return min(self._refresh_due, self._split_due) - moment
+        elif due := [key for key, at in self._timers.items() if at <= moment]:
+            self._timers = {key: at for key, at in self._timers.items() if at > moment}
+            self._refresh(due)
+        return min([self._refresh_due, *self._timers.values()]) - moment
+
+    def _ask_in(self, key: bytes, seconds: float) -> None:
+        if seconds < _REFRESH:
+            self._timers[key] = min(self._timers.get(key, math.inf), now() + seconds)
 
     def _enter(self, waiter: Waiter, key_index: int) -> None:
         target, had = waiter.target, waiter.turns
         keys = {target.keys[key_index]}
-        if waiter.wakes >= PASSED_OVER:
-            keys.update(target.keys[: len(target.names)], target.keys[-1:] if target.linger else ())
+        refused = target.rules[key_index].kind
+        if waiter.wakes >= PASSED_OVER and refused == HOLD:
+            pairs = zip(target.keys, target.rules, strict=True)
+            keys.update(key for key, r in pairs if r.kind == RATE or (r.kind == HOLD and r.name))
         if others := list(had.keys() - keys):
             self._tell(self._line.leave(others, waiter.serial))
         waiter.turns = {key: set() for key in keys}
@@ -133,8 +141,8 @@ class Waiters(Subscription):
                     self._tell(self._line.leave([key], displaced.serial))
             elif key in had:
                 self._tell(self._line.leave([key], waiter.serial))
-        if target.linger:  # that key expires, and no release announces it
-            self._pace = min(self._pace, max(target.linger / 20, _SOON))
+        if refused == RATE:
+            self._ask_in(target.keys[key_index], 0.0)
 
     def _step_out(self, waiter: Waiter) -> None:
         if self._present.pop(waiter.serial, None) is None:
@@ -147,6 +155,8 @@ class Waiters(Subscription):
                 self._tell(self._line.join([queue[_IN_LINE - 1].item(key)]))
             if not queue:
                 del self._queues[key]
+            elif waiter.target.rules[waiter.target.keys.index(key)].kind == RATE:
+                self._ask_in(key, 0.001)
 
     def _leave(self, waiter: Waiter) -> None:
         if waiter.turns:
@@ -159,8 +169,6 @@ class Waiters(Subscription):
 
     def _refresh(self, keys: list[bytes]) -> None:
         """Keep the places alive, and find the turns that no message has told of."""
-        self._split.clear()
-        self._split_due = math.inf
         for start in range(0, len(keys), _KEYS_IN_A_BATCH):
             items = []
             for key in keys[start : start + _KEYS_IN_A_BATCH]:
@@ -176,13 +184,21 @@ class Waiters(Subscription):
         request.wake = None
         for turn in turns_given(items, request.replies):
             self._on_turn(*turn)
+        for serial, key, seconds in timed_waits(items, request.replies):
+            self._ask_in(key, seconds)
+            waiter = self._present.get(serial)
+            if waiter and seconds > _SOON and key in waiter.turns and len(waiter.turns) > 1:
+                # It keeps no other key's turn while a rate or a pause holds it back.
+                wakes, waiter.wakes = waiter.wakes, 0
+                self._step_out(waiter)
+                self._enter(waiter, waiter.target.keys.index(key))
+                waiter.wakes = wakes
 
     def _on_message(self, node: int, _channel: bytes, message: bytes) -> None:
         node, serial, key = turn_announced(node, message)
         # If the other nodes chose someone else, asking again settles it by age.
         if self._on_turn(node, serial, key):
-            self._split.add(key)
-            self._split_due = min(self._split_due, now() + _SOON)
+            self._ask_in(key, _SOON)
 
     def _on_subscribed(self, _node: int) -> None:
         self._refresh_due = 0.0  # while nobody listened, the node took our waiters for dead
@@ -196,7 +212,7 @@ class Waiters(Subscription):
         if min(map(len, waiter.turns.values())) < self._majority:
             return True
         waiter.wakes += 1
-        self._split.discard(key)
+        self._timers.pop(key, None)
         waiter.wake()
         self._step_out(waiter)
         return False

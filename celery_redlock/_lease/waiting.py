@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from threading import get_ident
 
 from .._base.chance import dice
 from .._base.clock import now, wall
@@ -12,6 +13,7 @@ from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
 from .lease import Lease
 from .locker import Locker
+from .reentry import explain_waiting
 from .target import Target
 from .waiters import Waiter
 
@@ -31,7 +33,10 @@ def acquire(
     # One who holds a lease goes first. A waiter for several keys may be keeping this key's
     # turn while it waits for that very lease.
     me = caller()
-    nested = any(who == me for who, _ in locker.leases().entered.copy())
+    entered = locker.leases().entered.copy()
+    nested = any(who == me for who, _ in entered)
+    if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
+        explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
     try:
         # Not `while condition`: from Python 3.12 its jump back can lie outside the `try`.

@@ -44,9 +44,19 @@ def turns_given(items: Sequence[Item], replies: list[Any]) -> list[Turn]:
     return [
         (node, serial, key)
         for node, reply in enumerate(replies)
-        if isinstance(reply, bytes)
-        for (key, serial, *_), kind in zip(items, reply.decode(), strict=True)
-        if kind == "t"
+        if type(reply) is list
+        for (key, serial, *_), wait in zip(items, reply, strict=True)
+        if wait == 0
+    ]
+
+
+def timed_waits(items: Sequence[Item], replies: list[Any]) -> list[tuple[int, bytes, float]]:
+    """List the serial, key and seconds of each item that a rate or a pause holds back."""
+    answers = [reply for reply in replies if type(reply) is list]
+    return [
+        (serial, key, min(waits) / 1000)
+        for index, (key, serial, *_) in enumerate(items)
+        if (waits := [answer[index] for answer in answers if answer[index] > 0])
     ]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 from .._base import clock
@@ -11,10 +12,12 @@ from .._base.operations import Operation
 from .._node.request import Request
 from .._node.script import Argument
 from .owner import Holder
+from .rules import HOLD
 from .votes import Quorum, commonest, script, votes
 
 _ACQUIRE = script("records", "acquire")
 RELEASE = script("records", "release")
+_START = script("records", "start")
 _RENEW = script("records", "renew")
 _FINISH = script("records", "finish")
 _FENCE = script("records", "fence")
@@ -22,6 +25,7 @@ _SWEEP = script("records", "sweep")
 _IS_GUARDED = script("records", "guarded")
 
 _REFUSED, _GRANTED, _GUARDED = 0, 1, 2
+_RUNNING, _LOST = 1, 2
 _KEPT, _REFILLED = b"kr"
 
 
@@ -37,6 +41,16 @@ class Attempt:
     began: float
     #: The place in line that it was won from, if any. Its release gives that up too.
     place: bytes = b""
+    #: For each key, its rule's kind and term. Empty if all are simply held.
+    terms: tuple[str, ...] = ()
+
+    def part(self, kinds: str, slots: tuple[int, ...]) -> "Attempt":
+        """Keep the keys of these kinds of rule, with the slots that were won."""
+        terms = self.terms or (HOLD,) * len(self.keys)
+        kept = [term[0] in kinds for term in terms]
+        keys, limits = tuple(compress(self.keys, kept)), tuple(compress(self.limits, kept))
+        slots, terms = tuple(compress(slots, kept)), tuple(compress(terms, kept))
+        return Attempt(self.owner, keys, limits, slots, self.began, self.place, terms)
 
 
 @dataclass(slots=True)
@@ -46,6 +60,8 @@ class Grant:
     slots: tuple[int, ...]
     #: Until then, nobody else can be granted these slots.
     valid_until: float
+    #: In how many seconds its rates allow it to start.
+    delay: float = 0.0
 
 
 class Refusal(NamedTuple):
@@ -61,6 +77,8 @@ class Refusal(NamedTuple):
     guarded_for: float = 0.0
     #: Slots worth trying at once, if rivals split the vote.
     retry_slots: tuple[int, ...] | None = None
+    #: Set if a majority shows that the step's workflow holds that key no more.
+    lost: bool = False
 
 
 class Renewable(Protocol):
@@ -82,6 +100,11 @@ def _tokens(replies: list[Any]) -> list[int]:
     return [vote for vote in votes(replies) if vote]
 
 
+def _without_delays(replies: list[Any]) -> list[Any]:
+    """Leave out of each grant the one part on which nodes need not agree."""
+    return [r[:-1] if type(r) is list and r[0] == _GRANTED else r for r in replies]
+
+
 def drift(duration: float) -> float:
     """Say how much a node's clock may gain on a client's in this many seconds."""
     return duration * 0.01 + 0.002
@@ -101,31 +124,37 @@ class Locking:
         self.validity = ttl - drift(ttl) - quorum.settings.grace
 
     def acquire(
-        self, attempt: Attempt, place: bytes = b"", linger: float = 0.0, timeout: float = math.inf
+        self, attempt: Attempt, place: bytes = b"", timeout: float = math.inf
     ) -> Operation[Grant | Refusal]:
-        """Ask for the keys once.
-
-        `place` is the caller's place in the line. With `linger`, the last key is taken for that
-        many seconds instead of the TTL.
-        """
-        keys = attempt.keys
-        terms: list[Argument] = []
-        for limit, slot in zip(attempt.limits, attempt.slots, strict=True):
-            terms += (b"%d" % limit, b"%d" % slot, self._ttl_ms)
-        if linger:
-            terms[-1] = math.ceil(linger * 1000)
-        command = _ACQUIRE((self._state, *keys), attempt.owner, place, *terms)
+        """Ask for the keys once. `place` is the caller's place in the line."""
+        keys, terms = attempt.keys, list[Argument]()
+        for each in zip(
+            attempt.limits, attempt.slots, attempt.terms or HOLD * len(keys), strict=True
+        ):
+            terms += b"%d" % each[0], b"%d" % each[1], each[2]
+        command = _ACQUIRE((self._state, *keys), attempt.owner, place, self._ttl_ms, *terms)
         yield (request := Request(command, self._decided, timeout))
         replies, valid_until = request.replies, request.since + self.validity
-        won = (0,) * len(keys) if replies.count(_GRANTED) >= self._majority else self._won(replies)
+        won: tuple[int, ...] | None = (0,) * len(keys)
+        delay = 0
+        if replies.count(_GRANTED) < self._majority:
+            delay = max((r[-1] for r in replies if type(r) is list and r[0] == _GRANTED), default=0)
+            won = self._won(replies := _without_delays(replies))
         if won is not None and self._now() < valid_until:
-            return Grant(won, valid_until)
+            return Grant(won, valid_until, delay / 1e6)
         # A node that was silent may have granted, and one that refused may hold an earlier key.
         if len(keys) > 1 or any(type(r) is not list or r[0] == _GRANTED for r in replies):
             yield self.release(attempt)
         if won is not None:
             return Refusal(outage=LockUnavailable("The lock nodes took longer than the TTL"))
         return self._refusal(replies, len(keys))
+
+    def start(self, rates: Attempt) -> Request:
+        """Have the granted starts counted from now. A release before this refunds them."""
+        each = zip(rates.slots, rates.terms, rates.limits, strict=True)
+        terms = (part for number, term, limit in each for part in (number, term[1:], limit))
+        command = _START((self._state, *rates.keys), rates.owner, *terms)
+        return Request(command, awaited=False, owed_since=rates.began)
 
     def release(self, attempt: Attempt, awaited: bool = False) -> Request:
         """Give the keys up on every node. A node that misses this is told again."""
@@ -210,7 +239,7 @@ class Locking:
             if moment >= lease.valid_until:
                 continue
             verdicts = {self._renewed(answers, item) for item in range(start, end)}
-            if verdicts == {True}:
+            if verdicts <= {True}:
                 lease.valid_until = valid_until
             if not refill and any(b"m" in answer[start:end] for answer in answers):
                 lacking.append(lease)
@@ -235,7 +264,7 @@ class Locking:
         out = replies.count(None)
         if out >= self._majority:
             return False
-        answers = votes(replies)
+        answers = votes(_without_delays(replies))
         most = commonest(answers)
         if most >= self._majority:
             return True
@@ -272,5 +301,8 @@ class Locking:
             return Refusal(retry_slots=max(granted))
         _, index, firm, owner = usual = max(refused, key=refused.count)
         if refused.count(usual) >= self._majority:
-            return Refusal(index, Holder.of(owner) if firm else None)
+            holder = Holder.of(owner) if firm == _RUNNING else None
+            return Refusal(index, holder, lost=firm == _LOST)
+        if firm == _LOST:
+            return Refusal(outage=LockUnavailable("No majority knows of the workflow's lock"))
         return Refusal(index, retry_slots=max(granted, default=None))

@@ -43,6 +43,6 @@ def quoted(text: str | None) -> str:
     return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
 
 
-def new_owner(label: bytes) -> bytes:
-    """Make an owner that no other attempt has."""
-    return new_name().encode() + b" " + label
+def new_owner(label: bytes, workflow: str = "") -> bytes:
+    """Make an owner that no other attempt has. That of a step begins as its workflow's does."""
+    return (workflow[:12] + new_name())[:24].encode() + b" " + label

@@ -20,7 +20,7 @@ T = TypeVar("T")
 #: Every kind of key but the state hash. docs/architecture.md says what each holds.
 Kind = Literal[
     "lock", "run", "message", "cooldown", "claim", "revoked",
-    "done", "latest", "began", "beat", "backlog",
+    "done", "latest", "began", "beat", "backlog", "places", "burst",
 ]  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, LockTimeout
 from .._base.values import Duration
 from .._celery import config
-from .._celery.call import target_of, usual_scope
+from .._celery.call import usual_scope
 from .._celery.context import Context
 from .._celery.task import LockedTask
 from .._lease.lease import Lease
@@ -45,14 +45,17 @@ def isolated(
 
 
 def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:
-    """Take the lock of `task(*args, **kwargs)` as a rival would, whatever its `lock_limit`.
+    """Take the lock of `task(*args, **kwargs)` as a rival would, whatever its limits.
 
     Not even a call in this thread can enter it. Release the lease, or use it in a `with`.
     """
     if not isinstance(task, LockedTask):
         raise ConfigurationError(f"{task!r} is not a task with base=LockedTask")
     locker = task._context.locker
-    target = locker.target(target_of(task, args, kwargs).names)
+    rules = [rule for rule in task._options.rules(args, kwargs) if rule.name]
+    target = locker.target([rule.name for rule in rules])
+    if not any(rule.is_held for rule in rules):
+        raise ConfigurationError(f"{task.name} has only rates, which nobody holds; pause its key")
     label = Holder.label(
         task.name, "held-by-test", scope=usual_scope(task, args, kwargs, queued=False)
     )

@@ -16,7 +16,18 @@ _ADD, _TAKE, _SETTLE, _SWEEP, _HASTEN, _FIND = (
     Script(__package__, "index", name)
     for name in ("add", "take", "settle", "sweep", "hasten", "find")
 )
-_PARTS = ("waiting", "taken", "trying", "entries", "keys", "timers", "claims", "tasks")
+_PARTS = (
+    "waiting",
+    "taken",
+    "trying",
+    "entries",
+    "keys",
+    "groups",
+    "fronts",
+    "timers",
+    "claims",
+    "tasks",
+)
 _PAGE = 500
 #: How long a taken entry keeps its key's others back. A longer way to the lock is a full pool's.
 TRYING = 1.0
@@ -31,6 +42,8 @@ class Taken:
     stored: Stored
     #: The broker's own delivery, where it has one.
     delivery: Any = None
+    #: The key that it was taken for, if it did not come by its timer.
+    key: str = ""
 
 
 class Busy(Exception):
@@ -44,6 +57,8 @@ class Store(abc.ABC):
     identity: str
     #: What the index's keys start with.
     stem: bytes
+    #: Whether `unacknowledged` can tell.
+    shows_unacknowledged = False
 
     def __init__(self, context: Context, connection: Any) -> None:
         self.context, self.connection = context, connection
@@ -59,6 +74,20 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def command(self, *words: Argument) -> Any:
         """Send a command to the index, and return the reply as Redis gives it."""
+
+    def heartbeat(self) -> None:  # noqa: B027
+        """Show the broker that the process lives."""
+
+    def is_empty(self, queue: str) -> bool:
+        """Say whether a queue has no message that is ready."""
+        return is_empty(self.connection, queue)
+
+    def unacknowledged(self, nonce: str) -> str | None:  # noqa: ARG002
+        """Name the message of a place with this nonce, if some worker has fetched it."""
+        return None
+
+    def restore(self, tag: str) -> None:  # noqa: B027
+        """Put a message that `unacknowledged` has named back in its queue."""
 
     def queues(self) -> list[str]:
         """Name the queues that have a backlog."""
@@ -99,19 +128,21 @@ class Backlog(abc.ABC):
             if not found:
                 return None
             if taken := self._fetch(id_.decode(), Entry.loads(found[0]), found[1]):
+                taken.key = key or ""
                 return taken
 
     def keep(self, taken: Taken) -> Line | None:
         """Let the key's next waiter be taken. This and the next two return what is left."""
-        return self._settle(taken.id, "kept")
+        return self._settle(taken.id, taken.key, "kept")
 
-    def give_back(self, taken: Taken, due: float) -> Line | None:
-        """Let it rest again, in its old place."""
-        return self._settle(taken.id, "back", _ms_until(due))
+    def give_back(self, taken: Taken) -> Line | None:
+        """Let it rest again, in its old place. Its entry may have a new key and a new `due`."""
+        entry = taken.entry
+        return self._settle(taken.id, taken.key, "back", _ms_until(entry.due), _described(entry))
 
     def remove(self, taken: Taken) -> Line | None:
         """End it."""
-        return self._settle(taken.id, "gone", _encoded(taken.entry.task_id), self.queue)
+        return self._settle(taken.id, taken.key, "gone", _encoded(taken.entry.task_id), self.queue)
 
     def reject(self, taken: Taken) -> Line | None:
         """End it as the queue would end a rejected message."""
@@ -151,23 +182,25 @@ class Backlog(abc.ABC):
             yield from (Entry.loads(row.split(b" ", 2)[2].partition(b"\n")[0]) for row in page)
 
     def find(self, task_id: str) -> tuple[Entry, int] | None:
-        """Return a task's entry and how many are ahead of it, if it rests here."""
-        found = self._run(_FIND, _encoded(task_id))
-        return (Entry.loads(found[0]), found[1]) if found else None
+        """Return a task's entry and how many are ahead of it, or -1 if a worker has taken it."""
+        if not (found := self._run(_FIND, _encoded(task_id))):
+            return None
+        key = found[2].decode(errors="surrogatepass")
+        return Entry.loads(found[0])._replace(key=key), found[1]
 
     def _add(
         self, entry: Entry, *, id_: str = "", data: bytes = b"", sides: int = 0, taken: bool = False
     ) -> str:
         """Add an entry. A new id gets one of the `sides`, if there are any."""
         id_ = id_ or entry.id() + ("" if sides else "000")
-        described = _encoded(f"{entry.limit} {entry.dumps()}\n{entry.key}")
+        described = _described(entry)
         times = _ms_until(entry.due), self._claim_ms if entry.claim else ""
         ends = data, self._taken_ms if taken else "", sides
         added = self._run(_ADD, self.queue, id_, described, _encoded(entry.task_id), *times, *ends)
         return str(added.decode())
 
-    def _settle(self, id_: str, *outcome: Argument) -> Line | None:
-        row = self._run(_SETTLE, id_, *outcome)
+    def _settle(self, id_: str, key: str, *outcome: Argument) -> Line | None:
+        row = self._run(_SETTLE, id_, digest(key), *outcome)
         return Line.loads(row) if row else None
 
     def _scan(self, part: bytes) -> Iterator[list[bytes]]:
@@ -180,6 +213,22 @@ class Backlog(abc.ABC):
 
     def _run(self, script: Script, *args: Argument) -> Any:
         return self._store.run(script, self._keys, *args)
+
+
+def is_empty(connection: Any, queue: str) -> bool:
+    """Say whether a queue in Redis or RabbitMQ has no message that is ready."""
+    channel = connection.channel() if connection.transport.driver_type == "amqp" else None
+    try:
+        return not (channel or connection.default_channel).queue_declare(queue, passive=True)[1]
+    except connection.channel_errors as error:
+        return "NOT_FOUND" in str(error)  # Redis keeps no empty list
+    finally:
+        if channel:  # one of its own, as RabbitMQ closes it for a missing queue
+            channel.close()
+
+
+def _described(entry: Entry) -> bytes:
+    return _encoded(f"{entry.limit} {entry.dumps()}\n{digest(entry.key)}{entry.key}")
 
 
 def _ms(seconds: float) -> int:

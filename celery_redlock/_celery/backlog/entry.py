@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..._quorum.claims import Claim
 
-#: An id starts with this many characters that name its key and priority.
+#: An id starts with this many characters that name its group and priority.
 RUN = 19
 
 
@@ -30,6 +30,8 @@ class Entry(NamedTuple):
     #: Its claim's call, nonce and kind, if it has one.
     claim: list[str] | None = None
     stamps: dict[str, Any] | None = None
+    #: A digest of all the keys that it may have to wait for.
+    group: str = ""
 
     @classmethod
     def loads(cls, text: bytes | str) -> "Entry":
@@ -42,7 +44,7 @@ class Entry(NamedTuple):
 
     def id(self) -> str:
         """Make an id, as `index.lua` describes it, but for the side queue."""
-        return f"{digest(self.key)}{self.rank:03d}{int(self.since * 1e6):016d}{self.nonce}"
+        return f"{self.group}{self.rank:03d}{round(self.since * 1e6):016d}{self.nonce}"
 
     @property
     def claimed(self) -> Claim | None:

@@ -1,15 +1,19 @@
 """What an operator asks of an app's backlogs."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
 from ..._base.clock import wall
+from ..._quorum.inspection.states import PlaceState
+from ..._quorum.places import Sighting
+from ..._quorum.rules import name_of
 from ..context import Context
 from . import stores
 from .base import Taken
 from .entry import Line
+from .whereabouts import locate, queues_of
 
 Matcher = Callable[[str], object]
 
@@ -40,10 +44,10 @@ def lines(context: Context, matches: Matcher) -> dict[str, list[Line]]:
     return found
 
 
-def lines_of(context: Context, name: str) -> list[Line]:
-    """Describe the waiters for one key, in all queues."""
+def lines_of(context: Context, keys: Collection[str]) -> list[Line]:
+    """Describe the waiters for these `Rule.key`s, in all queues."""
     with stores.backlogs(context) as backlogs:
-        found = (each.line(f"{kind}:{name}") for each in backlogs for kind in ("lock", "cooldown"))
+        found = (each.line(key) for each in backlogs for key in keys)
         return [line for line in found if line]
 
 
@@ -51,12 +55,29 @@ def waiter(context: Context, task_id: str) -> WaiterState | None:
     """Find a call."""
     with stores.backlogs(context) as backlogs:
         for backlog in backlogs:
-            if found := backlog.find(task_id):
+            if (found := backlog.find(task_id)) and found[1] >= 0:
                 entry, ahead = found
                 key = _name(entry.key) if _name(entry.key) in entry.names else entry.names[0]
                 waited = max(wall() - entry.since, 0)
                 return WaiterState(entry.task, task_id, backlog.queue, key, waited, ahead)
     return None
+
+
+def first_place(context: Context, name: str) -> PlaceState | None:
+    """Describe the ordered call that goes first on a key."""
+    look = context.places.look(f"order:{name}", 1, agreed=True)
+    if not look.places:
+        return None
+    with stores.opened(context) as store:
+        return described(
+            context, look.places[0], locate(context, store, look, look.places[0]).state
+        )
+
+
+def described(context: Context, place: Sighting, state: str) -> PlaceState:
+    """Describe a place."""
+    sent, queues = place.sent, ", ".join(queues_of(context, place.sent))
+    return PlaceState(sent.task, sent.task_id, queues, state, max(place.due_for, 0.0))
 
 
 def purge(context: Context, matches: Matcher) -> int:
@@ -83,5 +104,4 @@ def requeue(context: Context) -> int:
 
 def _name(key: str) -> str:
     """Turn a backlog's name for a key into the user's. The library's own keep their kind."""
-    kind, _, name = key.partition(":")
-    return name if kind in ("lock", "cooldown") else key
+    return name_of(key) or key

@@ -18,7 +18,7 @@ from typing import Any
 from amqp import NotFound
 from kombu.messaging import Producer
 
-from ..._base.clock import wall
+from ..._base.clock import now, wall
 from ..._base.errors import LockUnavailable
 from ..._node.script import Argument, Script, pack
 from ..._node.settings import Settings
@@ -61,6 +61,10 @@ class RabbitStore(Store):
         """Return a queue's backlog."""
         return _RabbitBacklog(self, queue)
 
+    def heartbeat(self) -> None:
+        """Show the broker that the process lives. Without that it takes back what we have taken."""
+        self.connection.connection.send_heartbeat()
+
     def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
         """Run a script on the index."""
         return self._ask(script(keys, *args))
@@ -87,6 +91,7 @@ class _RabbitBacklog(Backlog):
         self._rabbit = store
         #: How many side queues are known to exist. They are made in order.
         self._known = 0
+        self._hasty_until = 0.0
 
     def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
         ids = []
@@ -110,19 +115,20 @@ class _RabbitBacklog(Backlog):
             raise
         with suppress(LockUnavailable):  # else they lapse, and so come to rest
             for each in taken:
-                super().give_back(each, each.entry.due)
+                super().give_back(each)
 
     def rank(self, priority: int) -> int:
         return 255 - priority
 
-    def give_back(self, taken: Taken, due: float) -> Line | None:
+    def give_back(self, taken: Taken) -> Line | None:
         if self._has(taken):
             taken.delivery.requeue()
-        return super().give_back(taken, due)
+        return super().give_back(taken)
 
     def remove(self, taken: Taken) -> Line | None:
         if not self._has(taken):  # it will come again, and its mark will end it
-            return self.give_back(taken, wall())
+            taken.entry = taken.entry._replace(due=wall())
+            return self.give_back(taken)
         taken.delivery.ack()
         return super().remove(taken)
 
@@ -146,14 +152,16 @@ class _RabbitBacklog(Backlog):
                             self._add(Entry.loads(described), id_=id_)
 
     def _fetch(self, id_: str, entry: Entry, _data: bytes) -> Taken | None:
-        for pause in _PAUSES:
+        if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn
+            self._settle(id_, "", "back", "")
+            return None
+        # One miss is rarely alone: the index is stale, or the side queue has been purged.
+        for pause in _PAUSES[: 1 if now() < self._hasty_until else None]:
             time.sleep(pause)
             if message := self._get(id_):
                 return Taken(id_, entry, Stored.of(message), message)
-        if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn
-            self._settle(id_, "back", "")
-        else:
-            self._settle(id_, "gone", entry.task_id, self.queue)
+        self._hasty_until = now() + _PAUSES[-1]
+        self._settle(id_, "", "gone", entry.task_id, self.queue)  # if wrongly, `repair` finds it
         return None
 
     def _has(self, taken: Taken) -> bool:
@@ -165,8 +173,7 @@ class _RabbitBacklog(Backlog):
         return bool(self._store.command("ZLEXCOUNT", self._keys[0], *bounds) >= _DISORDER)
 
     def _get(self, id_: str) -> Any:
-        if self._is_missing(int(id_[-3:])):
-            return None
+        self._declare(int(id_[-3:]))  # someone may have deleted it, or one below it
         with self._search(int(id_[-3:])) as messages:
             same = 0
             for message in messages:
@@ -198,9 +205,6 @@ class _RabbitBacklog(Backlog):
         except NotFound:
             self._known = side
         channel.close()
-
-    def _is_missing(self, side: int) -> bool:
-        return side >= self._known and side >= len(list(self._lengths()))
 
     def _declare(self, last: int) -> None:
         if last < self._known:

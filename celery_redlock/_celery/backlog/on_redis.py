@@ -16,6 +16,8 @@ from .stored import Stored
 class RedisStore(Store):
     """Uses the connections that kombu makes, and so all of the broker's settings."""
 
+    shows_unacknowledged = True
+
     def __init__(self, context: Context, connection: Any) -> None:
         super().__init__(context, connection)
         channel = connection.default_channel
@@ -24,11 +26,28 @@ class RedisStore(Store):
         self._client.response_callbacks.clear()
         prefix = os.fsencode(channel.global_keyprefix)
         self.stem = prefix + b"redlock:{v1}:backlog:"
+        self._channel, self._unacknowledged = channel, prefix + channel.unacked_key.encode()
         self.identity = f"{channel.pool.connection_kwargs.get('db')} {prefix!r}"
 
     def backlog(self, queue: str) -> Backlog:
         """Return a queue's backlog."""
         return _RedisBacklog(self, queue)
+
+    def unacknowledged(self, nonce: str) -> str | None:
+        """Name the message of a place with this nonce, if some worker has fetched it."""
+        # Quoted, as the message of the place after it has the nonce too.
+        wanted = f'\\"{nonce}\\"'.encode()
+        cursor = None
+        while cursor != b"0":
+            cursor, page = self.command("HSCAN", self._unacknowledged, cursor or 0, "COUNT", 500)
+            for tag, message in zip(page[::2], page[1::2], strict=True):
+                if wanted in message:
+                    return str(tag.decode())
+        return None
+
+    def restore(self, tag: str) -> None:
+        """Put a message back in its queue, as kombu does after the visibility timeout."""
+        self._channel.qos.restore_by_tag(tag)
 
     def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
         """Run a script on the index."""

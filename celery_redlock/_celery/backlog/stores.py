@@ -10,6 +10,8 @@ from kombu.exceptions import KombuError
 from kombu.serialization import loads, prepare_accept_content
 
 from ..._base.errors import LockUnavailable, RedlockError
+from .. import steps
+from ..carried import Carried
 from ..context import Context
 from .base import Backlog, Store, Taken
 from .entry import Line
@@ -17,7 +19,7 @@ from .on_rabbitmq import RabbitStore
 from .on_redis import RedisStore
 
 _STORES: dict[str, type[Store]] = {"redis": RedisStore, "amqp": RabbitStore}
-_TIMEOUT = 10.0
+TIMEOUT, _HEARTBEAT = 10.0, 120
 
 
 def has_store(connection: Any) -> bool:
@@ -25,12 +27,16 @@ def has_store(connection: Any) -> bool:
     return connection.transport.driver_type in _STORES
 
 
+def options(app: Any) -> dict[str, Any]:
+    """Return the transport options for a connection on which nothing waits for ever."""
+    given = {"socket_timeout": TIMEOUT, **app.conf.broker_transport_options}
+    return given | {"read_timeout": TIMEOUT, "write_timeout": TIMEOUT}
+
+
 def connect(context: Context) -> Store:
-    """Open a connection of its own. Nothing there answers heartbeats, or waits for ever."""
-    app = context.app
-    options = {"socket_timeout": _TIMEOUT, **app.conf.broker_transport_options}
-    options |= {"confirm_publish": False, "read_timeout": _TIMEOUT, "write_timeout": _TIMEOUT}
-    connection = app.connection_for_write(heartbeat=0, transport_options=options)
+    """Open a connection of its own."""
+    app, terms = context.app, {**options(context.app), "confirm_publish": False}
+    connection = app.connection_for_write(heartbeat=_HEARTBEAT, transport_options=terms)
     try:
         connection.ensure_connection(max_retries=len(connection.alt or ()), interval_start=0)
         return _STORES[connection.transport.driver_type](context, connection)
@@ -47,16 +53,26 @@ def disconnect(connection: Any) -> None:
 
 @contextmanager
 def backlogs(context: Context, queues: Collection[str] | None = None) -> Iterator[list[Backlog]]:
-    """Give these queues' backlogs, or all. The broker's errors become `LockUnavailable`."""
+    """Give these queues' backlogs, or all."""
+    with opened(context) as store:
+        if store is None:
+            yield []
+        else:
+            names = {*store.queues(), *context.app.amqp.queues} if queues is None else queues
+            yield [store.backlog(name) for name in sorted(names)]
+
+
+@contextmanager
+def opened(context: Context) -> Iterator[Store | None]:
+    """Give the store, if this broker has one. The broker's errors become `LockUnavailable`."""
     kind = context.app.connection_for_write()
     if not has_store(kind):
-        yield []
+        yield None
         return
     try:
         store = connect(context)
         try:
-            names = {*store.queues(), *context.app.amqp.queues} if queues is None else queues
-            yield [store.backlog(name) for name in sorted(names)]
+            yield store
         finally:
             disconnect(store.connection)
     except (KombuError, *kind.connection_errors, *kind.channel_errors) as error:
@@ -65,6 +81,7 @@ def backlogs(context: Context, queues: Collection[str] | None = None) -> Iterato
 
 def lines(backlog: Backlog) -> dict[str, Line]:
     """Describe a backlog's lines, by key."""
+    backlog.repair()
     return {line.key: line for page in backlog.survey() for line in page}
 
 
@@ -72,7 +89,6 @@ def drain(
     backlog: Backlog, matches: Callable[[str], object], end: Callable[[Taken], object]
 ) -> int:
     """Remove the present waiters for the matching keys, each after its `end`, and count them."""
-    backlog.repair()
     count = 0
     for line in lines(backlog).values():
         for _ in range(line.length if matches(line.key) else 0):
@@ -94,6 +110,7 @@ def revoke(context: Context, taken: Taken) -> None:
     with suppress(KombuError, LookupError, TypeError):  # the first protocol embeds no workflow
         accept = prepare_accept_content(app.conf.accept_content)
         request.update(loads(stored.body, stored.content_type, stored.content_encoding, accept)[2])
+    steps.end(context, Carried.read(stored.headers, entry.task_id))
     task = app.tasks.get(entry.task)
     (task or app).backend.mark_as_failure(
         entry.task_id,

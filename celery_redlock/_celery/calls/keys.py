@@ -6,10 +6,13 @@ import string
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from ..._base.errors import ConfigurationError
+from ..._base.rules import Key, Limit, Rate, Shared
 from ..._base.values import refuse_unknown
 from .canonical import Spelling
 from .parameters import Parameters, Unfit, WrongArguments
@@ -26,12 +29,32 @@ class KeyCompiler:
 
     def one(self, option: str, form: Any) -> Builder:
         """Compile `lock_key` or `lock_unique_key`."""
+        if option == "lock_key":
+            return self._reporting(option, self._rule(option, form), _key)
         return self._reporting(option, self._compile(option, form), _text)
+
+    def value(
+        self, option: str, function: Callable[..., Any], check: Callable[[Any], Any]
+    ) -> Builder:
+        """Compile a callable of the arguments that gives a limit."""
+        return self._reporting(option, self._callable(option, function), partial(_checked, check))
+
+    def _rule(self, option: str, form: Any) -> Builder:
+        if not isinstance(form, Limit | Rate | Shared):
+            return self._compile(option, form)
+        kind, key = type(form), self._compile(option, form.key)
+        terms = [
+            self._callable(option, term) if callable(term) else lambda _a, _k, term=term: term
+            for term in list(vars(form).values())[1:]
+        ]
+        return lambda a, k: _checked(kind, _text(key(a, k)), *(term(a, k) for term in terms))
 
     def several(self, option: str, form: Any) -> Builder:
         """Compile `lock_keys`: templates or callables, or one callable that returns keys."""
         if callable(form):
             return self._reporting(option, self._callable(option, form), _texts)
+        if isinstance(form, Limit | Rate | Shared):
+            form = [form]
         if isinstance(form, str):
             form = [part for part in re.split(r",(?![^{]*\})", form) if part.strip()]
         if not isinstance(form, list | tuple) or not form:
@@ -41,7 +64,7 @@ class KeyCompiler:
                 raise ConfigurationError(
                     f"{option} takes templates, not names: write 'prefix:{{{part.strip()}}}'"
                 )
-        builders = [self._compile(option, part) for part in form]
+        builders = [self._rule(option, part) for part in form]
         return self._reporting(option, lambda a, k: [build(a, k) for build in builders], _texts)
 
     def _compile(self, option: str, form: Any) -> Builder:
@@ -212,7 +235,20 @@ def _text(key: Any) -> str:
     return format(key)
 
 
-def _texts(keys: Any) -> list[str]:
+def _key(key: Any) -> Key:
+    return (
+        replace(key, key=_text(key.key)) if isinstance(key, Limit | Rate | Shared) else _text(key)
+    )
+
+
+def _checked(check: Callable[..., Any], *values: Any) -> Any:
+    try:
+        return check(*values)
+    except ConfigurationError as error:
+        raise Unfit(str(error)) from None
+
+
+def _texts(keys: Any) -> list[Key]:
     if not isinstance(keys, list | tuple | set | frozenset | Iterator):
         raise Unfit(f"it must give a list of keys, not {type(keys).__name__}")
-    return [_text(key) for key in keys]
+    return [_key(key) for key in keys]

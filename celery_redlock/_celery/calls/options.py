@@ -1,13 +1,17 @@
 """A task's `lock_*` options, checked and compiled."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..._base.errors import ConfigurationError
+from ..._base.rules import MOST_HOLDERS, Limit, Rate, Shared, holders
 from ..._base.values import choice, count, refuse_unknown, seconds
-from ..._lease.target import MOST_HOLDERS
+from ..._lease.target import rate_rule, rules_of
+from ..._quorum.rules import Rule
 from ..internals import is_decorated
 from .canonical import Spelling
 from .keys import Builder, KeyCompiler
@@ -17,7 +21,7 @@ NAMES = [
     f"lock_{name}"
     for name in (
         *("key", "keys", "conflict", "max_wait", "max_hold", "limit"),
-        *("unique", "unique_key", "debounce", "cooldown", "lost"),
+        *("unique", "unique_key", "debounce", "debounce_max", "cooldown", "lost", "ordered"),
     )
 ]
 
@@ -33,9 +37,12 @@ class Options:
     drop: bool
     max_wait: float | None
     max_hold: float | None
-    limit: int
+    #: From a call to the limit of its plain keys.
+    limit: Builder
+    ordered: bool
     unique: str | None
     debounce: float | None
+    debounce_max: float | None
     cooldown: float | None
     interrupt: bool
     #: Whether some call could be dropped or collapsed in favour of a run of this task.
@@ -49,6 +56,25 @@ class Options:
     selective: bool
     #: Whether a call that meets a line can only wait, and its key needs none of the user's code.
     predictable: bool
+
+    def rules(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Rule]:
+        """Say what a call must take."""
+        rules = rules_of(self.key(args, kwargs), self.limit(args, kwargs))
+        if self.cooldown:
+            rules.append(rate_rule(f"cooldown:{rules[0].name}", 1, self.cooldown))
+        return rules
+
+    def sequences(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, bool]:
+        """Name the keys that a call is ordered on, each with whether others may run beside it.
+
+        Those are its plain keys, or else its first. A limit that all calls share would order all.
+        """
+        given = self.key(args, kwargs)
+        keys = given if isinstance(given, list) else [given]
+        rules = rules_of(
+            [key for key in keys if isinstance(key, str)] or keys[:1], self.limit(args, kwargs)
+        )
+        return {rule.name: rule.limit > 1 or not rule.is_held for rule in rules}
 
     @classmethod
     def of(cls, task_class: Any, task: object = None, *, pickled: bool = False) -> "Options":
@@ -82,7 +108,14 @@ class Options:
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
         max_wait = optional("lock_max_wait", seconds)
         forms = [one, *several] if isinstance(several, list | tuple) else [one, several]
-        shared = several is not None or isinstance(one, str) or callable(one)
+        ruled = [vars(form).values() for form in forms if isinstance(form, Limit | Rate | Shared)]
+        forms += [given["lock_limit"], *(part for parts in ruled for part in parts)]
+        own = one.key if isinstance(one, Limit | Rate | Shared) else one
+        shared = several is not None or isinstance(own, str) or callable(own)
+        if callable(limit := given["lock_limit"]):
+            limit_of = keys.value("lock_limit", limit, holders)
+        else:
+            limit_of = partial(_constant, count("lock_limit", limit, most=MOST_HOLDERS))
         options = cls(
             key=keys.one("lock_key", one)
             if several is None
@@ -91,9 +124,11 @@ class Options:
             drop=drop,
             max_wait=max_wait,
             max_hold=optional("lock_max_hold", seconds, least=0.001),
-            limit=count("lock_limit", given["lock_limit"], most=MOST_HOLDERS),
+            limit=limit_of,
+            ordered=choice("lock_ordered", given["lock_ordered"], ("true", "false")) == "true",
             unique=unique,
             debounce=optional("lock_debounce", seconds, least=0.001),
+            debounce_max=optional("lock_debounce_max", seconds, least=0.001),
             cooldown=optional("lock_cooldown", seconds, least=0.001),
             interrupt=choice("lock_lost", given["lock_lost"], ("interrupt", "continue"))
             == "interrupt",
@@ -113,6 +148,15 @@ class Options:
             ),
             "lock_unique='until_start' promises one more run, which lock_conflict='drop' would "
             "drop": unique == "until_start" and drop,
+            "lock_debounce_max needs a lock_debounce that is no longer": (
+                options.debounce_max and (options.debounce or math.inf) > options.debounce_max
+            ),
+            "lock_ordered runs every call in its turn, and so excludes lock_conflict='drop' and "
+            "lock_debounce": options.ordered and (drop or options.debounce),
+            "lock_limit is for plain keys, and a Limit, Rate or Shared has terms of its own": (
+                limit != 1
+                and len(ruled) == len(several if isinstance(several, list | tuple) else [one])
+            ),
             "lock_unique_key does nothing without lock_unique or lock_debounce": (
                 given["lock_unique_key"] is not None and not (unique or options.debounce)
             ),
@@ -121,6 +165,10 @@ class Options:
             if holds:
                 raise ConfigurationError(message)
         return options
+
+
+def _constant(value: int, _args: object, _kwargs: object) -> int:
+    return value
 
 
 def _is_method(value: object) -> bool:

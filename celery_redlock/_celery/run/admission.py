@@ -14,11 +14,11 @@ from ..._base.chance import new_name
 from ..._base.clock import now
 from ..._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
 from ..._lease.lease import Lease
-from ..._lease.target import Target
+from ..._lease.target import Target, strictest
 from ..._quorum.locking import Refusal
 from ..._quorum.owner import Holder
-from .. import events
-from ..call import call_name, target_of
+from .. import events, steps
+from ..call import call_name, share_token, target_of
 from ..calls.scope import Route
 from ..declared import DeclaredTask
 from ..message import Message
@@ -26,6 +26,7 @@ from . import outcomes, policies
 from .body import Run
 from .outcomes import Dropped, Repeated, Wait, Waiting
 from .policies import Attempt, Policy
+from .step_guard import lost_workflow
 
 _DAY = 86_400
 #: In a worker that has started, a node's refusal is an outage too, and so is a slow answer.
@@ -42,7 +43,8 @@ class Admission:
         self._task, self._request, self._message = task, request, message
         self._context, self._options = task._context, task._options
         self._deadline = now() + message.time_limit
-        self._also = message.header.also
+        self._also, self.carried = message.header.also, steps.carried_by(request)
+        self._places = self.carried.places if self.carried else []
         self._attempt: Attempt | None = None
         #: None until it is decided, and again once it is carried out.
         self.outcome: Outcome | None = None
@@ -86,6 +88,7 @@ class Admission:
         if isinstance(outcome, Lease):
             assert attempt  # noqa: S101
             self._supersede_earlier_calls(attempt)
+            share_token(outcome, self._places)
             return Run(
                 self._task,
                 request,
@@ -104,12 +107,13 @@ class Admission:
         """Take further keys for a run that has not begun its body, or wait for all of them."""
         assert self._attempt  # noqa: S101
         attempt, held = self._attempt, self._attempt.target
-        self._also = [*(self._also or ()), *more.names]
-        attempt.target = Target(
-            more.names + held.names, more.keys + held.keys, more.limits + held.limits, held.linger
-        )
+        self._also = [*(self._also or ()), *more.rules]
+        attempt.target = Target(held.root, strictest(more.rules + held.rules))
         outcome = self._acquire(attempt, more)
         if isinstance(outcome, Refusal):  # its next attempt takes all at once, with its policies
+            outcome = outcome._replace(
+                key_index=attempt.target.keys.index(more.keys[outcome.key_index])
+            )
             attempt.refusal, waiting = outcome, self._waiting(attempt, outcome)
             self.report(waiting)
             raise waiting
@@ -133,7 +137,7 @@ class Admission:
             task.ignore_result or not request.get("ignore_result")
         ):
             call = header.call or call_name(task, args, kwargs, self._scope(queued=True))
-        target = target_of(task, args, kwargs, call, name, self._also or ())
+        target = target_of(task, args, kwargs, call, name, self._also or (), self._places)
         scope = self._scope(queued=False) if self._options.scoped else ""
         return Attempt(task, request, header, target, scope, name, self._deadline)
 
@@ -148,14 +152,18 @@ class Admission:
     def _try(self, attempt: Attempt) -> Outcome:
         options = self._options
         early: list[Policy] = [policies.debounce]
-        # A grant starts a cooldown, and has other calls dropped or collapsed in its favour. So a
+        # A grant has other calls dropped or collapsed in its favour. So a
         # message that is not to run must find that out before its attempt, as well as after.
-        if options.cooldown or options.drop or options.unique == "until_done":
+        if options.drop or options.unique == "until_done":
             early = [policies.copy_is_about, policies.debounce, policies.singleton]
         if verdict := _first(early, attempt):
             return self._checked(attempt, verdict)
+        if self.carried:
+            self._context.places.note("arrived", self.carried.pairs)
         outcome = self._acquire(attempt, attempt.target)
         if isinstance(outcome, Refusal):
+            if outcome.lost:
+                return self._checked(attempt, lost_workflow(attempt.target, outcome.key_index))
             attempt.refusal = outcome
             verdict = _first([policies.conflict, policies.max_wait], attempt)
             return self._checked(attempt, verdict or self._waiting(attempt, outcome))
@@ -179,7 +187,8 @@ class Admission:
         request = self._request
         label = Holder.label(self._task.name, request["id"], request["hostname"], attempt.scope)
         locker, place, max_hold = self._context.locker, self._message.place, self._options.max_hold
-        return locker.quorum.run(locker.attempt(target, label, place, max_hold, attempt.patience))
+        trying = locker.attempt(target, label, place, max_hold, attempt.patience, starts=False)
+        return locker.quorum.run(trying)
 
     def _waiting(self, attempt: Attempt, refusal: Refusal) -> Waiting:
         outage, recheck = str(refusal.outage or ""), attempt.droppable and not refusal.holder
@@ -208,6 +217,12 @@ class Admission:
 
     def _supersede_earlier_calls(self, attempt: Attempt) -> None:
         context, header = self._context, attempt.header
+        if (longest := self._options.debounce_max) and header.call:
+            # A burst that goes on is timed from this run. After the last call it is over.
+            note = policies.GOES_ON if attempt.superseded else ""
+            context.marks.write(
+                context.key("burst", header.call), note, longest + context.unique_ttl
+            )
         if self._task._singleton and header.call:
             # The older this call, the longer the queue behind it.
             lasts = context.unique_ttl + min(attempt.age, _DAY)
@@ -216,7 +231,10 @@ class Admission:
             context.claims.clear(header.call)
 
     def _drop(self, request: Any, attempt: Attempt, reason: Dropped) -> Dropped:
-        task = self._task
+        task, context, header = self._task, self._context, attempt.header
+        if attempt.begins_burst:
+            lasts = (self._options.debounce_max or 0) + context.unique_ttl
+            context.marks.write(context.key("burst", header.call), policies.BEGUN, lasts)
         error = DuplicateTask(events.dropped(task, request.id, attempt.target.names, str(reason)))
         ignored = task.ignore_result or request.ignore_result
         store = not ignored or task.store_errors_even_if_ignored

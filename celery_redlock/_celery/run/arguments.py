@@ -47,7 +47,7 @@ def uncovered(task: DeclaredTask, sent: Arguments, given: Arguments, lease: Leas
             )
         return None
     try:
-        names = task._context.locker.target(options.key(*given)).names
+        rules = options.rules(*given)
     except ConfigurationError as error:
         if sent.begin(given):  # what was added is a session or the like, and names no resource
             return None
@@ -55,5 +55,5 @@ def uncovered(task: DeclaredTask, sent: Arguments, given: Arguments, lease: Leas
             f"{error}. The task's own code has changed its arguments on their way to the body, "
             "so lock_key must take them in both forms"
         ) from None
-    lacking = [name for name in names if name not in lease.keys]
-    return task._context.locker.target(lacking, options.limit) if lacking else None
+    lacking = [rule for rule in rules if rule.name and rule.name not in lease.keys]
+    return Target(lease.target.root, lacking) if lacking else None

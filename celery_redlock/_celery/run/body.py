@@ -16,6 +16,7 @@ from ..._lease.alarm import Alarm
 from ..._lease.lease import Lease
 from ..._lease.leases import OpenLease, opened
 from .. import events
+from ..calls.options import is_locked
 from ..declared import DeclaredTask
 
 current_run: "ContextVar[Run | None]" = ContextVar("current_run", default=None)
@@ -48,6 +49,10 @@ class Run:
     ) -> None:
         """Begin. Without `fresh` the lease is an enclosing run's; `message` gets a done mark."""
         self.task, self.request, self.lease = task, request, lease
+        # A plain task has a run as a step of a locked workflow.
+        options = task._options if is_locked(task) else None
+        self._interrupt = options.interrupt if options else True
+        self._rivalled = options.rivalled if options else False
         self.task_id: str | None = request.id if request else None
         self.body_started = self.body_ended = self._finished = self._reported = False
         self._fresh, self._message = fresh, message
@@ -68,7 +73,7 @@ class Run:
     def body(self, kind: type[Alarm] = Alarm) -> Iterator[None]:
         """Surround the body: interrupt it if the lease is lost, and end the leases it opens."""
         self.body_started = True
-        interrupt = self.task._options.interrupt
+        interrupt = self._interrupt
         covered = any(run.lease is self.lease for run in self.enclosing())
         alarm = kind(self.lease) if interrupt and not covered else None
         leases: dict[OpenLease, None] = {}
@@ -82,6 +87,7 @@ class Run:
                 elif self._fresh:
                     loss.ordinary().watch(self.lease, self._report_loss)
                 if not (interrupt and self.lease.lost):
+                    self.lease._start()
                     yield
             finally:
                 if alarm:
@@ -127,7 +133,7 @@ class Run:
 
     def finish(self) -> None:
         """Stop counting as a running holder. Celery stores the result before `after_return`."""
-        if self._fresh and not self._finished and self.request and self.task._options.rivalled:
+        if self._fresh and not self._finished and self.request and self._rivalled:
             self._finished = True
             self.lease._finish()
 
@@ -143,14 +149,14 @@ class Run:
             self.afterwards.pop(0)()
 
     def _release(self, *, done: bool) -> None:
-        task, lease, context = self.task, self.lease, self.task._context
+        task, lease = self.task, self.lease
         if done and self._message:
             # A copy can win the lock once one node has our release, and then read the mark from
             # a majority that leaves that node out. So a majority must have the mark first.
-            context.mark_done(self._message, context.locker.quorum.size > 1)
+            task._context.mark_done(self._message, task._context.locker.quorum.size > 1)
         reentry.forbid(self._caller, lease)
         # Nothing marks a direct call as finishing, so its caller must see the release done.
-        lease._end(wait=self.request is None and task._options.rivalled)
+        lease._end(wait=self.request is None and self._rivalled)
         held = now() - self._began
         events.send(events.lock_released, task, self.task_id, lease.keys, lease=lease, held=held)
 
@@ -161,7 +167,7 @@ class Run:
             # with it. One that has already published its retry or replacement stands by that.
             ordinary = isinstance(error, Exception | None) and not isinstance(error, TaskPredicate)
             explained = isinstance(error, LockLost) and error.args
-            if self.task._options.interrupt and ordinary and not explained:
+            if self._interrupt and ordinary and not explained:
                 try:
                     self.lease.check()
                 except LockLost as lost:

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from celery import signals, states
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Reject
 
 from ..._base.errors import RedlockError
-from .. import internals
+from .. import internals, steps
 from ..declared import DeclaredTask
 from ..message import Message
 from .admission import Admission
@@ -61,6 +61,8 @@ def trace(
                 outcome = admission.decide(args, kwargs)
             if isinstance(outcome, Waiting | Repeated):
                 admission.report(outcome)
+                if isinstance(outcome, Repeated):
+                    steps.end(task._context, admission.carried)
                 return internals.untraced(outcome)
         _admission.set(admission)
         return tracer(task_id, args, kwargs, request)
@@ -127,7 +129,7 @@ def _after_return(task: DeclaredTask, status: str, *args: Any, **kwargs: Any) ->
 
 
 @signals.task_postrun.connect(weak=False)  # type: ignore[untyped-decorator]
-def _after_any_outcome(task: Any, state: str | None, **_: Any) -> None:
+def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_: Any) -> None:
     """Release where Celery skips `after_return`: Retry, Ignore, Reject and BaseException."""
     try:
         _end_run(task, state)
@@ -136,6 +138,9 @@ def _after_any_outcome(task: Any, state: str | None, **_: Any) -> None:
         raise
     if (start := starting.get()) and start.request is task.request:
         starting.set(start.outer)
+    if (step := steps.current.get()) and step.request is task.request:
+        again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
+        step.end(over=state is not None and not again)
 
 
 def _end_run(task: Any, state: str | None) -> None:

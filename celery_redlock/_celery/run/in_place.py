@@ -68,7 +68,7 @@ def admitting(
     def try_once(place: bytes) -> Operation[Lease | Refusal]:
         nonlocal heard_at
         outcome = yield from locker.attempt(
-            target, label, place, options.max_hold, lifetime=lifetime, on_loop=on_loop
+            target, label, place, options.max_hold, lifetime=lifetime, on_loop=on_loop, starts=False
         )
         if isinstance(outcome, Lease):
             return outcome

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from celery.exceptions import Ignore
 
 from ..._lease.target import Target
+from ..._quorum.places import Place
+from ..._quorum.rules import Rule
 
 
 class Wait(NamedTuple):
@@ -20,9 +22,11 @@ class Wait(NamedTuple):
     #: Set if a holder may yet show that the call should be dropped for. No turn would say so.
     recheck: bool = False
     #: For `Header.also`.
-    also: list[str] | None = None
+    also: list[Rule] | None = None
     #: Set if it made no attempt, because others were refused just now.
     foreseen: bool = False
+    #: The places that it must take first.
+    lacking: list[Place] | None = None
 
 
 class Waiting(Ignore):  # type: ignore[misc]

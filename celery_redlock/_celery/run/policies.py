@@ -13,10 +13,14 @@ from ..._lease.target import Target
 from ..._lease.waiting import timeout_error
 from ..._quorum.locking import Refusal
 from ..._quorum.marks import Reading
+from ..._quorum.rules import RATE
 from ..._quorum.votes import Kind
 from ..declared import DeclaredTask
 from ..header import Header
 from .outcomes import Dropped, Repeated, Wait, Waiting
+
+#: The notes of a burst's mark: its first call has been dropped, or one of its calls has run.
+BEGUN, GOES_ON = "begun", "goes on"
 
 
 @dataclass
@@ -38,6 +42,9 @@ class Attempt:
     refusal: Refusal = Refusal()  # noqa: RUF009  # a tuple
     #: For a singleton: how long ago it was sent, by the nodes' clocks.
     age: float = 0.0
+    #: For a debounced call: whether a later one was sent, and whether it is the first so dropped.
+    superseded: bool = False
+    begins_burst: bool = False
 
     @property
     def patience(self) -> float:
@@ -96,8 +103,25 @@ def debounce(attempt: Attempt) -> Exception | None:
     if attempt.task._options.debounce and header.stamp:
         for stamp, later in attempt.read("latest").marks[:1]:
             if stamp > header.stamp and later != header.task_id and attempt.counts(later, stamp):
-                return Dropped(f"superseded by the later call {later}")
+                attempt.superseded = True
+                if not _is_overdue(attempt):
+                    return Dropped(f"superseded by the later call {later}")
     return None
+
+
+def _is_overdue(attempt: Attempt) -> bool:
+    """Say whether a burst has gone without a run for `lock_debounce_max`."""
+    options = attempt.task._options
+    if not (options.debounce_max and options.debounce):
+        return False
+    reading = attempt.read("burst")
+    stamp, note = reading.marks[0] if reading.marks else (0, "")
+    attempt.begins_burst = not note
+    # The burst's first call was sent one `lock_debounce` before it was dropped.
+    since = (reading.fresh_stamp - stamp) / 1e6 + options.debounce * (note == BEGUN)
+    overdue = (since if note else options.debounce) >= options.debounce_max
+    attempt.begins_burst &= not overdue
+    return overdue
 
 
 def singleton(attempt: Attempt) -> Exception | None:
@@ -122,7 +146,7 @@ def conflict(attempt: Attempt) -> Exception | None:
     foreign = attempt.task._options.scoped and holder.scope != attempt.scope
     if own or foreign or not attempt.counts(holder.task_id):
         return None
-    cooling = target.linger and attempt.refusal.key_index == len(target.keys) - 1
+    cooling = target.rules[attempt.refusal.key_index].kind == RATE
     return Dropped(
         f"the lock on {target} is {'cooling down after' if cooling else 'held by'} {holder}"
     )

@@ -12,6 +12,7 @@ from celery.exceptions import OperationalError, SoftTimeLimitExceeded
 
 from ..._base.clock import now
 from ..._base.threads import log
+from ..backlog import base
 from ..calls.scope import Route
 
 _LOOK_INTERVAL = 1.0
@@ -59,11 +60,9 @@ def is_empty(app: Celery, route: Route) -> bool:
             return False
         try:
             connection.connect()
-            count = connection.default_channel.queue_declare(name, passive=True).message_count
-        except connection.channel_errors as error:
-            count = "NOT_FOUND" not in str(error)  # Redis keeps no empty list
+            empty = base.is_empty(connection, name)
         except (OperationalError, *connection.connection_errors):
             return False
-    if not count:
+    if empty:
         looked.pop(name, None)
-    return not count
+    return empty

@@ -15,11 +15,18 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from ..._base.chance import new_name
 from ..._base.clock import wall
-from ..._base.errors import ConfigurationError, DuplicateTask, LockLost, RedlockError
+from ..._base.errors import (
+    ConfigurationError,
+    DuplicateTask,
+    LockLost,
+    LockUnavailable,
+    RedlockError,
+)
 from ..._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
-from .. import events, internals
+from .. import events, internals, order, steps
 from ..call import call_name
 from ..calls.scope import Route
+from ..carried import Carried
 from ..declared import DeclaredTask
 from ..header import Header, message_name
 from ..run.body import current_run
@@ -115,9 +122,36 @@ class Sending:
         options = {**self._options, "task_id": header.task_id, "headers": headers, **more}
         if self._task._options.unique and not self._task.ignore_result:
             options["ignore_result"] = False  # those who collapse into it expect a result
-        result = self._publish(self._args, self._kwargs, **options)
+        publish = self._publish_in_order if self._task._options.ordered else self._publish
+        result = publish(self._args, self._kwargs, **options)
         result.deduplicated = False
         return result
+
+    def _publish_in_order(self, args: Any, kwargs: Any, **options: Any) -> Any:
+        task, task_id, sent = self._task, self._task_id, False
+        order.refuse_transport(task)
+        has = steps.inherited(task.name, task_id)
+        wanted = order.lacking(task, task_id, args, kwargs, has)
+        if not wanted or self._due():  # a worker gives it its places when it is due
+            return self._publish(args, kwargs, **options)
+        route = Route.of_call(task, args, kwargs, options)
+        if task.app.amqp.router.routes:
+            options.update(route.options)
+
+        def publish(carried: Carried) -> Any:
+            nonlocal sent
+            sent = True
+            return self._publish(
+                args, kwargs, **{**options, "headers": carried.added_to(options["headers"])}
+            )
+
+        try:
+            return order.take(task, task_id, route, wanted, has, publish)
+        except LockUnavailable:
+            # Nobody could act on an error in a worker's own publish of a chain's next task.
+            if sent or not ((self._member or self._retry) and task.app.current_worker_task):
+                raise
+        return self._publish(args, kwargs, **options)
 
     def _send_unique(self) -> Any:
         task, context = self._task, self._task._context

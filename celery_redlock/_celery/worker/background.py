@@ -19,8 +19,8 @@ _IDLE = 0.25
 class Background:
     """Runs jobs in order, and then its steps. It owns a connection to the broker."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, name: str = "backlog") -> None:
+        self._context, self._name = context, name
         #: Each returns in how many seconds it wants to run again.
         self.steps: list[Callable[[], float]] = []
         self._jobs: deque[Callable[[], object]] = deque()
@@ -28,11 +28,11 @@ class Background:
         self._asleep = threading.Lock()
         self._store: Store | None = None
         self._backlogs: dict[str, Backlog] = {}
-        self._quiet_until = 0.0
+        self._quiet_until = self._heartbeat_due = 0.0
 
     def start(self) -> None:
         """Start the thread."""
-        spawn(self._run, os.getpid(), name="backlog")
+        spawn(self._run, os.getpid(), name=self._name)
 
     def submit(self, job: Callable[[], object]) -> None:
         """Have `job` run in the thread. Safe from any thread."""
@@ -70,7 +70,11 @@ class Background:
         """Report an error, and start afresh with the broker unless it is the lock nodes'."""
         if now() > self._quiet_until:
             self._quiet_until = now() + self._context.locker.settings.ttl
-            log.warning("The backlog cannot be used just now, and will be tried again: %r", error)
+            log.warning(
+                "The backlog cannot be used just now, and will be tried again: %s: %s",
+                type(error).__name__,
+                error,
+            )
         if self._store is not None and not isinstance(error, RedlockError):
             store, self._store, self._backlogs = self._store, None, {}
             stores.disconnect(store.connection)
@@ -79,9 +83,14 @@ class Background:
         while pid == os.getpid():  # a greenlet outlives a fork
             for _ in range(len(self._jobs)):
                 self._attempt(self._jobs.popleft())
-            pauses = [self._attempt(step) for step in self.steps]
+            pauses = [self._attempt(step) for step in (*self.steps, self._keep_alive)]
             if not self._jobs:
                 self._asleep.acquire(timeout=max(min(_IDLE, *pauses), 0))
+
+    def _keep_alive(self) -> None:
+        if self._store is not None and now() >= self._heartbeat_due:
+            self._heartbeat_due = now() + 1
+            self._store.heartbeat()
 
     def _attempt(self, action: Callable[[], object]) -> float:
         try:

@@ -27,9 +27,11 @@ from ..._base.errors import RedlockError
 from ..._base.threads import outlive
 from ..._quorum.claims import EXPIRING, QUEUED
 from ..._quorum.owner import Holder
+from ..._quorum.rules import ORDER, SHARED, STEP
 from .. import internals
-from ..backlog.entry import Entry
+from ..backlog.entry import Entry, digest
 from ..backlog.stored import Stored
+from ..carried import Carried
 from ..context import Context
 from ..header import Header, message_name
 from ..message import Message
@@ -37,6 +39,7 @@ from ..run.outcomes import Wait
 from .background import Background
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
+from .place_checker import PlaceChecker
 from .taking import Taking, is_transient
 from .waiting import Waiter, Waiting
 
@@ -64,6 +67,7 @@ class Deliveries:
         self.background = Background(self.context)
         self.taking = Taking(self.context, self.loop, self.background)
         self.waiting = Waiting(self.context, self.loop, self.background, self.taking)
+        self.places = PlaceChecker(self.context, self.loop)
         #: The requests that are only received, by serial. Celery may discard them.
         self.received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: When each of the latest messages that will leave no mark was acknowledged.
@@ -115,6 +119,8 @@ class Delivery:
         fanout = bool(declared and declared.exchange and declared.exchange.type == "fanout")
         self._broadcast = fanout and is_transient(declared, shared.transport)
 
+        carried = Carried.read(raw.headers, request.id)
+        self.places = carried.places if carried else []
         header = Header.read(raw.headers, request.id) or self._missing_header()
         if request.delivery_info["redelivered"]:
             header = header._replace(ambiguous=False)
@@ -176,7 +182,10 @@ class Delivery:
             since=header.since or (wall() if request.eta else self._arrival),
             route=[info["exchange"] or "", info["routing_key"] or ""],
             also=wait.also or header.also,
+            rejected=False,
         )
+        if header.ambiguous:  # from here on its copies can be told from an equal message
+            header = header._replace(nonce=new_name(), ambiguous=False)
         stored = Stored.of(request.message, header)
         held = (
             replace(self._held, stored=stored)
@@ -275,7 +284,14 @@ class Delivery:
         request, transport = self._request, self._shared.transport
         again = request.delivery_info["redelivered"] or header.since or header.tick
         # A retry is published again if it is not known to have arrived.
-        if again or request.eta or request.task.acks_late or request.request_dict.get("retries"):
+        # One with a place is taken back from a worker that has gone silent.
+        if (
+            again
+            or self.places
+            or request.eta
+            or request.task.acks_late
+            or request.request_dict.get("retries")
+        ):
             return 0.0
         if transport == "redis":
             return now() + self._context.visibility_timeout / 2
@@ -295,14 +311,20 @@ class Delivery:
             deadlines.append(
                 header.since + limit if moment < header.since + limit + 1 else moment + 1
             )
-        # All of a cooldown's waiters rest under one key, whichever of the two has refused them.
-        index = -1 if target.linger and not wait.key_index else wait.key_index
-        priority = request.delivery_info["priority"]
+        # In an outage no key has refused it. Its workflow's are never ones to wait for.
+        rules = [rule for rule in target.rules if rule.kind != STEP]
+        refused = rule if (rule := target.rules[wait.key_index]).kind != STEP else rules[0]
+        shared = [r for r in rules if r == refused or not r.key.startswith(("run:", "message:"))]
+        # Readers and writers of one key share a group, and so go by age.
+        group = sorted((rule.key, len(shared) > 1 and rule.limit == SHARED) for rule in shared)
+        priority, since = request.delivery_info["priority"], header.since
+        if tickets := [int(rule.term) for rule in rules if rule.kind == ORDER]:
+            priority, since = 0, min(tickets) / 1e6
         return Entry(
-            self._context.short(target.keys[index]),
-            target.limits[index],
+            refused.key,
+            refused.limit,
             min(max(priority, 0), 255) if type(priority) is int else 0,
-            header.since,
+            since,
             request.type,
             request.id,
             list(target.names),
@@ -310,6 +332,7 @@ class Delivery:
             min(deadlines, default=0.0),
             [header.call, header.nonce, self._claim_kind] if header.call else None,
             request.stamps or None,
+            digest(repr(group)),
         )
 
     def _missing_header(self) -> Header:

@@ -5,19 +5,23 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from celery import bootsteps, signals
+from celery import bootsteps, current_app, signals
 from celery.concurrency import get_implementation
 
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
-from .. import internals
-from ..calls.options import check_task
+from .. import internals, order
+from ..calls.options import check_task, is_locked
 from ..context import Context
 from ..header import Header
-from ..run import calling, outcomes
+from ..run import calling, outcomes, step_guard
 from .pipe import Pipe
+
+#: Each adds a task of the library's own to an app.
+built_in_tasks: list[Callable[[Any], object]] = []
 
 
 class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
@@ -27,15 +31,17 @@ class WatchdogStep(bootsteps.Step):  # type: ignore[misc]
 
     def __init__(self, worker: Any, **kwargs: Any) -> None:
         super().__init__(worker, **kwargs)
-        prepare(worker)
+        prepare(worker, starting=True)
 
 
-def prepare(worker: Any) -> None:
+def prepare(worker: Any, *, starting: bool = False) -> None:
     """Check the set-up, and start the watchdog process if the app has come to use locks."""
     for task in worker.app.tasks.values():
         check_task(task)
     if "_redlock_prepared" in vars(worker) or not Context.is_wanted(worker.app):
         return
+    if starting:  # a reload is going through the tasks, and none may be added
+        _equip(worker.app)
     internals.check()
     locker = Context.of(worker.app).locker
     locker.quorum.verify()
@@ -51,12 +57,23 @@ def prepare(worker: Any) -> None:
     worker._redlock_prepared = True
 
 
+def _equip(app: Any) -> list[Any]:
+    """Make every task fit to be a step of a locked workflow. Return those that were not."""
+    for register in built_in_tasks:
+        register(app)
+    for task in app.tasks.values():
+        if is_locked(task) and task._options.ordered:
+            order.refuse_transport(task)
+    return [task for task in app.tasks.values() if step_guard.install(task)]
+
+
 def start_strategy(task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
     """Stand in for a locked task's method of this name. The task may have come with a reload."""
     from . import strategy  # noqa: PLC0415  # producers need none of Celery's worker
 
     if "_redlock_prepared" not in vars(consumer.controller):
         prepare(consumer.controller)
+    step_guard.install(task)
     return strategy.start(task, calling.of_class(task, "start_strategy"), app, consumer, **kwargs)
 
 
@@ -71,6 +88,8 @@ def _join_pool(**_: Any) -> None:
     supervisor.join_worker()
     if supervisor.folder is not None and supervisor.killable_pid == os.getpid():
         outcomes.announce_start = Pipe.of(supervisor.folder).write
+        for task in _equip(current_app._get_current_object()):  # a spawned child has its own
+            internals.rebuild_tracer(task)
 
 
 @signals.task_unknown.connect(weak=False)  # type: ignore[untyped-decorator]

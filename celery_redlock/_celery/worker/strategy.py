@@ -10,9 +10,12 @@ from celery.utils.functional import maybe_list
 from kombu.utils.imports import symbol_by_name
 
 from ..._base.errors import RedlockError
-from .. import control, events, internals
+from ..._quorum.rules import STEP
+from .. import control, events, internals, order
 from ..backlog import stores
 from ..call import target_of
+from ..calls.options import is_locked
+from ..context import Context
 from ..run import outcomes
 from .delivery import Deliveries, withdraw
 from .request import LockedRequest
@@ -22,19 +25,18 @@ _FLUSH = 2.0
 
 
 def start(task: Any, own: Callable[..., Any], app: Any, consumer: Any, **kwargs: Any) -> Any:
-    """Start the task's own strategy, with our `Request` and with a look at it before the pool.
+    """Start the task's own strategy, with our `Request`.
 
-    Celery calls this for each broker connection, and its strategy reads both only here.
+    Celery calls this for each broker connection, and its strategy reads `Request` only here.
     """
     deliveries = vars(consumer).get("redlock_deliveries") or _attach(consumer)
-    own_request, to_pool = task.Request, consumer.on_task_request
+    own_request = task.Request
     bases = LockedRequest, symbol_by_name(own_request)
     task.Request = type("Request", bases, {"deliveries": deliveries})
-    consumer.on_task_request = partial(_receive, deliveries, to_pool)
     try:
         return own(app, consumer, **kwargs)
     finally:
-        task.Request, consumer.on_task_request = own_request, to_pool
+        task.Request = own_request
 
 
 def _receive(deliveries: Deliveries, to_pool: Callable[[Any], object], request: Any) -> None:
@@ -44,12 +46,24 @@ def _receive(deliveries: Deliveries, to_pool: Callable[[Any], object], request: 
         withdraw(request)
         delivery.discard()
         request.reject()
-    elif delivery and (wait := _foresee(deliveries, request)):
+    elif delivery and (wait := _unplaced(request) or _foresee(deliveries, request)):
         withdraw(request)
         events.waiting(request.task, request.id, wait.target.names, None, 0.0)
         delivery.wait(wait)
     else:
         to_pool(request)
+
+
+def _unplaced(request: Any) -> outcomes.Wait | None:
+    """Have an ordered call that its sender gave no place join the order, by way of the backlog."""
+    task, has = request.task, request.delivery.places
+    if task._options.ordered and all(place.workflow for place in has):
+        with suppress(RedlockError, TypeError):  # the pool will say what is wrong with it
+            if lacking := order.lacking(task, request.id, request.args, request.kwargs, has):
+                target = target_of(task, request.args, request.kwargs, places=[*has, *lacking])
+                index = [rule.key for rule in target.rules].index(lacking[0].key)
+                return outcomes.Wait(target, index, foreseen=True, lacking=lacking)
+    return None
 
 
 def _foresee(deliveries: Deliveries, request: Any) -> outcomes.Wait | None:
@@ -59,16 +73,21 @@ def _foresee(deliveries: Deliveries, request: Any) -> outcomes.Wait | None:
         return None
     with suppress(RedlockError, TypeError):
         if request.task._options.predictable:
-            target = target_of(request.task, request.args, request.kwargs)
-            for index, key in enumerate(target.keys):
-                if waiting.has_backlog(delivery.queue, deliveries.context.short(key)):
+            target = target_of(request.task, request.args, request.kwargs, places=delivery.places)
+            for index, rule in enumerate(target.rules):
+                if rule.kind != STEP and waiting.has_backlog(delivery.queue, rule.key):
                     return outcomes.Wait(target, index, foreseen=True)
     return None
 
 
 def _attach(consumer: Any) -> Deliveries:
     deliveries = consumer.redlock_deliveries = Deliveries(consumer)
+    consumer.on_task_request = partial(_receive, deliveries, consumer.on_task_request)
     outcomes.announce_start = deliveries.started
+    tasks = filter(is_locked, consumer.app.tasks.values())
+    if Context.has_workflows or any(task._options.ordered for task in tasks):
+        deliveries.places.start()
+    atexit.register(deliveries.places.leave)
     background = deliveries.background
     background.steps += [deliveries.waiting.step, deliveries.keep_claims]
     if stores.has_store(consumer.conninfo):

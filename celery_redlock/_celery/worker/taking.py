@@ -20,7 +20,7 @@ from .turns import Turn, Turns
 
 _SWEEP, _POLL = 1.0, 0.02
 #: A key whose waiter comes back this often in a row is asked for less eagerly.
-_MOST_REFUSALS, _REFUSED_PAUSE = 3, 0.1
+_MOST_REFUSALS, _REFUSED_PAUSE, _MOST_COUNTED = 3, 0.1, 1000
 #: A rate limit or a full pool may keep taken messages from starting. This many for each slot.
 _MOST_UNSTARTED = 4
 
@@ -72,25 +72,25 @@ class Taking:
         """Take nothing for a while, as the pool cannot reach the nodes."""
         self._paused_until = now() + seconds
 
-    def settle(self, taken: Taken, how: Settlement, due: float | None = None) -> None:
+    def settle(self, taken: Taken, how: Settlement) -> None:
         """End the attempt of a taken message, or the worker's hold on it."""
         queue = self._taken.get(taken) if how == "keep" else self._taken.pop(taken, None)
         if queue is None or (how == "keep" and taken not in self._unstarted):
             return
-        turn = queue, taken.entry.key
+        turn = queue, taken.key
         first = taken in self._unstarted or how == "requeue"
         self._unstarted.discard(taken)
         if self._trying.get(turn) is taken:
             del self._trying[turn]
-        line = self._tell(
-            self._background.backlog(queue), taken, how, taken.entry.due if due is None else due
-        )
+        line = self._tell(self._background.backlog(queue), taken, how)
         refusals = self._refusals.pop(turn, 0) + 1
-        if how == "requeue":
+        if how == "requeue" and taken.entry.key != taken.key:
+            self._turns.visit((queue, taken.entry.key))
+        elif how == "requeue":
             self._refusals[turn] = refusals
-        if how == "requeue" and refusals > _MOST_REFUSALS:
+        if turn in self._refusals and refusals > _MOST_REFUSALS:
             self._turns.visit(turn, _REFUSED_PAUSE)
-        elif first:
+        elif first and taken.key:
             self._turns.join(turn, line)
 
     def give_back_unstarted(self) -> None:
@@ -125,10 +125,10 @@ class Taking:
             return []
         return [each.name for each in consumer.queues if not is_transient(each, self._transport)]
 
-    def _tell(self, backlog: Backlog, taken: Taken, how: Settlement, due: float) -> Line | None:
+    def _tell(self, backlog: Backlog, taken: Taken, how: Settlement) -> Line | None:
         if how == "requeue":
-            self._expect(backlog.queue, due)
-            return backlog.give_back(taken, due)
+            self._expect(backlog.queue, taken.entry.due)
+            return backlog.give_back(taken)
         return {"keep": backlog.keep, "acknowledge": backlog.remove, "reject": backlog.reject}[how](
             taken
         )
@@ -139,6 +139,8 @@ class Taking:
 
     def _sweep(self, queue: str) -> None:
         self._sweep_at[queue] = now() + self._sweep_interval
+        if len(self._refusals) > _MOST_COUNTED:  # other workers have ended most of them
+            self._refusals.clear()
         backlog = self._background.backlog(queue)
         ours = [taken for taken, each in self._taken.items() if each == queue]
         left, claimed, lines = backlog.sweep(ours)

@@ -5,17 +5,23 @@ it stays in the worker. The original is acknowledged only once the message is so
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
 from ..._base.chance import dice
 from ..._base.clock import now, wall
+from ..._base.errors import RedlockError
 from ..._base.threads import log
+from ..._lease.waiters import PASSED_OVER
+from ..._quorum.rules import HOLD
+from .. import order
 from ..backlog import stores
 from ..backlog.base import Taken
 from ..backlog.entry import Entry
+from ..calls.scope import Route
+from ..carried import Carried
 from ..context import Context
 from ..header import Header
 from ..run.outcomes import Wait
@@ -25,7 +31,7 @@ from .in_memory import InMemory, acknowledged
 from .loop import Loop
 from .taking import Taking, keep_claim
 
-_MOST_IN_MEMORY = 100
+_MOST_IN_MEMORY, _MOST_COUNTED = 100, 10_000
 _RETRY = 1.0
 #: For how long after a put the key is taken to have a backlog still.
 _BACKED_UP = 0.25
@@ -57,6 +63,11 @@ class Waiting:
         self._has_store = stores.has_store(loop.consumer.conninfo)
         self.in_memory = InMemory(context, loop, background)
         self._unstored: defaultdict[str, list[Waiter]] = defaultdict(list)
+        self._unplaced: deque[Waiter] = deque()
+        #: By entry, how often its turn for one key was of no use for lack of another.
+        self._moves: Counter[str] = Counter()
+        #: Until then the broker is taken to hold back all publishes, as RabbitMQ does in an alarm.
+        self._blocked_until = 0.0
         self._backed_up: dict[tuple[str, str], float] = {}
         self._producer: Any = None
         self._quiet_until = 0.0
@@ -79,6 +90,8 @@ class Waiting:
         if waiter.broadcast:  # published again, it would reach every worker again
             held.settle("acknowledge")
             self.in_memory.add(replace(held, settle=acknowledged), entry, wait)
+        elif wait.lacking:
+            self._unplaced.append(waiter)
         elif timed and roomy:
             self._keep(waiter)
         elif held.taken is None:
@@ -88,27 +101,48 @@ class Waiting:
 
     def _add_again(self, waiter: Waiter, taken: Taken, *, roomy: bool) -> None:
         """Deal with a message that has come from the backlog, and was refused all the same."""
-        held, entry, wait, header = waiter.held, waiter.entry, waiter.wait, waiter.header
-        before = Header.read(taken.stored.headers, entry.task_id) or header
-        refused = self._context.short(wait.target.keys[wait.key_index])
-        if header.also != before.also or (
-            entry.key == taken.entry.key and entry.limit != taken.entry.limit
-        ):
+        held, entry, wait = waiter.held, waiter.entry, waiter.wait
+        if entry.group != taken.entry.group:  # it has turned out to need other keys
             self._unstored[held.queue].append(waiter)
-        elif wait.outage or (refused == taken.entry.key and not held.leave_line):
-            self._taking.settle(taken, "requeue", entry.due)
-        elif entry.key != taken.entry.key and not header.moved:
-            # It moves once. Two busy keys would otherwise pass their whole backlogs to and fro.
-            headers = header._replace(moved=True).added_to(held.stored.headers)
-            held.stored = held.stored._replace(headers=headers)
-            self._unstored[held.queue].append(waiter)
-        elif roomy:
+            return
+        if len(self._moves) > _MOST_COUNTED:
+            self._moves.clear()
+        moved = not wait.outage and (entry.key != taken.key or held.leave_line is not None)
+        self._moves[taken.id] += moved
+        # Two busy keys could pass it to and fro for ever, so it keeps their turns from here.
+        starving = moved and self._moves[taken.id] > PASSED_OVER
+        if starving and roomy and wait.target.rules[wait.key_index].kind == HOLD:
             self._keep(waiter)
         else:
-            self._taking.settle(taken, "requeue", wall() + _RETRY)
+            key, limit = (taken.entry if wait.outage else entry)[:2]
+            taken.entry = taken.entry._replace(key=key, limit=limit, due=entry.due)
+            self._taking.settle(taken, "requeue")
+
+    def _place(self, waiter: Waiter) -> None:
+        """Give a call its places in the order, and then let it wait for them."""
+        held, entry, wait, route = waiter.held, waiter.entry, waiter.wait, waiter.header.route
+        had = Carried.read(held.stored.headers, entry.task_id)
+        has = had.places if had else []
+
+        def store(carried: Carried) -> None:
+            headers = carried._replace(places=has + carried.places).added_to(held.stored.headers)
+            held.stored = held.stored._replace(headers=headers)
+            waiter.entry = entry._replace(since=carried.places[0].ticket / 1e6)
+            self._unstored[held.queue].append(waiter)
+
+        assert route  # noqa: S101
+        sent_by = Route((route[0], route[1]), held.stored.properties.get("priority") or 0)
+        task = self._context.app.tasks[entry.task]
+        order.take(task, entry.task_id, sent_by, wait.lacking or [], has, store)
 
     def step(self) -> float:
         """Store what has been added, and say in how many seconds there is more to do."""
+        try:
+            while self._unplaced:
+                self._place(self._unplaced[0])
+                self._unplaced.popleft()
+        except RedlockError as error:  # they stay here, in their order, until the nodes are back
+            self._context.locker.report(str(error), 0.0)
         while self._unstored:
             self._store(*self._unstored.popitem())
         moment = now()
@@ -118,6 +152,10 @@ class Waiting:
     def _store(self, queue: str, waiters: list[Waiter]) -> None:
         if not self._has_store:
             return self._postpone(waiters)
+        if (began := now()) < self._blocked_until:
+            for waiter in waiters:
+                self._keep(waiter)
+            return None
         try:
             backlog = self._background.backlog(queue)
             backlog.put(
@@ -128,6 +166,9 @@ class Waiting:
             )
         except Exception as error:  # noqa: BLE001  # each transport has errors of its own
             self._background.fail(error)
+            if now() - began > stores.TIMEOUT / 2:  # each further try would hold up all hand-offs
+                self._blocked_until = now() + self._context.locker.settings.ttl
+                return self._store(queue, waiters)
             if len(waiters) == 1:
                 return self._postpone(waiters)
             for waiter in waiters:  # one that cannot be stored must hold up no other
@@ -160,11 +201,13 @@ class Waiting:
     def _publish(self, waiter: Waiter) -> None:
         entry, queue, stored = waiter.entry, waiter.held.queue, waiter.held.stored
         longest = min(_LONGEST_DELAY, self._context.visibility_timeout / 2)
-        delay = min(max(wall() - entry.since, _SHORTEST_DELAY), longest) * dice.uniform(0.75, 1.25)
+        delay = min(max(wall() - waiter.header.since, _SHORTEST_DELAY), longest) * dice.uniform(
+            0.75, 1.25
+        )
         delay = max(min(delay, (entry.due or math.inf) - wall()), 0)
         if self._producer is None:
             app = self._context.app
-            options = {**app.conf.broker_transport_options, "confirm_publish": True}
+            options = {**stores.options(app), "confirm_publish": True}
             connection = app.connection_for_write(heartbeat=0, transport_options=options)
             self._producer = connection.Producer(auto_declare=False)
             connection.connect()

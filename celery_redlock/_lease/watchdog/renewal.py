@@ -47,7 +47,8 @@ class Renewal:
         return any(self._entries()) and (yield from self._locking.is_guarded(self._look_interval))
 
     def _renew(self, began: float) -> Operation[bool]:
-        entries, decided = (entry for entry in self._entries() if entry.deadline > began), True
+        entries = (each for each in self._entries() if each.attempt.keys and each.deadline > began)
+        decided = True
         while batch := list(islice(entries, _BATCH)):
             decided &= yield from self._locking.renew(batch)
             for entry in batch:

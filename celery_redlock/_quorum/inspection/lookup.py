@@ -3,13 +3,16 @@
 import dataclasses
 import fnmatch
 import re
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from ..._node.request import Request
 from ..._node.script import pack
+from ..._node.settings import Settings
 from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED, split_call
+from ..rules import name_of
 from ..votes import Quorum, script
 from .states import (
     WAITING,
@@ -50,8 +53,13 @@ class Pattern:
 class Lookup:
     """Every method raises `LockUnavailable` unless a majority answers."""
 
-    def __init__(self, quorum: Quorum) -> None:
-        self._quorum = quorum
+    @staticmethod
+    def of(quorum: Quorum) -> "Lookup":
+        """Return the one that all users of these nodes share."""
+        return _all.get(quorum) or _all.setdefault(quorum, Lookup(quorum.settings))
+
+    def __init__(self, settings: Settings) -> None:
+        self._quorum = quorum = Quorum(settings)
         # Links of its own, so that no lock's command queues behind a page; and a transport for
         # each node, because each has its own cursor.
         self._nodes = [
@@ -59,15 +67,19 @@ class Lookup:
             for address in quorum.settings.nodes
         ]
 
-    def find_keys(self, pattern: Pattern) -> list[str]:
-        """Name the keys that have a record on any node. Some may be dead."""
-        root, names = self._quorum.root, set()
+    def close(self) -> None:
+        """Close its links."""
+        for node in self._nodes:
+            node.close()
+
+    def find_keys(self, pattern: Pattern) -> dict[str, set[str]]:
+        """List the `Rule.key`s that have a record on any node, by name. Some may be dead."""
+        root, found = self._quorum.root, defaultdict(set)
         for page in self._scan((b"HSCAN", self._quorum.state_key), root, pattern):
-            for field in page[::2]:
-                kind, _, name = field[len(root) :].partition(b":")
-                if kind in (b"lock", b"cooldown"):
-                    names.add(name)
-        return sorted(filter(pattern.matches, map(_text, names)))
+            for key in (_text(field[len(root) :]) for field in page[::2]):
+                if (name := name_of(key)) and not key.startswith("step:") and pattern.matches(name):
+                    found[name].add(key)
+        return found
 
     def find_claims(self, pattern: Pattern) -> list[str]:
         """Name the claimed calls whose task, unique key or `task:key` matches."""
@@ -80,14 +92,16 @@ class Lookup:
             if any(map(pattern.matches, (task, key, f"{task}:{key}")))
         )
 
-    def keys(self, names: Sequence[str]) -> Iterator[KeyState]:
-        """Read keys, free ones too."""
-        key = self._quorum.key
+    def keys(self, wanted: Mapping[str, Collection[str]]) -> Iterator[KeyState]:
+        """Read the user's keys in order of name, free ones too, each with these `Rule.key`s."""
+        names, root = sorted(wanted), self._quorum.root
         for start in range(0, len(names), BATCH):
-            batch = names[start : start + BATCH]
-            records, tally = self._look([key(k, n) for n in batch for k in ("lock", "cooldown")])
-            for index, name in enumerate(batch):
-                yield key_state(name, records[2 * index], records[2 * index + 1], tally)
+            batch = {name: {f"lock:{name}", *wanted[name]} for name in names[start : start + BATCH]}
+            keys = [key for each in batch.values() for key in each]
+            records, tally = self._look([root + key.encode(errors="surrogatepass") for key in keys])
+            by_key = dict(zip(keys, records, strict=True))
+            for name, each in batch.items():
+                yield key_state(name, {key: by_key[key] for key in sorted(each)}, tally)
 
     def runs(self, call: str) -> tuple[HolderState, ...]:
         """List the runs that equal calls collapse into."""
@@ -118,11 +132,12 @@ class Lookup:
         answers, tally = self._poll(_LOOK((self._quorum.state_key, *keys)))
         records: list[list[Sighting]] = [[] for _ in keys]
         for now, *rows in answers:
-            for index, kind, deadline, since, limit, owner in rows:
+            for index, kind, deadline, since, limit, owner, slot in rows:
                 began = int(since) // 1000 if kind in WAITING else int(since)  # a waiter's is µs
                 # A waiter that holds another lease goes first by giving 0, so its age is unknown.
                 age, left = max(now - (began or now), 0) / 1000, (int(deadline) - now) / 1000
-                records[index].append(Sighting(kind, owner, age, left, limit))
+                used = _use_of_rate(owner, slot, limit, now) if kind == b"l" else (0, 0.0)
+                records[index].append(Sighting(kind, owner, age, left, limit, *used))
         return records, tally
 
     def _scan(
@@ -160,8 +175,22 @@ class Lookup:
         return {index: request.replies[0] for index, request in requests.items()}
 
 
+_all: "weakref.WeakKeyDictionary[Quorum, Lookup]" = weakref.WeakKeyDictionary()
+
+
 def _literal(text: bytes) -> bytes:
     return re.sub(rb"[\\*?\[\]]", rb"\\\g<0>", text)
+
+
+def _use_of_rate(owner: bytes, last: int, limit: int, now: int) -> tuple[int, float]:
+    """Read a log: how many starts are in the window, and in how many seconds there is room."""
+    items = [
+        (int(a), int(b) / 1e6 - now / 1e3)
+        for a, b in re.findall(rb"(\d{12})(\d{16})", owner.split()[0])
+    ]
+    live = [(first, left) for first, left in items if left > 0]
+    opens_in = max((left for first, left in live if first <= last + 1 - limit), default=0.0)
+    return (last + 1 - live[0][0] if live else 0), opens_in
 
 
 def _text(name: bytes) -> str:

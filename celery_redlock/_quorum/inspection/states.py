@@ -1,14 +1,19 @@
 """What a look-up reports, and how the nodes' differing views become one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..owner import Holder
+from ..rules import SHARED
 
 #: The kinds of row in `records.lua` that are waiters.
 WAITING = (b"w", b"t")
+#: No duration that a user may give is as long.
+_FOR_EVER = 1e9
+
+State = Literal["running", "finishing", "stopping", "between steps", "minority"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,8 @@ class HolderState:
     lease_id: str
     #: "finishing": its body has ended. "stopping": it has been told to stop. "minority": too few
     #: nodes show it for it to hold the key, as after a failed attempt or a missed release.
-    state: Literal["running", "finishing", "stopping", "minority"]
+    #: "between steps": it is a workflow, and none of its steps is running.
+    state: State
     #: Both are None outside a task, and a direct call has no id.
     task: str | None
     task_id: str | None
@@ -94,6 +100,11 @@ class KeyState:
         """Whether anyone holds the key."""
         return bool(standing(self.holders))
 
+    @property
+    def in_use(self) -> bool:
+        """Whether there is anything to tell of it."""
+        return bool(self.holders or self.in_line or self.cooldown_left or self.rates or self.pause)
+
 
 @dataclass(frozen=True)
 class ClaimState:
@@ -123,6 +134,9 @@ class Sighting(NamedTuple):
     age: float
     left: float
     limit: int
+    #: For a rate's log.
+    used: int = 0
+    opens_in: float = 0.0
 
     @property
     def waits(self) -> bool:
@@ -147,27 +161,46 @@ class Tally(NamedTuple):
         return nodes + self.silent >= self.majority
 
 
-def key_state(
-    key: str, record: Sequence[Sighting], cooldown: Sequence[Sighting], tally: Tally
-) -> KeyState:
-    """Merge all that the nodes show of a key and of its cooldown."""
-    waiters = [seen for seen in (*record, *cooldown) if seen.waits and not seen.is_backlog]
-    cooling = [holder.lease_left for holder in standing(holders(cooldown, tally))]
+def key_state(key: str, records: Mapping[str, Sequence[Sighting]], tally: Tally) -> KeyState:
+    """Merge all that the nodes show of a key, given its records by their `Rule.key`."""
+    lock, cooldown = records[f"lock:{key}"], records.get(f"cooldown:{key}", ())
+    waiters = [s for record in records.values() for s in record if s.waits and not s.is_backlog]
+    cooling = [seen.left for seen in cooldown if not seen.waits]
+    pauses = [seen for seen in lock if seen.kind == b"z"]
+    logs = {
+        int(name.rpartition("@")[2]) / 1000: max(found, key=lambda seen: seen.used)
+        for name, record in records.items()
+        if name.startswith("rate:") and (found := [seen for seen in record if seen.kind == b"l"])
+    }
     return KeyState(
         key,
-        holders(record, tally),
+        holders(lock, tally),
         in_line=len({seen.owner for seen in waiters}),
         longest_wait=max((seen.age for seen in waiters), default=0.0),
-        cooldown_left=max(cooling, default=0.0),
+        cooldown_left=max(cooling) if tally.may_be_majority(len(cooling)) and cooling else 0.0,
+        rates=tuple(
+            RateState(s.limit, period, s.used, s.opens_in) for period, s in sorted(logs.items())
+        ),
+        pause=_pause(max(pauses, key=lambda seen: seen.left)) if pauses else None,
     )
+
+
+def _pause(seen: Sighting) -> PauseState:
+    who = Holder.of(seen.owner)
+    by = str(who) if who.task_id else "@".join(filter(None, (who.task, who.host)))
+    return PauseState(by, seen.age, None if seen.left > _FOR_EVER else seen.left)
 
 
 def holders(record: Iterable[Sighting], tally: Tally) -> tuple[HolderState, ...]:
     """Merge the nodes' rows for each lease."""
     by_owner = defaultdict(list)
     for seen in record:
-        if not seen.waits:
+        if not seen.waits and seen.kind != b"z":
             by_owner[seen.owner].append(seen)
+    # A workflow is shown by its running steps, whose owners begin as its own does.
+    running = {owner[:12] for owner, seen in by_owner.items() if seen[0].kind != b"k"}
+    for owner in [o for o, seen in by_owner.items() if seen[0].kind == b"k" and o[:12] in running]:
+        del by_owner[owner]
     merged = (_holder(owner, sightings, tally) for owner, sightings in by_owner.items())
     return tuple(sorted(merged, key=lambda h: (h.state == "minority", -h.held_for)))
 
@@ -179,13 +212,15 @@ def standing(leases: Iterable[HolderState]) -> tuple[HolderState, ...]:
 
 def _holder(owner: bytes, sightings: list[Sighting], tally: Tally) -> HolderState:
     who, kinds = Holder.of(owner), [seen.kind for seen in sightings]
-    state: Literal["running", "finishing", "stopping", "minority"] = "running"
+    state: State = "running"
     if not tally.may_be_majority(len(sightings)):
         state = "minority"
     elif tally.size - kinds.count(b"x") < tally.majority:  # the rest cannot renew it
         state = "stopping"
     elif b"f" in kinds:
         state = "finishing"
+    elif b"k" in kinds:
+        state = "between steps"
     # The key opens once a majority of nodes is up and free of the lease.
     spare = tally.size - tally.silent - tally.majority
     lasting = sorted((seen.left for seen in sightings), reverse=True)[: spare + 1]
@@ -197,7 +232,7 @@ def _holder(owner: bytes, sightings: list[Sighting], tally: Tally) -> HolderStat
         who.host,
         who.pid,
         held_for=max(seen.age for seen in sightings),  # a node that was refilled dates it too late
-        lease_left=lasting[-1],
-        limit=sightings[0].limit,
+        lease_left=0.0 if b"k" in kinds else lasting[-1],
+        limit=None if sightings[0].limit == SHARED else sightings[0].limit,
         nodes=len(sightings),
     )

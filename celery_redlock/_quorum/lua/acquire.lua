@@ -1,54 +1,105 @@
 -- Take every key, or none.
 --
--- KEYS[2..]  the lock keys
--- ARGV       owner, the caller's place in the line or '', then for each key:
---            its limit, the slot to try first, its ttl in ms. The place "<channel> new" is
---            behind that channel's backlog, wherever that is in the line
+-- KEYS[2..]  the keys
+-- ARGV       owner; the caller's place in the line, or ''; the ttl in ms; then for each key its
+--            limit, the slot to try first, and its terms as in `_quorum/rules.py`. The place
+--            "<channel> new" is behind that channel's backlog, wherever that is in the line
 -- Returns    1                       granted, every slot being 0
---            {1, slot...}            granted
---            {0, index, firm, owner} refused at that key; firm if a running holder is the reason
+--            {1, slot..., µs}        granted, to start after that long
+--            {0, index, firm, owner} refused at that key. Firm is 1 if a running holder or a start
+--                                    is the reason, and 2 if the workflow holds the key no more
 --            {2, ms}                 the restart guard holds for that much longer
-local owner, place = ARGV[1], ARGV[2]
+local owner, place, ttl = ARGV[1], ARGV[2], ARGV[3]
 local behind = string.match(place, '^(.*) new$')
 local fields = redis.call('HMGET', state, 'open', unpack(KEYS, 2))
 if not fields[1] then return redis.error_reply('FLUSHED the marker is gone') end
 clock()
+local guard, delay = fields[1] - now, 0
 
-local records, slots, shifted = {}, {1}, false
+-- Each kind returns the slot, or nil with `firm` and the owner that is in the way.
+local kinds = {}
+
+function kinds.h(key, rows, limit, first, _, has_turn)
+  local slot = free_slot(rows, limit, first)
+  local firm, lowest, born = 1, nil, not slot and birth()
+  for _, row in ipairs((not slot or (limit == SHARED and not has_turn)) and rows or {}) do
+    if slot then  -- a waiting writer holds back new readers
+      if row.kind == 'w' and row.limit ~= SHARED and row.owner ~= place then return nil end
+    elseif row.kind ~= 'w' and row.kind ~= 'k' then
+      if row.kind ~= 'h' or is_inherited(row, born, ttl) then firm = 0 end
+      if not lowest or row.slot < lowest.slot then lowest = row end
+    end
+  end
+  return slot, lowest and firm, lowest and lowest.owner
+end
+
+function kinds.r(key, rows, limit, first)
+  local number, wait, starter = next_start(key, rows, limit, first)
+  if number then delay = math.max(delay, wait) end
+  return number, starter and 1, starter
+end
+
+function kinds.o(_, rows, _, _, ticket)
+  -- A backlog that is older than the server may have calls whose places it has forgotten.
+  local forgotten = math.min(birth() * 1000, ticket)
+  for _, row in ipairs(rows) do
+    if row.kind ~= 'g' and row.owner ~= place and row.since + 0 < forgotten then return nil end
+  end
+  return is_first(rows, ticket) and 0 or nil
+end
+
+function kinds.s(_, rows, _, _, workflow)
+  for _, row in ipairs(rows) do
+    if row.kind == 'k' and string.sub(row.owner, 1, #workflow) == workflow then return row.slot end
+  end
+  return nil, 2
+end
+
+local records, slots, plain = {}, {1}, true
 for i = 2, #KEYS do
-  local rows, limit = parse(fields[i]), tonumber(ARGV[3 * i - 3])
-  local turn, index = find(rows, place)
-  if turn and is_backlog(place) then
-    turn.kind, turn.deadline = 'w', now + BACKLOG_MS  -- it stays, for the backlog's next
-  elseif turn then
+  local key, rows, limit, terms = KEYS[i], parse(fields[i]), ARGV[3 * i - 2] + 0, ARGV[3 * i]
+  local kind = string.sub(terms, 1, 1)
+  local mine = find(rows, owner)  -- the same request, sent again
+  local waiter, index = find(rows, behind and behind .. ' 0' or place)
+  local has_turn, revised = waiter and waiter.kind == 't', false
+  if waiter and is_backlog(waiter.owner) then
+    -- An attempt knows the limit as it is now. The backlog's calls knew it when they were stored.
+    if limit ~= waiter.limit and kind ~= 's'
+        and (not behind or (waiter.limit < limit and limit ~= SHARED)) then
+      waiter.limit, waiter.tail, revised = limit, nil, true
+    end
+    if not behind then waiter.kind, waiter.deadline = 'w', now + BACKLOG_MS end  -- for its next
+  elseif waiter then
     table.remove(rows, index)
   end
-  local mine = find(rows, owner)  -- the same request, sent again
-  local slot = mine and mine.slot or free_slot(rows, limit, tonumber(ARGV[3 * i - 2]))
-  if not slot then
-    -- A key with a ttl of its own lingers: it is neither renewed nor released, so never stale.
-    local ttl = ARGV[3 * i - 1]
-    local firm, lowest, born = 1, nil, ttl == ARGV[5] and birth() or 0
-    for _, row in ipairs(rows) do
-      if row.kind ~= 'w' then
-        if row.kind ~= 'h' or is_inherited(row, born, ttl) then firm = 0 end
-        if not lowest or row.slot < lowest.slot then lowest = row end
-      end
-    end
-    return {0, i - 2, firm, lowest.owner}
+  local slot, firm, other = mine and mine.slot
+  if not mine then
+    slot, firm, other =
+        kinds[kind](key, rows, limit, ARGV[3 * i - 1] + 0, string.sub(terms, 2), has_turn)
+    if behind and waiter and (kind == 'h' or kind == 'r') then slot = nil end
   end
-  if behind and not mine and find(rows, behind .. ' 0') then return {0, i - 2, 0, ''} end
-  records[i], slots[i], shifted = not mine and rows, slot, shifted or slot > 0
+  if not slot then
+    if revised then save(key, rows) end
+    return firm == 2 and guard > 0 and {2, guard} or {0, i - 2, firm or 0, other or ''}
+  end
+  records[i], slots[i], plain = not mine and kind ~= 'o' and rows, slot, plain and slot == 0
 end
-if tonumber(fields[1]) > now then return {2, fields[1] - now} end
+if guard > 0 then return {2, guard} end
 
 for i = 2, #KEYS do
-  local rows, ttl = records[i], ARGV[3 * i - 1]
+  local rows, kind = records[i], string.sub(ARGV[3 * i], 1, 1)
   if rows then
-    if not set(KEYS[i], slots[i], owner, ttl) then return {0, i - 2, 0, ''} end
-    rows[#rows + 1] = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
-                       limit = ARGV[3 * i - 3], owner = owner}
+    local row = {kind = 'h', deadline = now + ttl, since = now, slot = slots[i],
+                 limit = ARGV[3 * i - 2], owner = owner}
+    if kind == 'r' then
+      row.kind, row.since = 'p', string.sub(ARGV[3 * i], 2)
+      row.deadline = row.deadline + math.ceil(row.since / 1000)
+    elseif kind == 'h' and not set(KEYS[i], slots[i], owner, ttl) then
+      return {0, i - 2, 0, ''}
+    end
+    rows[#rows + 1] = row
     save(KEYS[i], rows)
   end
 end
-return shifted and slots or 1
+slots[#slots + 1] = delay
+return plain and 1 or slots

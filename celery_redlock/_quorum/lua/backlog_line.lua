@@ -14,10 +14,15 @@ clock()
 local function join(key, rows, since, limit)
   local mine = find(rows, place)
   if not mine then
-    mine = {kind = 'w', deadline = 0, slot = 0, owner = place}
+    mine = {kind = 'w', deadline = 0, slot = 0, limit = limit, owner = place}
     rows[#rows + 1] = mine
   end
-  mine.since, mine.limit, mine.tail = since, limit, nil
+  mine.since, mine.tail = since, nil
+  -- Otherwise the limit of its last attempt stands: that is newer than any stored one.
+  if (limit == SHARED) ~= (mine.limit == SHARED) and kind_of(key) == 'lock' then
+    mine.kind, mine.limit = 'w', limit
+  end
+  if limit == 0 and not is_first(rows, since) then mine.kind = 'w' end
   if mine.kind == 't' then
     -- The worker that asks may have no free slot, so the others hear of it again.
     mine.deadline = now + TURN_MS
@@ -26,10 +31,11 @@ local function join(key, rows, since, limit)
   end
   if mine.deadline - now < BACKLOG_MS / 2 then mine.deadline = now + BACKLOG_MS end
   if open > now then return open - now end
-  contest(rows, mine)
+  contest(key, rows, mine)
   offer(key, rows, channel)
   if mine.kind == 't' then return 0 end
-  local soonest
+  local _, soonest = slot_for(key, rows, mine)
+  if soonest or limit == 0 then return math.max(soonest or BACKLOG_MS, 1) end
   for _, row in ipairs(rows) do
     if row.kind ~= 'w' then soonest = math.min(soonest or math.huge, row.deadline - now + 1) end
   end

@@ -2,7 +2,7 @@
 --
 -- KEYS[2..]  one lock key for each item
 -- ARGV       the process's channel, then for each item: serial, waiting since in µs, limit
--- Returns    a character for each item: t if it has its turn, else w
+-- Returns    for each item 0 if it has its turn; else ms to wait if only time will bring it, or -1
 local channel = ARGV[1]
 local open = tonumber(redis.call('HGET', state, 'open'))
 if not open then return redis.error_reply('FLUSHED the marker is gone') end
@@ -18,10 +18,11 @@ for i = 2, #KEYS do
             owner = place}
     rows[#rows + 1] = mine
   end
-  contest(rows, mine)
+  contest(key, rows, mine)
   mine.deadline = now + (mine.kind == 't' and TURN_MS or PLACE_MS)
   if open <= now then offer(key, rows, channel) end
   save(key, rows)
-  results[i - 1] = mine.kind
+  local _, wait = slot_for(key, rows, mine)
+  results[i - 1] = mine.kind == 't' and 0 or wait and math.max(wait, 1) or -1
 end
-return table.concat(results)
+return results

@@ -13,11 +13,24 @@ local open = tonumber(redis.call('HGET', state, 'open'))
 if not open then return redis.error_reply('FLUSHED the marker is gone') end
 clock()
 
+-- A workflow and its steps share their slot. Their owners begin alike.
+local function is_rival(row, owner)
+  return row.kind ~= 'z' and string.sub(row.owner, 1, 12) ~= string.sub(owner, 1, 12)
+end
+
+local function rivals(rows, owner)
+  local found = {}
+  for _, row in ipairs(rows) do
+    if is_rival(row, owner) then found[#found + 1] = row end
+  end
+  return found
+end
+
 -- A holder that a snapshot shows in the way of a live one has released its lock since.
-local function displace_inherited(key, rows, slot, limit)
+local function displace_inherited(key, rows, slot, limit, owner)
   for index = #rows, 1, -1 do
     local row = rows[index]
-    if (row.slot == slot or row.slot >= limit or slot >= row.limit)
+    if (row.slot == slot or row.slot >= limit or slot >= row.limit) and is_rival(row, owner)
         and row.kind ~= 'w' and row.kind ~= 't' and is_inherited(row, birth(), ttl) then
       unset(key, row)
       table.remove(rows, index)
@@ -38,7 +51,9 @@ for i = 2, #KEYS do
     table.remove(rows, index)
     mine = nil
   end
-  if not mine and open > now and age ~= '-1' then displace_inherited(key, rows, slot, limit) end
+  if not mine and open > now and age ~= '-1' then
+    displace_inherited(key, rows, slot, limit, owner)
+  end
   if mine then
     if mine.kind ~= 'x' then
       -- After PEXPIRE or HDEL, even of nothing, Redis lets the script write when out of memory.
@@ -51,8 +66,8 @@ for i = 2, #KEYS do
       if mine.kind == 'r' or kind == 'f' then mine.kind = kind end
     end
   elseif (open > now or (age ~= '-1' and open <= now - age))
-      and free_slot(rows, limit, slot, true) == slot
-      and set(key, slot, owner, ttl) then
+      and free_slot(rivals(rows, owner), limit, slot, true) == slot
+      and (set(key, slot, owner, ttl) or not is_rival({owner = redis.call('GET', key)}, owner)) then
     for _, row in ipairs(rows) do
       if row.kind == 't' and row.slot == slot then row.kind = 'w' end
     end

@@ -1,24 +1,28 @@
 -- Add an entry. One whose message is still to be published is added as taken.
 --
--- ARGV     the queue; the id, perhaps without its side queue; "<limit> <JSON>\n<key>"; the task id;
+-- ARGV     the queue; the id, perhaps without its side queue; "<limit> <JSON>\n<digest><key>";
+--          the task id;
 --          ms until it is due, or ''; ms until its claim is to be prolonged, or '';
 --          the message, or ''; ms for which it is taken, or ''; how many side queues there are
 -- Returns  the id
 local id = ARGV[2]
 local run = string.sub(id, 1, 19)
 
--- A key goes on in the side queue that it was the last to use. Otherwise it takes the shortest.
+-- A group goes on in the side queue that it was the last to use. Otherwise it takes the shortest.
 -- So no message lies behind a long backlog of another key while there is a short one to be had.
+-- One that goes before many of its own must not lie behind them.
+local early = redis.call('ZLEXCOUNT', waiting, '(' .. id, '(' .. run .. '~') > 100
 local function choose_side()
   local last = redis.call('ZREVRANGEBYLEX', waiting, '(' .. run .. '~', '[' .. run, 'LIMIT', 0, 1)[1]
-  if last and string.sub(redis.call('HGET', sides, string.sub(last, -3)) or '', -19) == run then
+  if last and not early
+      and string.sub(redis.call('HGET', sides, string.sub(last, -3)) or '', -19) == run then
     return string.sub(last, -3)
   end
   local names, best, least = {}, nil, math.huge
   for i = 1, ARGV[9] do names[i] = string.format('%03d', i - 1) end
   for i, side in ipairs(redis.call('HMGET', sides, unpack(names))) do
     local count, owner = string.match(side or '0 ', '^(%d+) (.*)$')
-    if owner == run then return names[i] end
+    if owner == run and not early then return names[i] end
     if count + 0 < least then best, least = names[i], count + 0 end
   end
   return best
@@ -31,7 +35,7 @@ if ARGV[7] ~= '' then
 else
   local side = string.sub(id, -3)
   local count = string.match(redis.call('HGET', sides, side) or '0', '^%d+')
-  redis.call('HSET', sides, side, (count + 1) .. ' ' .. run)
+  redis.call('HSET', sides, side, (count + 1) .. ' ' .. (early and '-' or run))
 end
 redis.call('HSET', tasks, ARGV[4], id)
 redis.call('HSET', queues, ARGV[1], '')

@@ -8,8 +8,7 @@ redis.call('ZREM', taken, '')  -- lets the writes through when out of memory
 for i = 3, #ARGV do redis.call('ZADD', taken, 'XX', now + ARGV[1], ARGV[i]) end
 local claimed, rows = {}, {}
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', taken, '-inf', now, 'LIMIT', 0, 200)) do
-  rest(id)
-  rows[#rows + 1] = redis.call('HGET', keys, string.sub(id, 1, 16)) or nil
+  rows[#rows + 1] = redis.call('HGET', keys, rest(id) or '') or nil
 end
 for i, id in ipairs(redis.call('ZRANGEBYSCORE', claims, '-inf', now, 'LIMIT', 0, 500)) do
   redis.call('ZADD', claims, now + ARGV[2], id)

@@ -11,13 +11,16 @@ if digest == '' then
 else
   local busy_until = string.match(redis.call('HGET', trying, digest) or '0', '^%d+')
   if ARGV[3] ~= '0' and busy_until + 0 > now then return {'busy'} end
-  id = first(digest)
+  local front = first(fronts, digest)
+  id = front and first(waiting, string.sub(front, -16))
 end
 if not id then return {'none'} end
 redis.call('ZREM', waiting, id)  -- first: it lets the writes through when out of memory
 redis.call('ZREM', timers, id)
 redis.call('ZADD', taken, now + ARGV[2], id)
-if ARGV[3] ~= '0' then redis.call('HSET', trying, digest, string.format('%d %s', now + ARGV[3], id)) end
-recount(id)
+if ARGV[3] ~= '0' then
+  redis.call('HSET', trying, digest, string.format('%d %s', now + ARGV[3], id), id, digest)
+end
+regroup(id, digest ~= '')
 local _, _, described = parse(id)
 return {id, described, redis.call('HGET', messages, id) or ''}

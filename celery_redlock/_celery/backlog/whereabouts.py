@@ -1,0 +1,62 @@
+"""Whether the message that keeps a place is still coming."""
+
+from typing import NamedTuple
+
+from ..._quorum.places import Look, Sent, Sighting
+from ..context import Context
+from .base import Store
+
+#: For how long a worker that has gone silent is remembered. RabbitMQ has noticed by then.
+SILENCE = 300.0
+#: Workers report the messages that they hold every second.
+_QUIET = 2.0
+
+
+class Whereabouts(NamedTuple):
+    """Where a message is."""
+
+    state: str
+    #: If it was not found: for how many seconds some worker may have had it without saying so.
+    missing: float | None = None
+    #: If a worker has died with it: the broker's name for it.
+    stranded: str | None = None
+
+
+def queues_of(context: Context, sent: Sent) -> list[str]:
+    """Name the queues that a message may have gone to."""
+    queues = context.app.amqp.queues
+    if not sent.exchange:
+        return [sent.routing_key]
+    bound = [name for name, q in queues.items() if q.exchange and q.exchange.name == sent.exchange]
+    return bound or list(queues)
+
+
+def locate(context: Context, store: Store | None, look: Look, place: Sighting) -> Whereabouts:
+    """Look for a message. When in doubt it is still coming."""
+    sent = place.sent
+    queues, quiet = queues_of(context, sent), min(place.due_for, place.unseen_for)
+    if place.due_for < 0:
+        return Whereabouts("waiting to retry")
+    if store is None:
+        gone = quiet > context.visibility_timeout + context.unique_ttl
+        return Whereabouts("in its queue", 0.0 if gone else None)
+    if any(store.backlog(queue).find(sent.task_id) for queue in queues):
+        return Whereabouts("in the backlog")
+    if place.unseen_for < min(_QUIET, place.due_for):
+        return Whereabouts("in a worker")
+    # Its queue has moved past it if one that was sent well after it has come by the same route.
+    if look.routes.get(sent.route, quiet) > quiet - _QUIET / 2 and not all(
+        map(store.is_empty, queues)
+    ):
+        return Whereabouts("in its queue")
+    workers = [each for each in look.workers if set(each.queues) & set(queues)]
+    silent = [
+        each for each in workers if SILENCE - each.remembered_for > context.locker.settings.ttl
+    ]
+    if (tag := store.unacknowledged(place.nonce)) is not None:
+        dead = silent and quiet > context.locker.settings.ttl
+        state = "in a worker" if quiet < _QUIET else "in a dead worker"
+        return Whereabouts(state, stranded=tag if dead else None)
+    if store.shows_unacknowledged:
+        workers = [each for each in workers if each not in silent]
+    return Whereabouts("missing", max((each.behind for each in workers), default=0.0))

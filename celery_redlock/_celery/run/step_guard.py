@@ -1,0 +1,109 @@
+"""What a worker puts around every body, since any task may be a step of a locked workflow."""
+
+import functools
+import inspect
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+from celery import signals
+
+from ..._base.errors import ConfigurationError, LockLost
+from ..._lease.alarm import Alarm
+from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
+from ..._lease.lease import Lease
+from ..._lease.target import Target
+from ..._quorum.owner import Holder
+from .. import steps
+from ..call import share_token, within
+from ..calls.options import is_locked
+from .body import Run, current_run
+
+_OUTAGE_PAUSE = 0.25
+
+
+def install(task: Any) -> bool:
+    """Wrap `run` and `on_replace` on the instance. Say whether that was still to do."""
+    if "_redlock_guarded" in vars(task):
+        return False
+    _follow_tasks()
+    run, on_replace = task.run, task.on_replace
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if (step := _starting(task)) is None:
+            return run(*args, **kwargs)
+        with _running(step, Alarm):
+            return run(*args, **kwargs)
+
+    async def awaited(step: steps.Step, args: Any, kwargs: Any) -> Any:
+        with _running(step, CoroutineAlarm):
+            return await run(*args, **kwargs)
+
+    async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
+        step = _starting(task)
+        return await (Interruptible(awaited(step, args, kwargs)) if step else run(*args, **kwargs))
+
+    def replacing(signature: Any) -> Any:
+        if (step := steps.current.get()) and step.task is task:
+            step.replacing = True
+        return on_replace(signature)
+
+    task.run = functools.wraps(run)(
+        guarded_coroutine if inspect.iscoroutinefunction(run) else guarded
+    )
+    task.on_replace, task._redlock_guarded = replacing, True
+    return True
+
+
+def lost_workflow(target: Target, key_index: int) -> LockLost:
+    """Describe the refusal of a step whose workflow holds a key no more."""
+    name = target.rules[key_index].name
+    return LockLost(f"The workflow has lost its lock on {name!r}, so this step does not start")
+
+
+@functools.cache
+def _follow_tasks() -> None:
+    signals.task_prerun.connect(steps.begin)
+    signals.before_task_publish.connect(steps.hand_on)
+
+
+def _starting(task: Any) -> steps.Step | None:
+    step = steps.current.get()
+    return step if step and step.task is task and not step.body_started else None
+
+
+@contextmanager
+def _running(step: steps.Step, alarm: type[Alarm]) -> Iterator[None]:
+    workflows = [place for place in step.carried.places if place.workflow]
+    own = None
+    if not is_locked(step.task):  # a locked one has done this with its own attempt
+        step.context.places.note("arrived", step.carried.pairs)
+        # If `chord_unlock` failed, the chord's body would never hear of it.
+        if workflows and step.task.name != steps.UNLOCK:
+            own = Run(step.task, step.request, _enter(step), fresh=True)
+    try:
+        with step.body(), own.body(alarm) if own else nullcontext():
+            yield
+    finally:
+        if (run := current_run.get()) and run.lease.held:
+            for place in workflows:
+                step.context.places.keep(run.lease._entry.attempt, place, again=True)
+        if own:
+            own.end(done=False)
+
+
+def _enter(step: steps.Step) -> Lease:
+    """Hold the workflows' keys beside them. A plain task sits out an outage here."""
+    locker, places, request = step.context.locker, step.carried.places, step.request
+    target = Target(locker.quorum.root, within([], [place for place in places if place.workflow]))
+    label = Holder.label(step.task.name, request.id, request.hostname)
+    while True:
+        with suppress(ConfigurationError):  # in a worker that has started, a refusal will pass
+            if isinstance(outcome := locker.quorum.run(locker.attempt(target, label)), Lease):
+                share_token(outcome, places)
+                return outcome
+            if outcome.lost:
+                raise lost_workflow(target, outcome.key_index)
+            locker.report(str(outcome.outage), outcome.guarded_for)
+        time.sleep(_OUTAGE_PAUSE)

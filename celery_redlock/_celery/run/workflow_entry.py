@@ -1,0 +1,105 @@
+"""The body of the task that takes a workflow's lock, hands it to the workflow and starts that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from celery import canvas, signature
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from celery.exceptions import Ignore
+
+from ..._base.chance import new_name
+from ..._base.errors import LockLost
+from ..._base.rules import Key, Limit, Rate, Shared
+from ..._lease.lease import Lease
+from ..._quorum.owner import new_owner
+from ..._quorum.places import Place, Sent, Workflow
+from ..._quorum.rules import HOLD
+from .. import steps
+from ..calls.scope import Route
+from ..carried import Carried
+from .body import current_lease
+
+NAME = "celery_redlock.locked"
+_KINDS = {kind.__name__: kind for kind in (Limit, Rate, Shared)}
+
+
+def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **kwargs: Any) -> Any:  # noqa: ARG001
+    """Start a workflow under its lock."""
+    workflow = _given(signature(redlock_workflow, app=self.app), args, kwargs)
+    if self.request.is_eager or self.request.called_directly:
+        return workflow.apply().get(disable_sync_subtasks=False)
+    step = _hand_over(self, current_lease())
+    if not isinstance(self.backend, DisabledBackend | RPCBackend) or not _ends_in_group(workflow):
+        return self.replace(workflow)
+    if step:  # `replace` would make a chord of it, which these backends cannot run
+        step.replacing = True
+    workflow.delay()
+    raise Ignore
+
+
+def keys_of(redlock_keys: Any) -> list[Key]:
+    """Read the keys as `locked` has written them."""
+    return [key if isinstance(key, str) else _KINDS[key[0]](*key[1:]) for key in redlock_keys]
+
+
+def first_steps(workflow: Any) -> list[Any]:
+    """List a workflow's parts that get its arguments. An empty list means that it is one task."""
+    if workflow.subtask_type not in ("chain", "group", "chord"):
+        return []
+    part = "header" if workflow.subtask_type == "chord" else "tasks"
+    inner = workflow.kwargs[part]
+    inner = inner["kwargs"]["tasks"] if isinstance(inner, Mapping) else inner
+    workflow.kwargs[part] = tasks = [
+        canvas.maybe_signature(task, app=workflow._app) for task in inner
+    ]
+    return tasks[:1] if workflow.subtask_type == "chain" else tasks
+
+
+def _given(workflow: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Put the arguments into the first tasks. `replace` would drop or double a chain's own."""
+    if workflow.immutable:
+        args, kwargs = (), {}
+    if workflow.subtask_type in ("chain", "group", "chord"):
+        for first in first_steps(workflow):
+            _given(first, (*args, *workflow.args), kwargs)
+        workflow.args = ()
+    else:
+        workflow.args, workflow.kwargs = (*args, *workflow.args), {**workflow.kwargs, **kwargs}
+    return workflow
+
+
+def _ends_in_group(workflow: Any) -> bool:
+    last = workflow.tasks[-1] if workflow.subtask_type == "chain" else workflow
+    return bool(last.get("subtask_type") == "group")
+
+
+def _hand_over(task: Any, lease: Lease) -> steps.Step | None:
+    context, request, attempt = task._context, task.request, lease._entry.attempt
+    step = steps.current.get()
+    if not (rules := [rule for rule in lease.target.rules if rule.kind == HOLD and rule.name]):
+        return step
+    # The token is a moment by the nodes' clocks too, and dates the workflow's places.
+    if not (
+        token := lease._token or context.locker.quorum.run(context.locker.locking.fence(attempt))
+    ):
+        raise LockLost("Too few lock nodes could give the workflow a token")
+    family, _, label = attempt.owner.partition(b" ")
+    owner = new_owner(label, family.decode()).decode()
+    place = Place(
+        f"workflow:{owner[:24]}",
+        token,
+        new_name(6),
+        request.id,
+        workflow=Workflow(owner, token, rules),
+    )
+    route = Route.of_delivery(request.delivery_info)
+    sent = Sent(task.name, request.id, *route.address, route.priority, context.origin)
+    if step is None:
+        steps.current.set(step := steps.Step(task, request, context, Carried(sent, []), True))
+    # It has a place itself, or a first step that ends before the second is sent would end it all.
+    step.carried.places.append(place)
+    context.places.note("sent", [(place, sent)])
+    context.places.keep(attempt, place)
+    lease.check()
+    return step

@@ -1,0 +1,137 @@
+"""Handing places on: from a message to its retry, its replacement and its workflow's next steps.
+
+Celery publishes all of those before the message's own run is over. So a call or a workflow always
+has some place until its true end, however that comes, and none afterwards.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from celery.utils.functional import maybe_list
+from celery.utils.time import maybe_iso8601
+
+from .._base.clock import now, wall
+from .._base.errors import RedlockError
+from .._quorum.places import Place, Sent
+from .carried import Carried
+from .context import Context
+
+#: Workers do not look for a message until twice this long after its place was taken.
+SLOW_PUBLISH = 1.0
+UNLOCK = "celery.chord_unlock"
+
+
+@dataclass
+class Step:
+    """A message with places, while a worker runs it."""
+
+    task: Any
+    request: Any
+    context: Context
+    carried: Carried
+    body_started: bool = False
+    body_ended: bool = False
+    replacing: bool = False
+    #: What it has handed on, each with when it was published and when it is due.
+    published: list[tuple[Carried, float, float]] = field(default_factory=list)
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        """Surround the body."""
+        self.body_started = True
+        if brief := [place for place in self.carried.places if place.brief]:
+            self.context.places.end(brief)
+        try:
+            yield
+        finally:
+            self.body_ended = True
+
+    def end(self, *, over: bool) -> None:
+        """End its places if the message is `over`, and will not come again."""
+        current.set(None)
+        for carried, moment, due in self.published:
+            if now() - moment > SLOW_PUBLISH:  # a worker may have taken it for lost
+                self.context.places.note("sent", carried.pairs, max(due - wall(), 0))
+        if over:
+            end(self.context, self.carried)
+
+    def hands_on(self, name: str, task_id: str) -> list[Place]:
+        """Say which places a message that is published now has a share in."""
+        places, request = self.carried.places, self.request
+        if task_id == request.id or self.replacing or self.task.name == UNLOCK:
+            return places
+        following = request.chain, request.callbacks, request.chord
+        if self.body_ended and (name == UNLOCK or name in _names(following)):
+            return [place for place in places if place.last != request.id]
+        return []
+
+
+current: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+def carried_by(request: Any) -> Carried | None:
+    """Read the places of a tracer's request, or of a task's."""
+    return Carried.read(
+        request if isinstance(request, Mapping) else vars(request), request.get("id")
+    )
+
+
+def inherited(name: str, task_id: str) -> list[Place]:
+    """Say which places a message that is published from here has a share in."""
+    step = current.get()
+    return step.hands_on(name, task_id) if step else []
+
+
+def end(context: Context, carried: Carried | None) -> None:
+    """End a message's places. A node that is down is told later, or a worker finds them."""
+    if carried:
+        with suppress(RedlockError):
+            context.places.end(carried.places)
+
+
+def begin(task: Any, **_: Any) -> None:
+    """Hear `task_prerun`."""
+    if carried := carried_by(task.request):
+        current.set(Step(task, task.request, Context.of(task.app), carried))
+
+
+def hand_on(
+    sender: str, headers: Any, exchange: Any, routing_key: str, properties: Any, **_: Any
+) -> None:
+    """Hear `before_task_publish`. The new places reach each node before the old ones' end."""
+    if (step := current.get()) is None:
+        return
+    task_id = properties["correlation_id"]
+    if not (shared := step.hands_on(sender, task_id)):
+        return
+    # The same publish, made again, gets the same places.
+    places = {
+        place.key: place._replace(
+            nonce=sha256(f"{place.nonce} {task_id}".encode()).hexdigest()[:12], before=""
+        )
+        for place in shared
+    }
+    if own := Carried.read(headers, task_id):
+        places |= {place.key: place for place in own.places if place.key not in places}
+    route = getattr(exchange, "name", exchange) or "", routing_key or ""
+    sent = Sent(sender, task_id, *route, properties.get("priority") or 0, step.context.origin)
+    carried = Carried(sent, list(places.values()))
+    headers.update(carried.added_to(None))
+    due = maybe_iso8601(headers["eta"]).timestamp() if headers.get("eta") else 0.0
+    step.context.places.note("sent", carried.pairs, max(due - wall(), 0))
+    step.published.append((carried, now(), due))
+
+
+def _names(signatures: Any) -> Iterator[str]:
+    """Name the tasks in these signatures, however they are nested."""
+    for each in [signatures] if isinstance(signatures, Mapping) else maybe_list(signatures) or ():
+        if not isinstance(each, Mapping):
+            yield from _names(each)
+        elif each.get("subtask_type") in ("chain", "group", "chord"):
+            yield from _names([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
+        else:
+            yield each.get("task", "")

@@ -1,0 +1,142 @@
+"""Reporting the places whose messages are here, and giving up those whose messages are gone."""
+
+import math
+import weakref
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from celery import signals
+from celery.concurrency import get_implementation
+from celery.worker import state
+
+from ..._base.chance import new_name
+from ..._base.clock import now, wall
+from ..._base.errors import RedlockError
+from ..._quorum.places import OWN, Workflow
+from ..._quorum.rules import name_of
+from .. import events, steps
+from ..backlog import stores
+from ..backlog.whereabouts import SILENCE, locate
+from ..calls.options import is_locked
+from ..carried import Carried
+from ..context import Context
+from .background import Background
+from .loop import Loop
+
+_INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
+_AT_ONCE = 500
+
+
+class PlaceChecker:
+    """Has a thread of its own, so that looking for a message delays no hand-off."""
+
+    def __init__(self, context: Context, loop: Loop) -> None:
+        self._context, self._loop, self._consumer = context, loop, loop.consumer
+        self._name, self._due = new_name(), 0.0
+        self._background: Background | None = None
+        #: The requests with places, each with when it came.
+        self._held: weakref.WeakKeyDictionary[Any, tuple[Carried, float]]
+        self._held = weakref.WeakKeyDictionary()
+        #: While a pool that blocks its consumer is full: how many tasks had begun by some moments.
+        self._progress: deque[tuple[float, int]] = deque()
+        signals.task_received.connect(self._received, sender=self._consumer)
+        signals.task_revoked.connect(self._revoked)
+        signals.task_failure.connect(self._failed)
+
+    def start(self) -> Background:
+        """Begin to report, which a worker that never meets a place need not."""
+        if self._background is None:
+            self._background = Background(self._context, "places")
+            self._background.steps.append(self._step)
+            self._background.start()
+        return self._background
+
+    def leave(self) -> None:
+        """Say that nobody need wait for this worker's reports."""
+        if self._background is not None:
+            self._due = math.inf
+            with suppress(RedlockError):
+                self._context.places.report(self._name, 0, 0, [])
+
+    def _received(self, request: Any, **_: Any) -> None:
+        if carried := Carried.read(request.message.headers, request.id):
+            self._held[request] = carried, now()
+            self.start()
+
+    def _revoked(self, request: Any, **_: Any) -> None:
+        if carried := steps.carried_by(request):
+            self.start().submit(partial(steps.end, self._context, carried))
+
+    def _failed(self, task_id: str, **_: Any) -> None:
+        """End the places of a task whose process has died. Any other ends its own."""
+        if steps.current.get() is None:
+            for request, carried, _came in self._requests():
+                if request.id == task_id:
+                    self.start().submit(partial(steps.end, self._context, carried))
+
+    def _requests(self) -> list[tuple[Any, Carried, float]]:
+        requests = [reference() for reference in self._held.keyrefs()]
+        return [(each, *self._held[each]) for each in requests if each is not None]
+
+    def _step(self) -> float:
+        if now() >= self._due:
+            self._due = now() + _INTERVAL
+            for key in self._report():
+                if now() < self._due:
+                    self._check(key)
+        return self._due - now()
+
+    def _report(self) -> list[str]:
+        behind, held = self._behind(), []
+        for request, carried, came in self._requests():
+            here = not request.acknowledged or state.requests.get(request.id) is request
+            due = not request.eta or request.eta.timestamp() < wall() + _INTERVAL
+            if here and due and now() - came > _INTERVAL / 4:
+                held += carried.pairs
+        self._context.places.note("held", held)
+        consumer = self._loop.session and self._consumer.task_consumer
+        queues = [queue.name for queue in consumer.queues] if consumer else []
+        return self._context.places.report(self._name, SILENCE, behind, queues)
+
+    def _behind(self) -> float:
+        """Say how long a message may have lain unread in the connection."""
+        pool, begun, progress = self._consumer.pool, state.all_total_count[0], self._progress
+        blocks = pool.is_green or isinstance(pool, get_implementation("solo"))
+        if not (blocks and len(state.reserved_requests) >= (pool.limit or 1)):
+            progress.clear()
+            return 0.0
+        if not progress or progress[-1][1] != begun:
+            progress.append((now() - _INTERVAL, begun))
+        prefetched = getattr(self._consumer.qos, "value", 0) or math.inf
+        while begun - progress[0][1] > prefetched:
+            progress.popleft()
+        return now() - progress[0][0]
+
+    def _check(self, key: str) -> None:
+        context, places = self._context, self._context.places
+        look = places.look(key, 2)
+        own = [place for place in look.places if place.nonce == OWN]
+        messages = [place for place in look.places if place.nonce != OWN][:1]
+        if own and not messages:  # its last step was given up, or died before it could release
+            return places.release(key, own[0].ticket, Workflow(*own[0].fields[:3]))
+        if not (messages and set(messages[0].sent.origin) & set(context.origin)):
+            return None  # it is in another app's broker
+        store = self.start().store if stores.has_store(self._consumer.conninfo) else None
+        found = [locate(context, store, look, messages[0])]
+        again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
+        if found[0].missing is not None or found[0].stranded:  # the same may have hit many
+            look, again_in = places.look(key, _AT_ONCE), _INTERVAL
+            messages = [place for place in look.places if place.nonce != OWN]
+            found = [locate(context, store, look, place) for place in messages]
+        pairs = list(zip(messages, found, strict=True))
+        for place, where in reversed(pairs):  # each goes to the front of its queue
+            # Only a locked task is safe from running twice, should that worker be merely paused.
+            if store and where.stranded and is_locked(context.app.tasks.get(place.sent.task)):
+                store.restore(where.stranded)
+        gone = places.judge(key, {place.nonce: where.missing for place, where in pairs}, again_in)
+        names = tuple(rule[2] for place in own for rule in place.fields[2]) or (name_of(key) or "",)
+        for sent in (place.sent for place in messages if place.nonce in gone):
+            events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
+        return None

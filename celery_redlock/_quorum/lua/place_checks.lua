@@ -1,0 +1,27 @@
+-- Hear from a worker, and name the sequences whose first place it should look for.
+--
+-- ARGV     its name; ms for which to wait for it if it goes silent, or 0 as it leaves; how many ms
+--          ago it had read all that its queues had sent it; the JSON of those queues
+-- Returns  {the sequences' keys}
+clock()
+redis.call('HDEL', workers, 'worker ' .. ARGV[1])  -- also lets the writes through when out of memory
+if ARGV[2] == '0' then return {} end
+redis.call('HSET', workers, 'worker ' .. ARGV[1],
+           table.concat({now + ARGV[2], now - ARGV[3], ARGV[4]}, ' '))
+last_at_least(workers, ARGV[2] + 0)
+
+local found = {}
+for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 0, 200)) do
+  local key, first = string.sub(name, 17), members(name, 2)
+  local is_order = kind_of(key) == 'order'
+  local place = read(id_of(is_order and first[1] or first[#first]))
+  local quiet = now - math.max(place.due, place.seen)
+  if is_order and #load(key) < 2 and quiet < 600000 then  -- it holds nobody back
+    check_in(key, name, 600000)
+  elseif quiet < QUIET_MS then
+    check_in(key, name, math.max(QUIET_MS - quiet, 1000))
+  else
+    found[#found + 1] = key
+  end
+end
+return found

@@ -1,0 +1,25 @@
+-- Hear which of a sequence's messages a worker could not find, and give up those that stay missing.
+--
+-- A message that moves from its queue to a worker or a backlog is missing for a moment. So it must
+-- be missing at two looks, with no sign of it in between.
+--
+-- ARGV     the sequence's key and digest; ms until the next look; then for each place its nonce,
+--          and ms for which it must have been missing, or '' if it was found
+-- Returns  {the nonces that are given up, less those that a restart may have brought back}
+clock()
+redis.call('HDEL', state, '')  -- lets the writes through when out of memory
+local key, digest, gone = ARGV[1], ARGV[2], {}
+for i = 4, #ARGV, 2 do
+  local id = digest .. ARGV[i]
+  local place, patience = read(id), tonumber(ARGV[i + 1])
+  if not place or now - math.max(place.due, place.seen) < QUIET_MS then  -- it has just been seen
+  elseif patience and place.missing > 0 and now - place.missing >= patience + QUIET_MS then
+    remove(key, id)
+    if not is_older_than_the_server(place.ticket) then gone[#gone + 1] = ARGV[i] end
+  elseif (place.missing > 0) ~= (patience ~= nil) then
+    place.missing = patience and now or 0
+    write(id, place)
+  end
+end
+if members(digest, 1)[1] then check_in(key, digest, ARGV[3] + 0) end
+return gone

@@ -1,0 +1,113 @@
+-- Shared by the scripts that touch places; it follows `records.lua`.
+--
+-- A place stands for one message in one sequence: a key's ordered calls, or a workflow's steps. Its
+-- id is the sequence's digest (16 characters) and the message's nonce.
+--
+-- sequences  sorted set of "<digest><ticket, 16 digits><nonce>", all with score 0
+-- places     hash: id -> "<ticket> <due ms> <last seen ms> <missing since ms, or 0> <JSON>"
+-- checks     sorted set of "<digest><the sequence's key>", by when its first place is looked for
+-- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls
+-- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",
+--                  "route <route>" -> "<until ms> <due ms of the latest message that came by it>"
+local sequences, places, checks, ended, workers = unpack(KEYS, 2)
+-- A place is looked for once nothing has been heard of it for this long.
+local QUIET_MS, DAY_MS = 2000, 86400000
+
+local function digits(ticket)
+  return string.format('%016.0f', ticket)
+end
+
+local function member(id, ticket)
+  return string.sub(id, 1, 16) .. digits(ticket) .. string.sub(id, 17)
+end
+
+local function id_of(member)
+  return string.sub(member, 1, 16) .. string.sub(member, 33)
+end
+
+local function members(id, count)
+  local digest = string.sub(id, 1, 16)
+  return redis.call('ZRANGEBYLEX', sequences, '[' .. digest, '(' .. digest .. '~', 'LIMIT', 0, count)
+end
+
+local function read(id)
+  local ticket, due, seen, missing, text =
+      string.match(redis.call('HGET', places, id) or '', '^(%d+) (%d+) (%d+) (%d+) (.*)$')
+  return ticket and {ticket = ticket, due = due + 0, seen = seen + 0, missing = missing + 0,
+                     text = text}
+end
+
+local function write(id, place)
+  redis.call('HSET', places, id,
+             table.concat({place.ticket, place.due, place.seen, place.missing, place.text}, ' '))
+end
+
+local function check_in(key, id, ms, sooner_only)
+  local name = string.sub(id, 1, 16) .. key
+  local planned = sooner_only and tonumber(redis.call('ZSCORE', checks, name))
+  if not planned or planned > now + ms then redis.call('ZADD', checks, now + ms, name) end
+end
+
+-- Call after a change, with the member that was first before it. The key's record gets the first
+-- ticket, so that taking a lock and giving turns need no other key.
+local function advance(key, id, was)
+  local first = members(id, 1)[1]
+  if first == was then return end
+  if first then
+    check_in(key, id, QUIET_MS + 1000)
+  else
+    redis.call('ZREM', checks, string.sub(id, 1, 16) .. key)
+  end
+  if kind_of(key) ~= 'order' then return end
+  local rows = {first and {kind = 'g', deadline = now + FOR_EVER, since = string.sub(first, 17, 32),
+                           slot = 0, limit = 0, owner = '-'} or nil}
+  for _, row in ipairs(load(key)) do
+    if row.kind ~= 'g' then rows[#rows + 1] = row end
+  end
+  offer(key, rows)
+  save(key, rows)
+end
+
+-- Add a place, or note that its message has been seen. Returns it, unless it has ended.
+local function put(key, id, ticket, text, delay)
+  ticket = digits(ticket)
+  local place = read(id)
+  if not place and (redis.call('ZSCORE', ended, id)
+                    or redis.call('ZSCORE', ended, string.sub(id, 1, 16) .. ticket)) then
+    return nil
+  end
+  if not place or place.ticket ~= ticket then
+    local was = members(id, 1)[1]
+    if place then redis.call('ZREM', sequences, member(id, place.ticket)) end
+    redis.call('ZADD', sequences, 0, member(id, ticket))
+    advance(key, id, was)
+  end
+  place = {ticket = ticket, due = place and place.due or now + delay, seen = now, missing = 0,
+           text = text}
+  write(id, place)
+  return place
+end
+
+local function remove(key, id)
+  local place = read(id)
+  if not place then return end
+  local was = members(id, 1)[1]
+  redis.call('HDEL', places, id)
+  redis.call('ZREM', sequences, member(id, place.ticket))
+  advance(key, id, was)
+end
+
+local function last_at_least(key, ms)
+  if redis.call('PTTL', key) < ms then redis.call('PEXPIRE', key, ms) end
+end
+
+local function bury(id, ms)
+  redis.call('ZREMRANGEBYSCORE', ended, '-inf', now)
+  redis.call('ZADD', ended, now + ms, id)
+  last_at_least(ended, ms)
+end
+
+local function is_older_than_the_server(ticket)
+  return ticket + 0 < birth() * 1000
+end
+

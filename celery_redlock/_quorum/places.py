@@ -1,0 +1,255 @@
+"""Places: what a queued message keeps, be it its turn in a key's order or its workflow's lock.
+
+A place has no time limit. It ends with its message, or when workers find that the message is gone.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from .._base.errors import LockLost
+from .._base.operations import Operation
+from .._node.request import ALWAYS, Request
+from .._node.script import Argument
+from .locking import RELEASE, Attempt
+from .votes import Quorum, blocking, script
+
+_TAKE, _PUT, _END, _KEEP, _CHECKS, _LOOK, _JUDGE = (
+    script("records", "places", f"place_{name}")
+    for name in ("take", "put", "end", "keep", "checks", "look", "judge")
+)
+_PARTS = ("sequences", "places", "checks", "ended", "workers")
+_BATCH = 200
+#: The nonce of a workflow's own place. It sorts before those of its steps.
+OWN = "!"
+
+
+class Sent(NamedTuple):
+    """Which message keeps a place, and where it went."""
+
+    task: str
+    task_id: str
+    exchange: str
+    routing_key: str
+    priority: int
+    #: Digests of its sender's app name and broker. A worker looks only for its own messages.
+    origin: list[str]
+
+    @property
+    def route(self) -> str:
+        """What it shares with the messages that cannot overtake it."""
+        return json.dumps(self[2:5])
+
+
+class Workflow(NamedTuple):
+    """The lock of a workflow."""
+
+    owner: str
+    token: int
+    #: The `Rule` of each key that it holds.
+    rules: list[Any]
+
+
+class Place(NamedTuple):
+    """It is a stored format: messages carry theirs."""
+
+    #: The sequence's key, less the prefix: `order:<key>` or `workflow:<id>`.
+    key: str
+    ticket: int
+    nonce: str
+    #: The task id of the call or workflow. What follows its end has no share in the place.
+    last: str
+    #: Whether it ends as soon as the body starts.
+    brief: bool = False
+    #: The place before it, as the nodes gave it.
+    before: str = ""
+    workflow: Workflow | None = None
+
+
+class Sighting(NamedTuple):
+    """A place as some node has it. Durations are seconds."""
+
+    ticket: int
+    nonce: str
+    due_for: float
+    unseen_for: float
+    #: A `Sent`, or for a workflow's own place its `Workflow`.
+    fields: list[Any]
+
+    @property
+    def sent(self) -> Sent:
+        """Its message."""
+        return Sent._make(self.fields[: len(Sent._fields)])
+
+
+class Report(NamedTuple):
+    """What a worker has last said of itself. Durations are seconds."""
+
+    queues: list[str]
+    #: How long ago it had read all that they had sent it.
+    behind: float
+    remembered_for: float
+
+
+class Look(NamedTuple):
+    """The first places of a sequence, and the workers' reports. Durations are seconds."""
+
+    places: list[Sighting]
+    #: By route, how long ago the latest message that has come by it was due.
+    routes: dict[str, float]
+    workers: list[Report]
+
+
+class Places:
+    """The places' protocol. What waits for nodes raises `LockUnavailable` without a majority."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self._quorum = quorum
+        self._keys = [quorum.state_key, *(quorum.key("places", part) for part in _PARTS)]
+        self._buried_ms = 2 * int(quorum.ttl_ms)
+
+    @blocking
+    def take(self, wanted: Sequence[Place], sent: Sent) -> Operation[list[Place]]:
+        """Return the places with their ticket. On a quorum, `confirm` must follow."""
+        names = (name for place in wanted for name in self._names(place))
+        answers = yield from self._quorum.poll(_TAKE(self._keys, json.dumps(sent), *names))
+        ticket, *before = max(answers)
+        pairs = zip(wanted, before, strict=True)
+        return [place._replace(ticket=ticket, before=text.decode()) for place, text in pairs]
+
+    def confirm(self, places: Iterable[Place], sent: Sent) -> Request:
+        """Tell every node the ticket. Once a majority has it, any later call gets a higher one."""
+        command = self._put("sent", [(place, sent) for place in places])
+        return Request(command, self._quorum.answered, owed_since=ALWAYS)
+
+    @blocking
+    def note(
+        self, event: str, places: Sequence[tuple[Place, Sent]], delay: float = 0.0
+    ) -> Operation[None]:
+        """Say that messages are being "sent", have "arrived" in a pool, or are still "held"."""
+        for start in range(0, len(places), _BATCH):
+            command = self._put(event, places[start : start + _BATCH], delay)
+            owed_since = ALWAYS if event == "sent" else math.inf
+            yield Request(command, awaited=False, owed_since=owed_since)
+
+    @blocking
+    def end(self, places: Sequence[Place]) -> Operation[None]:
+        """End places, and release each workflow whose last step this was."""
+        workflows = [place for place in places if place.workflow]
+        yield (request := self._end(places, awaited=bool(workflows)))
+        for place in workflows:
+            index = places.index(place)
+            left = [answer[index] for answer in self._quorum.answers(request.replies)]
+            if min(left) < 2 <= max(left):  # two steps have ended, in different orders on the nodes
+                yield (again := self._end([place], awaited=True))
+                left = [answer[0] for answer in self._quorum.answers(again.replies)]
+            if place.workflow and sum(count < 2 for count in left) >= self._quorum.majority:
+                yield from self._release(place.key, place.ticket, place.workflow)
+
+    @blocking
+    def skip(self, key: str, ticket: int) -> Operation[None]:
+        """End a call's places in one sequence, and let its retries take none."""
+        yield (request := self._end([Place(key, ticket, "", "")], awaited=True))
+        self._quorum.answers(request.replies)
+
+    @blocking
+    def keep(self, lease: Attempt, place: Place, *, again: bool = False) -> Operation[None]:
+        """Have a workflow hold what its lease holds; `again`, on nodes that have forgotten it."""
+        assert place.workflow  # noqa: S101
+        own = self._names(place._replace(nonce=OWN))
+        command = _KEEP(
+            [*self._keys, *self._held(place.workflow)],
+            *(lease.owner, place.workflow.owner, int(again)),
+            *(*own, place.ticket, json.dumps(place.workflow)),
+        )
+        majority = self._quorum.majority
+        yield (request := Request(command, lambda got: got.count(1) >= majority, awaited=not again))
+        if not again and request.replies.count(1) < majority:
+            raise LockLost("Too few lock nodes could hand the lock to the workflow")
+
+    @blocking
+    def release(self, key: str, ticket: int, workflow: Workflow) -> Operation[None]:
+        """Free the keys of a workflow that has no step left."""
+        return self._release(key, ticket, workflow)
+
+    @blocking
+    def report(
+        self, worker: str, lasts: float, behind: float, queues: Sequence[str]
+    ) -> Operation[list[str]]:
+        """Report on a worker, and return the keys of the sequences that it should look at."""
+        terms = math.ceil(lasts * 1000), math.ceil(behind * 1000), json.dumps(queues)
+        yield (request := Request(_CHECKS(self._keys, worker, *terms)))
+        keys = {key for answer in self._quorum.answers(request.replies) for key in answer}
+        return [key[len(self._quorum.root) :].decode(errors="surrogatepass") for key in keys]
+
+    @blocking
+    def look(self, key: str, count: int, *, agreed: bool = False) -> Operation[Look]:
+        """Read the first places that any node has, or with `agreed` those that hold others back."""
+        yield (request := Request(_LOOK(self._keys, _digest(key), count)))
+        answers = self._quorum.answers(request.replies)
+        look, seen = Look([], {}, []), dict[bytes, list[Sighting]]()
+        for places, reports in answers:
+            for nonce, ticket, due, unseen, text in places:
+                facts = int(ticket), nonce.decode(), due / 1000, unseen / 1000, json.loads(text)
+                seen.setdefault(nonce, []).append(Sighting(*facts))
+            for field, age, left, queues in reports:
+                if queues:
+                    look.workers.append(Report(json.loads(queues), age / 1000, left / 1000))
+                else:
+                    look.routes[field.decode().removeprefix("route ")] = age / 1000
+        least = len(answers) - self._quorum.majority + 1 if agreed else 1
+        look.places.extend(
+            sorted(
+                min(each, key=lambda s: s.unseen_for) for each in seen.values() if each[least - 1 :]
+            )
+        )
+        return look
+
+    @blocking
+    def judge(
+        self, key: str, verdicts: dict[str, float | None], again_in: float
+    ) -> Operation[list[str]]:
+        """Give, by nonce, how long each missing message must stay so; None if it was found.
+
+        Return the nonces that a majority has now given up.
+        """
+        terms: list[Argument] = []
+        for nonce, patience in verdicts.items():
+            terms += nonce, "" if patience is None else math.ceil(patience * 1000)
+        command = _JUDGE(self._keys, self._full(key), _digest(key), int(again_in * 1000), *terms)
+        yield (request := Request(command))
+        gone = [nonce.decode() for each in self._quorum.answers(request.replies) for nonce in each]
+        return [nonce for nonce in verdicts if gone.count(nonce) >= self._quorum.majority]
+
+    def _release(self, key: str, ticket: int, workflow: Workflow) -> Operation[None]:
+        # The keys go first: while its own place is there, some worker will try again.
+        command = RELEASE((self._quorum.state_key, *self._held(workflow)), workflow.owner)
+        yield Request(command, awaited=False, owed_since=ALWAYS)
+        yield self._end([Place(key, ticket, OWN, "")], awaited=False)
+
+    def _put(self, event: str, places: Iterable[tuple[Place, Sent]], delay: float = 0.0) -> bytes:
+        terms: list[Argument] = []
+        for place, sent in places:
+            terms += *self._names(place), place.ticket, json.dumps(sent)
+            terms += math.ceil(delay * 1000), sent.route, place.before
+        return _PUT(self._keys, event, *terms)
+
+    def _end(self, places: Iterable[Place], *, awaited: bool) -> Request:
+        terms = (term for place in places for term in (*self._names(place), place.ticket))
+        command = _END(self._keys, self._buried_ms, *terms)
+        return Request(command, self._quorum.answered, awaited=awaited, owed_since=ALWAYS)
+
+    def _names(self, place: Place) -> tuple[bytes, str]:
+        return self._full(place.key), _digest(place.key) + place.nonce
+
+    def _held(self, workflow: Workflow) -> list[bytes]:
+        return [self._full(rule[0]) for rule in workflow.rules]
+
+    def _full(self, key: str) -> bytes:
+        return self._quorum.root + key.encode(errors="surrogatepass")
+
+
+def _digest(key: str) -> str:
+    return sha256(key.encode(errors="surrogatepass")).hexdigest()[:16]
