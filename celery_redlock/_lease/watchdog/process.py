@@ -42,6 +42,7 @@ class _Renewer:
             for ledger in list(self.ledgers):
                 ledger.pulse()
             time.sleep(self.quorum.settings.poll_interval)
+        self.quorum.close()  # here, since waiting for a hung node must delay nobody's kill
 
 
 class _Watched:
@@ -112,7 +113,6 @@ class _Folder:
             for settings, renewer in list(self._renewers.items()):
                 if not renewer.ledgers:
                     self._renewers.pop(settings).stopped = True
-                    renewer.quorum.close()
             if not self._watched and self._remove():
                 return
             time.sleep(min((settings.poll_interval for settings in self._renewers), default=0.1))
