@@ -38,8 +38,8 @@ class Background(Owned):
         """Make sure that the thread runs. This never blocks."""
         self._used = True
         if not self._run.serving:
-            run = _Run()
-            (spawn_native if self._unpatched else spawn)(self._serve, run, name=self._name)
+            run, launch = _Run(), spawn_native if self._unpatched else spawn
+            run.thread = launch(self._serve, run, name=self._name)
             self._run = run
 
     def wake(self) -> None:
@@ -55,7 +55,7 @@ class Background(Owned):
             self.wake()
             time.sleep(0.001)
         self._stopping = False
-        if run.ended and run.thread:
+        if run.ended and run.thread and run.thread.is_alive():
             run.thread.join(timeout)
 
     def _step(self) -> None:
@@ -73,7 +73,6 @@ class Background(Owned):
         self._alarm_clock.acquire(timeout=seconds)
 
     def _serve(self, run: _Run) -> None:
-        run.thread = None if self._unpatched else threading.current_thread()
         try:
             with self._stepping:
                 self._loop(run)

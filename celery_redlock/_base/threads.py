@@ -48,22 +48,32 @@ def original(library: str | None, module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def spawn(function: Callable[..., object], *args: object, name: str) -> None:
+def spawn(function: Callable[..., object], *args: object, name: str) -> threading.Thread:
     """Run `function` in a daemon thread, or a greenlet where threads are patched.
 
     `Thread.start` waits, and an interrupt can leave it half done. So a thread that lives only for
     that calls it, and this is safe under a mutex, in a signal handler and on an event loop.
     """
     thread = threading.Thread(target=function, args=args, name=f"redlock {name}", daemon=True)
-    _thread.start_new_thread(thread.start, ())
+    _thread.start_new_thread(_start, (thread,))
+    return thread
 
 
-def spawn_native(function: Callable[..., object], *args: object, name: str) -> None:
+def _start(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError:  # the system has no further thread to give, and the caller counts on one
+        thread.run()
+
+
+def spawn_native(
+    function: Callable[..., object], *args: object, name: str
+) -> threading.Thread | None:
     """Run `function` in a thread that no greenlet can starve. It must use no patched object."""
-    if green_library():
-        native("_thread", "start_new_thread")(function, args)
-    else:
-        spawn(function, *args, name=name)
+    if not green_library():
+        return spawn(function, *args, name=name)
+    native("_thread", "start_new_thread")(function, args)
+    return None
 
 
 def outlive(step: Callable[[], object]) -> None:

@@ -43,6 +43,11 @@ class Connector(Owned):
         self.working = False
         self._marker_due = self._failed_at = -math.inf
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the node has something left to answer, or a proof is about to ask it."""
+        return self._node.is_busy or (self.working and self._node.link is not None)
+
     def step(self, moment: float, peers: Sequence["Connector"]) -> None:
         """Begin whatever is due. The caller holds the mutex."""
         node = self._node

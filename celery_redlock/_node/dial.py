@@ -43,7 +43,7 @@ class Dialer:
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
         self._settings = settings
-        self._locator = Locator(address, settings)
+        self.locator = Locator(address, settings)
         self.greeter = Greeter(address, settings)
         #: The process behind the latest connection.
         self.server: Server | None = None
@@ -62,7 +62,7 @@ class Dialer:
         """Connect, greet and load the scripts. `recent` is as for `Greeter.greet`."""
         connection, began = None, now()
         try:
-            connection, server = self._reach(self._locator.locate())
+            connection, server = self._reach(self.locator.locate())
             self._refuse_unfit(server)
             # The other scripts come last. A service may move open links to a new primary, and
             # they must not find their scripts there before its guard is up.
@@ -136,7 +136,7 @@ class Dialer:
         known, connection = self.server, None
         assert known  # noqa: S101  # only a connected node is proved
         try:
-            endpoint = self._locator.locate()
+            endpoint = self.locator.locate()
             if self.address.elected and (known.named or endpoint != known.endpoint):
                 return endpoint == known.endpoint
             connection, server = self._reach(endpoint)

@@ -104,7 +104,9 @@ class Node:
 
     def needs_proof(self, moment: float) -> bool:
         """Say whether it is time to show that the link still leads to the primary."""
-        return self.link is not None and (moment >= self._proof.next_due or bool(self._queued))
+        # An idle link is proved by its next request, or its proofs would keep a thread for ever.
+        due = self._proof.next_due <= moment < self._used_at + self._ttl
+        return self.link is not None and (due or bool(self._queued))
 
     @property
     def was_just_used(self) -> bool:

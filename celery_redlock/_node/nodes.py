@@ -26,9 +26,10 @@ class Nodes:
         """Write to every node, in one call for each. Say whether that leaves nothing urgent."""
         nodes, moment, smooth = self.all, self._now(), True
         for request in requests:
-            request.begin(len(nodes), moment, self.pending)
-            for node in nodes:
-                node.send(request)
+            for each in (request.ahead, request) if request.ahead else (request,):
+                each.begin(len(nodes), moment, self.pending)
+                for node in nodes:
+                    node.send(each)
         for node in nodes:
             smooth &= node.flush()
         for request in requests:

@@ -37,6 +37,11 @@ class Locator:
         self._witnesses += [master for master in masters if master not in self._witnesses]
         return self._elect([witness for witness in self._witnesses if witness in masters])
 
+    def close(self) -> None:
+        """Close the connections to the witnesses. The next question opens them again."""
+        while self._clients:
+            self._clients.popitem()[1].close()
+
     def _elect(self, voters: list[Endpoint]) -> Endpoint:
         votes: Counter[Endpoint] = Counter()
         trouble: Exception | str = "they disagree"

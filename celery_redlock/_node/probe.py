@@ -46,7 +46,7 @@ class Probe(Dialer):
         self._found = found = Probed(self.address)
         connection = None
         try:
-            connection, found.server = self._reach(self._locator.locate())
+            connection, found.server = self._reach(self.locator.locate())
             if unfit := self._unfitness(found.server):
                 found.error = self._explain(unfit)
             found.latency = min(self._round_trip(connection) for _ in range(3))

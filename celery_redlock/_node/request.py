@@ -16,8 +16,8 @@ class Request(Wait):
     """Gathers one reply from each node. A node that cannot give one gives an error instead."""
 
     __slots__ = (
-        *("_decided", "_left", "_pending", "awaited", "command", "owed_for", "owed_since"),
-        *("replies", "sent_at", "since", "timeout"),
+        *("_decided", "_left", "_pending", "ahead", "awaited", "command", "owed_for"),
+        *("owed_since", "replies", "sent_at", "since", "timeout"),
     )
 
     def __init__(
@@ -29,6 +29,7 @@ class Request(Wait):
         awaited: bool = True,
         owed_since: float = math.inf,
         owed_for: float = 0.0,
+        ahead: "Request | None" = None,
     ) -> None:
         """Describe it.
 
@@ -40,10 +41,13 @@ class Request(Wait):
             owed_since: It is repeated, until it is answered, to each node that has been up since
                 then. For a release that is the moment of its acquire.
             owed_for: For how long, if that is to be more than two TTLs.
+            ahead: Sent just before it, in the same write. Each node answers that one first, so
+                one wait serves for both if `decided` holds out until `ahead.done`.
         """
         self.done, self.until, self.wake = False, math.inf, None
         self.command, self._decided, self.timeout = command, decided, timeout
         self.awaited, self.owed_since, self.owed_for = awaited, owed_since, owed_for
+        self.ahead = ahead
 
     def begin(self, nodes: int, moment: float, pending: dict["Request", None]) -> None:
         """Start the clock. An awaited request stays in `pending` until it is done."""

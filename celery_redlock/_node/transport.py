@@ -4,9 +4,9 @@
    overtake its acquire, and need not be awaited.
 2. Callers put requests in the outbox and sleep. The I/O thread writes them, reads the replies and
    wakes the callers. Signal handlers, time limits and cancellations never land in that thread.
-3. While no request is awaited, a caller writes its own, and a real thread also reads for a moment.
-   It stops as soon as anyone else asks. So a caller never handles what another waits for.
-4. The mutex guards the links. Nothing blocks or yields under it, and event loops do not take it.
+3. While no request is awaited, a caller writes its own, and a thread that may block also reads for
+   a moment. It stops as soon as anyone else asks. So a caller never handles what another waits for.
+4. The mutex guards the links. Nothing blocks or yields under it, so an event loop may take it.
 5. A link that breaks, hangs or is interrupted in mid-step is replaced, and what it left unanswered
    is sent again. So every script is idempotent.
 6. While a node is down, requests fail for it at once. Those that are owed are kept for its return.
@@ -55,7 +55,8 @@ class Transport(Background):
         ]
         self._green = green_library() is not None
         self._thread_id = 0
-        self._caller_reads_until = 0.0
+        #: The request whose caller reads for itself.
+        self._read_by_caller: Request | None = None
         self._closing = False
         everyone.add(self)
 
@@ -89,18 +90,18 @@ class Transport(Background):
             operation.close()
 
     def post(self, request: Request) -> None:
-        """Leave a request to the I/O thread. This is safe anywhere."""
-        self._outbox.append(request)
-        self.start()
-        self._pipe.wake()
+        """Send a request, and leave the rest to the I/O thread. This is safe anywhere."""
+        if self._has_cut_in() or not self._serve_alone(request, read=False):
+            self._outbox.append(request)
+            self.start()
+            self.wake()
 
     def wait(self, step: Wait) -> None:
         """Sleep through one step of an operation. If it is a request, send it first."""
         if not isinstance(step, Request):
             step.block()
             return
-        if self._mutex._is_owned() or self._thread_id == threading.get_ident():
-            # A signal handler or finalizer has cut in on the very code that it would wait for.
+        if self._has_cut_in():
             if step.awaited and step.owed_since == math.inf:
                 raise LockUnavailable(
                     "A signal handler or finalizer cannot ask the lock nodes just now: "
@@ -109,7 +110,7 @@ class Transport(Background):
             step.replies = []
             self.post(step)
             return
-        if self.nodes.pending or self._outbox or not self._serve_alone(step):
+        if not self._serve_alone(step, read=not self._green):
             self.post(step)
         while not step.done:
             if self.inherited:
@@ -143,19 +144,25 @@ class Transport(Background):
             node.disconnect()
         self._close_retired()
 
-    def _serve_alone(self, request: Request) -> bool:
+    def _has_cut_in(self) -> bool:
+        """Say whether a signal handler or finalizer has interrupted this thread's use of links."""
+        return self._mutex._is_owned() or self._thread_id == threading.get_ident()
+
+    def _serve_alone(self, request: Request, *, read: bool) -> bool:
         """Follow rule 3. Say whether the request has been sent."""
         nodes = self.nodes
+        if nodes.pending or self._outbox:
+            return False
         self.start()
         with self._mutex:
             if nodes.pending or self._outbox:
                 return False
             smooth = nodes.send((request,))
-        if smooth and not request.done and not self._green:
-            self._caller_reads_until = request.sent_at + _READ_ALONE
+        if read and smooth and not request.done:
+            self._read_by_caller = request
             self._read_alone(request)
         if not (smooth and request.done):
-            self._caller_reads_until = 0.0
+            self._read_by_caller = None
             self.wake()
         return True
 
@@ -203,11 +210,12 @@ class Transport(Background):
                         node.receive()
 
     def _is_caller_reading(self) -> bool:
-        return len(self.nodes.pending) <= 1 and now() < self._caller_reads_until
+        request, pending = self._read_by_caller, self.nodes.pending
+        return len(pending) == 1 and request in pending and now() < request.sent_at + _READ_ALONE
 
     def _is_busy(self) -> bool:
         with self._mutex:
-            return bool(self._outbox) or any(node.is_busy for node in self.nodes.all)
+            return bool(self._outbox) or any(each.is_busy for each in self.connectors)
 
     def _is_needed(self) -> bool:
         if self._outbox or self.nodes.pending:
@@ -218,6 +226,8 @@ class Transport(Background):
         self._thread_id = 0
         while any(connector.working for connector in self.connectors) and not self._used:
             self._sleep(0.001)
+        for connector in self.connectors if not self._used else ():
+            connector.dialer.locator.close()
         with self._mutex:
             for node in self.nodes.all:
                 if self._closing and not self._used:

@@ -203,10 +203,12 @@ def test_a_waiter_that_is_interrupted_at_any_call_leaves_the_line(locks, steady,
     def child():
         with locks.try_lock("k"):
             for number in range(150):
-                with suppress(Stop, RedlockError):
+                try:  # the interrupt could land in the exit of a `suppress`
                     interrupt_call(number)
                     with locks.lock("k", wait=0.005):
                         pass
+                except (Stop, RedlockError):
+                    pass
                 sys.setprofile(None)
             until(lambda: in_line(steady[0], prefix) == 0, SOON)
 

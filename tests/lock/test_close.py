@@ -1,10 +1,15 @@
 """A process's threads can be seen, and `close()` ends them."""
 
+import signal
 import threading
+import time
 
 from celery_redlock import Redlock
+from celery_redlock._node.dial import Dialer
+from celery_redlock.testing.servers import RedisServer
 
 from ..support.looking import granted, holders
+from ..support.topologies import PROMPT_SYNC, Sentinel, in_sync
 from ..support.waiting import until
 from .test_interrupts import in_a_child
 
@@ -43,3 +48,63 @@ def test_close_ends_no_lease(connect, steady):
 
 def test_close_before_any_use_does_nothing():
     Redlock("memory://never-used").close()
+
+
+def test_close_ends_the_connections_to_sentinels(stack, connect):
+    service = Sentinel(stack)
+    connect([service]).close()
+    for sentinel in service.sentinels:
+        clients = sentinel.client.client_list
+        until(lambda clients=clients: not any("get-master" in c["cmd"] for c in clients()), 5)
+
+
+def test_close_waits_for_a_proof_that_has_begun(stack, prefix, monkeypatch):
+    primary, prove, proving = replicated(stack), Dialer.prove, threading.Event()
+
+    def slowly(*args):
+        proving.set()
+        time.sleep(0.2)
+        return prove(*args)
+
+    def child():
+        monkeypatch.setattr(Dialer, "prove", slowly)
+        locks = Redlock(primary.url, prefix=prefix, restart_guard=False)
+        assert granted(locks)
+        proving.wait()
+        locks.close()
+        until(lambda: not ours(), 10)
+
+    in_a_child(child)
+
+
+def test_the_threads_end_by_themselves_though_the_node_needs_proofs(stack, prefix):
+    primary = replicated(stack)
+
+    def child():
+        locks = Redlock(primary.url, prefix=prefix, restart_guard=False, ttl=1)
+        for _ in range(2):
+            until(lambda: granted(locks))
+            until(lambda: not ours(), 10)
+
+    in_a_child(child)
+
+
+def test_locks_work_when_the_system_refuses_a_thread(steady, prefix, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    def child():
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        signal.alarm(20)
+        locks = Redlock(steady[0].url, prefix=prefix, restart_guard=False)
+        assert granted(locks)
+        locks.close()
+
+    in_a_child(child)
+
+
+def replicated(stack):
+    primary = stack.enter_context(RedisServer(PROMPT_SYNC))
+    replica = stack.enter_context(RedisServer(f"replicaof 127.0.0.1 {primary.port}"))
+    until(lambda: in_sync(replica) and primary.client.info()["slave0"]["state"] == "online")
+    return primary

@@ -168,7 +168,7 @@ def test_a_holder_cut_off_with_the_old_cluster_master_loses_its_lease_in_time(
     service.stop_replication()
     lease = holder.try_lock("k")
     # The old master hears no more gossip, and the holder reaches only that master.
-    locator = holder._locker.quorum.transport().connectors[0].dialer._locator
+    locator = holder._locker.quorum.transport().connectors[0].dialer.locator
     call = locator._call
 
     def only_the_old_master(witness, *command):
