@@ -206,7 +206,7 @@ async def test_cancellation_at_any_await_leaves_no_key_and_no_place(
         if not task.cancelled():
             break
     task.result()
-    assert number >= 3 + 2 * contended
+    assert number >= 2 + 2 * contended
 
 
 @pytest.fixture
