@@ -197,7 +197,7 @@ class RedlockSchedulerMixin(_Base):  # type: ignore[misc]
                 return recheck, 0
             known[key] = timetable.origin
         try:
-            last, moment = max(known[key], timetable.floor), timetable.now()
+            last, moment = timetable.last(known[key]), timetable.now()
             if known[key] > moment + _AHEAD:
                 log.warning("The last run of %s is in the future: check the clocks", entry.name)
             entry.last_run_at = timetable.local(last)

@@ -38,6 +38,8 @@ class Timetable:
         self.origin = min(micros(entry.last_run_at), self.now())
         #: The last run counts as no earlier than this.
         self.floor = 0
+        #: A run before this was an earlier entry's, of the same name. No tick is due before it.
+        self.born = 0
         #: False for a schedule with its own `is_due`, which may say yes at any time.
         self.exact = type(schedule).is_due.__module__.startswith(("celery.", "django_celery_beat."))
         #: The interval, if it is one.
@@ -48,6 +50,10 @@ class Timetable:
             self.step = max(schedule.run_every // _MICROSECOND, 1000)
             if not schedule.relative:  # Celery 5.5 would count a local interval on the dial
                 self._zone = timezone.utc
+
+    def last(self, recorded: int) -> int:
+        """Return what counts as the last run, given the one that the nodes have recorded."""
+        return max(recorded if recorded >= self.born else self.origin, self.floor)
 
     def now(self) -> int:
         """Read the schedule's clock: the system's, unless the user has given it another."""

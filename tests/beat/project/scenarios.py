@@ -28,7 +28,7 @@ def project(tmp_path_factory, steady):
         call_command("migrate", verbosity=0)
         from django_celery_beat import models
 
-        import celery_redlock.django  # noqa: F401  # before the clock is frozen
+        from celery_redlock.django import DatabaseScheduler  # noqa: F401  # before time is frozen
 
         yield models
 
@@ -98,6 +98,38 @@ def test_rows_added_changed_and_deleted_while_beats_run(stage, start, add):
     row.delete()
     stage.run(40, step=5)
     assert stage.times() == [15, 25, 45, 65]
+
+
+@pytest.mark.parametrize(("gone_for", "times"), [(3, [10, 25, 35]), (30, [10, 52, 62])])
+def test_a_row_that_is_deleted_and_made_again_starts_afresh(stage, start, add, gone_for, times):
+    row = add(seconds=10)
+    start()
+    stage.run(12, step=2)
+    row.delete()
+    stage.run(gone_for, step=3)
+    add(seconds=10)
+    stage.run(20, step=2)
+    assert stage.times() == times
+
+
+def test_so_does_one_with_a_start_time(stage, start, add):
+    row = add(seconds=10)
+    start()
+    stage.run(12, step=2)
+    row.delete()
+    add(seconds=10, start_time=stage.time + timedelta(seconds=4))
+    stage.run(14, step=2)
+    assert stage.times() == [10, 16, 26]
+
+
+def test_so_does_one_that_a_starting_beat_makes_again(stage, start, models):
+    start(1, {"e": every(10)})
+    stage.run(12, step=2)
+    models.PeriodicTask.objects.get(name="e").delete()
+    stage.run(30, step=10)
+    start(1, {"e": every(10)})
+    stage.run(20, step=2)
+    assert stage.times() == [10, 52, 62]
 
 
 def test_the_first_change_that_a_beat_ever_sees_is_not_missed(stage, start, add):
