@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv-make
 ARGS ?=
 
-.PHONY: demo test test-wide lint chaos simulate bench redis
+.PHONY: demo test test-wide lint user-types chaos simulate bench redis
 
 demo: $(VENV)/.base redis
 	@$(VENV)/bin/python examples/demo.py
@@ -15,12 +15,18 @@ test: $(VENV)/.test redis
 test-wide: $(VENV)/.test redis
 	$(VENV)/bin/pytest -n 6 -m wide $(ARGS)
 
-lint: $(VENV)/.test $(VENV)/.lint
+lint: $(VENV)/.test $(VENV)/.lint user-types
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/tox config -e ALL -k pass_env >/dev/null
+
+# What a user's mypy and pyright say. The stubs stay apart: they would change what mypy says of us.
+user-types: export PYTHONPATH = $(abspath $(VENV)/typing):$(CURDIR)
+user-types: $(VENV)/.lint $(VENV)/typing/.done
+	cd tests/typing && $(abspath $(VENV))/bin/mypy
+	$(VENV)/typing/node_modules/.bin/pyright --pythonpath $(VENV)/bin/python --project tests/typing
 
 chaos: $(VENV)/.test redis
 	$(VENV)/bin/python -m tests.chaos $(ARGS)
@@ -38,6 +44,11 @@ $(VENV)/.base: pyproject.toml
 	@echo "Installing into $(VENV)"
 	@$(PYTHON) -m venv $(VENV)
 	@$(VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/typing/.done: $(VENV)/.base
+	@$(VENV)/bin/pip install --quiet --disable-pip-version-check --upgrade --target $(@D) celery-types
+	@npm install --silent --no-audit --no-fund --no-update-notifier --prefix $(@D) pyright
 	@touch $@
 
 $(VENV)/.%: $(VENV)/.base

@@ -13,6 +13,7 @@ from ._base.errors import (
 )
 
 if TYPE_CHECKING:
+    from ._celery.decorator import locked_task
     from ._celery.run.body import current_lease
     from ._celery.task import LockedTask, SingletonTask
     from ._lease.lease import Lease
@@ -31,6 +32,7 @@ __all__ = [
     "RedlockError",
     "SingletonTask",
     "current_lease",
+    "locked_task",
 ]
 
 # Imported on first use, so that the lock alone and the watchdog process never load Celery.
@@ -40,6 +42,7 @@ _HOMES = {
     "Redlock": "._redlock",
     "SingletonTask": "._celery.task",
     "current_lease": "._celery.run.body",
+    "locked_task": "._celery.decorator",
 }
 
 if not TYPE_CHECKING:

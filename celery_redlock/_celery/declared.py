@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from celery import Task
 
@@ -10,7 +10,11 @@ from .._base.values import Duration
 from .calls.options import Options
 from .context import Context
 
-KeyForm = str | Sequence[str] | Callable[..., Any]
+Key = str | Callable[..., Any]
+KeyForm = Key | Sequence[Key]
+Conflict = Literal["retry", "drop"]
+Unique = Literal["until_start", "until_done"]
+Lost = Literal["interrupt", "continue"]
 
 
 class DeclaredTask(Task):  # type: ignore[misc]
@@ -22,7 +26,7 @@ class DeclaredTask(Task):  # type: ignore[misc]
     #: Several keys, taken all or none: a list of templates, or a callable that returns keys.
     lock_keys: KeyForm | None = None
     #: `"retry"` waits for a turn. `"drop"` ends with `DuplicateTask` if anyone holds the key.
-    lock_conflict: str = "retry"
+    lock_conflict: Conflict = "retry"
     #: After waiting this long in all, fail with `LockTimeout`.
     lock_max_wait: Duration | None = None
     #: After holding this long, the lease is lost.
@@ -30,7 +34,7 @@ class DeclaredTask(Task):  # type: ignore[misc]
     #: How many may hold the key at once.
     lock_limit: int = 1
     #: `"until_start"` or `"until_done"`: an equal call gets the pending call's result.
-    lock_unique: str | None = None
+    lock_unique: Unique | None = None
     #: What makes two calls equal, in the forms of `lock_key`. By default, all arguments.
     lock_unique_key: KeyForm | None = None
     #: Of a burst of equal calls run only the last, after this much quiet.
@@ -38,7 +42,7 @@ class DeclaredTask(Task):  # type: ignore[misc]
     #: At least this long between starts on a key.
     lock_cooldown: Duration | None = None
     #: `"interrupt"` raises `LockLost` in a body that loses its lease. `"continue"` only reports.
-    lock_lost: str = "interrupt"
+    lock_lost: Lost = "interrupt"
 
     _singleton = False
     _tracks_started = False

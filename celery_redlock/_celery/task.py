@@ -1,23 +1,27 @@
 """The task base classes."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
 
 from . import app_class, control, internals
 from .calls.options import Options
-from .declared import DeclaredTask
+from .declared import Conflict, Unique
 from .run import calling, hooks
 from .send.replacing import delegate_claim
 from .send.sending import Sending
+from .typed import P, R, TypedTask
 from .worker import startup
+
+if TYPE_CHECKING:
+    from .typed import Result
 
 control.follow()
 
 
 @internals.with_tracer_inside(hooks.trace)
-class LockedTask(DeclaredTask):
+class LockedTask(TypedTask[P, R]):
     """A task whose bodies never overlap on one key. Use it as `base=LockedTask`.
 
     Durations are seconds or `timedelta`. Hooks and `__call__` may be overridden, with or without
@@ -54,7 +58,7 @@ class LockedTask(DeclaredTask):
         task_id: str | None = None,
         *more: Any,
         **options: Any,
-    ) -> Any:
+    ) -> "Result[R]":
         """Send the call. The result's `deduplicated` says if it is an equal, earlier call's."""
         if more:
             options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
@@ -63,8 +67,9 @@ class LockedTask(DeclaredTask):
         if self.app.conf.task_always_eager:
             result = super().apply_async(args, kwargs, **options)
             result.deduplicated = False
-            return result
-        return Sending(self, args or (), kwargs or {}, options, super().apply_async).send()
+            return result  # type: ignore[no-any-return]
+        sending = Sending(self, args or (), kwargs or {}, options, super().apply_async)
+        return sending.send()  # type: ignore[no-any-return]
 
     def retry(self, *args: Any, **kwargs: Any) -> Any:
         """Retry, as Celery does. The lock is free between attempts."""
@@ -83,10 +88,10 @@ class LockedTask(DeclaredTask):
         return super().replace(sig)
 
 
-class SingletonTask(LockedTask):
+class SingletonTask(LockedTask[P, R]):
     """A job that never overlaps and never piles up, such as a periodic one."""
 
-    lock_conflict = "drop"
-    lock_unique = "until_done"
+    lock_conflict: Conflict = "drop"
+    lock_unique: Unique | None = "until_done"
 
     _singleton = True
