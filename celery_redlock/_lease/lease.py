@@ -6,6 +6,7 @@ from types import TracebackType
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._base.operations import Operation, pause
+from . import transactions
 from .leases import Leases, Lifetime, OpenLease
 from .nesting import Entrance
 from .target import Target
@@ -17,6 +18,7 @@ class Lease:
 
     Keep it for as long as you need the key: one that nothing refers to is released.
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
+    Inside a Django transaction, it is released when that ends.
     """
 
     __slots__ = ("__weakref__", "_entrances", "_entry", "_on_lost", "_open", "_token", "target")
@@ -42,7 +44,8 @@ class Lease:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(wait=False)
+        if not transactions.keep(self):
+            self._end(wait=False)
         if kind is None and self._open.lost:
             self.check()
 

@@ -10,6 +10,7 @@ from .._base.operations import Operation, Wait, pause
 from .._base.threads import caller
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
+from . import transactions
 from .lease import Lease
 from .locker import Locker
 from .target import Target
@@ -27,6 +28,7 @@ def acquire(
     outcome = yield from attempt(b"")
     if isinstance(outcome, Lease):
         return outcome
+    wait = transactions.patience(locker.settings.ttl) if wait is None else wait
     end, waiters = began + (math.inf if wait is None else wait), locker.waiters()
     # One who holds a lease goes first. A waiter for several keys may be keeping this key's
     # turn while it waits for that very lease.

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from ..support.processes import ROOT
 from ..support.waiting import until
 from .programs import run, worker
 
@@ -55,6 +56,29 @@ seen.append(broker.llen("celery"))
     ):
         running.says("succeeded")
         assert db.execute("SELECT customer, total FROM shop_statement").fetchall() == [("ann", 42)]
+
+
+def test_a_worker_waits_for_the_commit_of_a_direct_call(folder, redis):
+    code = """
+import time
+from celery_redlock.inspect import Inspector
+from shop.models import Account
+from shop.tasks import deposit
+Account.objects.create(pk=1)
+with transaction.atomic():
+    deposit(1, 100)
+    deposit.delay(1, 1)
+    while not Inspector(celery_app).key("account:1").in_line:
+        time.sleep(0.02)
+"""
+    env = {"REDIS_URL": redis.url, "PYTHONPATH": str(ROOT)}
+    with (
+        worker(folder, "shop", **env) as running,
+        closing(sqlite3.connect(folder / "shop.sqlite3")) as db,
+    ):
+        shell(folder, code, **env)
+        running.says("succeeded")
+        assert db.execute("SELECT balance FROM shop_account").fetchall() == [(101,)]
 
 
 def test_a_rolled_back_transaction_leaves_no_claim(folder, redis):

@@ -11,7 +11,7 @@ from celery.exceptions import Ignore, Retry, TaskPredicate
 from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
 from ..._base.threads import caller
-from ..._lease import loss, reentry
+from ..._lease import loss, reentry, transactions
 from ..._lease.alarm import Alarm
 from ..._lease.lease import Lease
 from ..._lease.leases import OpenLease, opened
@@ -135,12 +135,23 @@ class Run:
         """Release. `done` says that the message has had its run, and no copy should."""
         if self._pid != os.getpid():  # a fork of the body that unwinds through Celery
             return
-        if self._fresh:
+        if self._fresh and not self._outlasts_its_call():
             self._release(done=done)
         # Last, so that `task_postrun` still finds the run if an interrupt lands above.
         current_run.set(self._outer)
         while self.afterwards:
             self.afterwards.pop(0)()
+
+    def _outlasts_its_call(self) -> bool:
+        """Leave the release of a direct or eager call to its caller's transaction, if any."""
+        if self.request and not self.request.is_eager:
+            return False
+        return transactions.keep(self.lease, self._release_late, self.task._options.interrupt)
+
+    def _release_late(self) -> None:
+        if self.lease.lost:
+            self._report_loss()
+        self._release(done=False)
 
     def _release(self, *, done: bool) -> None:
         task, lease, context = self.task, self.lease, self.task._context

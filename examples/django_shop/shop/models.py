@@ -1,5 +1,7 @@
 from django.db import models
 
+from celery_redlock.django import FencedModel
+
 
 class Order(models.Model):
     customer = models.CharField(max_length=100)
@@ -9,3 +11,7 @@ class Order(models.Model):
 class Statement(models.Model):
     customer = models.CharField(max_length=100, unique=True)
     total = models.IntegerField()
+
+
+class Account(FencedModel):
+    balance = models.IntegerField(default=0)

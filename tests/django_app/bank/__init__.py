@@ -1,0 +1,1 @@
+"""A Django project with two databases. `test_django.py` runs its scenarios."""
