@@ -14,6 +14,7 @@ from ._base.errors import (
 from ._base.rules import Limit, Rate, Shared
 
 if TYPE_CHECKING:
+    from ._celery.decorator import locked_task
     from ._celery.run.body import current_lease
     from ._celery.task import LockedTask, SingletonTask
     from ._celery.workflow import locked
@@ -37,6 +38,7 @@ __all__ = [
     "SingletonTask",
     "current_lease",
     "locked",
+    "locked_task",
 ]
 
 # Imported on first use, so that the lock alone and the watchdog process never load Celery.
@@ -47,6 +49,7 @@ _HOMES = {
     "SingletonTask": "._celery.task",
     "current_lease": "._celery.run.body",
     "locked": "._celery.workflow",
+    "locked_task": "._celery.decorator",
 }
 
 if not TYPE_CHECKING:

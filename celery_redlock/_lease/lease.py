@@ -1,11 +1,12 @@
 """One holding of a lock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._base.operations import Operation, pause
+from . import transactions
 from .leases import Leases, Lifetime, OpenLease
 from .nesting import Entrance
 from .target import Target
@@ -17,6 +18,7 @@ class Lease:
 
     Keep it for as long as you need the key: one that nothing refers to is released.
     As a context manager it releases on exit, and raises `LockLost` if it was lost meanwhile.
+    Inside a Django transaction, it is released when that ends.
     """
 
     __slots__ = ("__weakref__", "_entrances", "_entry", "_on_lost", "_open", "_token", "target")
@@ -42,7 +44,8 @@ class Lease:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(wait=False)
+        if not transactions.keep(self):
+            self._end(wait=False)
         if kind is None and self._open.lost:
             self.check()
 
@@ -101,10 +104,10 @@ class Lease:
     def _has_token(self) -> bool:
         return 1 in self.target.enterable.values()
 
-    def _draw_token(self) -> Operation[bool]:
+    def _draw_token(self, drawn: Sequence[int] = ()) -> Operation[bool]:
         """Try once. Say whether reading `token` will ask no node from now on."""
         if self._has_token and not self._token:
-            token = yield from self._open.leases.locking.fence(self._entry.attempt)
+            token = yield from self._open.leases.locking.fence(self._entry.attempt, drawn)
             if token is None or not self.held:
                 return False
             self._token = self._token or token

@@ -73,7 +73,8 @@ class Locker:
             attempt = Attempt(owner, target.keys, target.limits, slots, now(), b"", target.terms)
             entry = leases.ledger.add(attempt)
             try:
-                outcome = yield from locking.acquire(attempt, place, timeout)
+                draw = on_loop and not target.terms and 1 in target.limits
+                outcome = yield from locking.acquire(attempt, place, timeout, draw=draw)
                 if isinstance(outcome, Grant):
                     if outcome.slots != slots or target.terms:
                         held = attempt.part(HOLD + STEP, outcome.slots)
@@ -88,10 +89,11 @@ class Locker:
                     # With only rates it holds nothing that could be lost.
                     valid_until = outcome.valid_until + (0 if entry.attempt.keys else _YEARS)
                     entry.grant(valid_until, now() + max_hold if max_hold else math.inf)
-                    refusal = None
+                    refusal, drawn = None, outcome.drawn
                     if now() - attempt.began > self._stale:
                         refusal = yield from self._confirm(attempt, outcome, lease, timeout / 2)
-                    if on_loop and refusal is None and not (yield from lease._draw_token()):
+                        drawn = ()  # another may have held the keys since
+                    if on_loop and refusal is None and not (yield from lease._draw_token(drawn)):
                         refusal = Refusal(outage=LockUnavailable("No quorum for a fencing token"))
                     if refusal is None:
                         if outcome.delay:

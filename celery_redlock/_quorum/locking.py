@@ -62,6 +62,8 @@ class Grant:
     valid_until: float
     #: In how many seconds its rates allow it to start.
     delay: float = 0.0
+    #: The tokens that the nodes drew as they granted, if they were asked to.
+    drawn: Sequence[int] = ()
 
 
 class Refusal(NamedTuple):
@@ -124,16 +126,24 @@ class Locking:
         self.validity = ttl - drift(ttl) - quorum.settings.grace
 
     def acquire(
-        self, attempt: Attempt, place: bytes = b"", timeout: float = math.inf
+        self, attempt: Attempt, place: bytes = b"", timeout: float = math.inf, *, draw: bool = False
     ) -> Operation[Grant | Refusal]:
-        """Ask for the keys once. `place` is the caller's place in the line."""
+        """Ask for the keys once. `place` is the caller's in the line. `draw` begins a `fence`."""
         keys, terms = attempt.keys, list[Argument]()
         for each in zip(
             attempt.limits, attempt.slots, attempt.terms or HOLD * len(keys), strict=True
         ):
             terms += b"%d" % each[0], b"%d" % each[1], each[2]
         command = _ACQUIRE((self._state, *keys), attempt.owner, place, self._ttl_ms, *terms)
-        yield (request := Request(command, self._decided, timeout))
+        request = last = Request(command, self._decided, timeout)
+        if draw:
+
+            def settled(got: list[Any]) -> bool:
+                refused = request.done and request.replies.count(_GRANTED) < self._majority
+                return refused or (request.done and len(_tokens(got)) >= self._majority)
+
+            last = Request(self._fencing(attempt, 0), settled, timeout, ahead=request)
+        yield last
         replies, valid_until = request.replies, request.since + self.validity
         won: tuple[int, ...] | None = (0,) * len(keys)
         delay = 0
@@ -141,7 +151,7 @@ class Locking:
             delay = max((r[-1] for r in replies if type(r) is list and r[0] == _GRANTED), default=0)
             won = self._won(replies := _without_delays(replies))
         if won is not None and self._now() < valid_until:
-            return Grant(won, valid_until, delay / 1e6)
+            return Grant(won, valid_until, delay / 1e6, _tokens(last.replies) if draw else ())
         # A node that was silent may have granted, and one that refused may hold an earlier key.
         if len(keys) > 1 or any(type(r) is not list or r[0] == _GRANTED for r in replies):
             yield self.release(attempt)
@@ -175,9 +185,10 @@ class Locking:
             undecided += (yield from self._renew(lacking, refill=True))[1]
         return not undecided
 
-    def fence(self, attempt: Attempt) -> Operation[int | None]:
+    def fence(self, attempt: Attempt, drawn: Sequence[int] = ()) -> Operation[int | None]:
         """Return a token above that of every earlier holder, or None without a majority."""
-        drawn = yield from self._fence(attempt, 0)
+        if len(drawn) < self._majority:
+            drawn = yield from self._fence(attempt, 0)
         if len(drawn) < self._majority:
             return None
         token = max(drawn)
@@ -197,9 +208,12 @@ class Locking:
         yield (request := Request(_IS_GUARDED([self._state]), lambda got: 1 in got, timeout))
         return 1 in request.replies
 
-    def _fence(self, attempt: Attempt, token: int) -> Operation[list[int]]:
+    def _fencing(self, attempt: Attempt, token: int) -> bytes:
         keys, size = (self._state, *attempt.keys), self._quorum.size
-        command = _FENCE(keys, attempt.owner, b"%d" % token, b"%d" % size)
+        return _FENCE(keys, attempt.owner, b"%d" % token, b"%d" % size)
+
+    def _fence(self, attempt: Attempt, token: int) -> Operation[list[int]]:
+        command = self._fencing(attempt, token)
         yield (request := Request(command, lambda got: len(_tokens(got)) >= self._majority))
         return _tokens(request.replies)
 

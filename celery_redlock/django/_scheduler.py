@@ -7,17 +7,15 @@ from datetime import datetime, timezone
 from typing import Any
 
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError
+from django.db import DatabaseError, InterfaceError, router, transaction
 from django.db.models import F
 from django.utils.timezone import now
 from django_celery_beat import schedulers
-from django_celery_beat.models import PeriodicTasks
+from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
-from ._base.threads import log
-from ._celery.beat.scheduling import Plan, RedlockSchedulerMixin
-from ._celery.beat.timetable import Timetable, micros
-
-__all__ = ["DatabaseScheduler"]
+from .._base.threads import log
+from .._celery.beat.scheduling import Plan, RedlockSchedulerMixin
+from .._celery.beat.timetable import Timetable, micros
 
 _NEVER = micros(datetime(9000, 1, 1, tzinfo=timezone.utc))
 
@@ -36,6 +34,21 @@ class _Once(Timetable):
         return due
 
 
+class _Unpostponed:
+    """Keeps `date_changed` of a row that has never run, when a starting beat saves it again."""
+
+    @classmethod
+    def from_entry(cls: Any, name: str, app: Any = None, **fields: Any) -> Any:
+        database = router.db_for_write(PeriodicTask)
+        waiting = PeriodicTask.objects.using(database).filter(name=name, total_run_count=0)
+        with transaction.atomic(database):
+            before = waiting.select_for_update().values_list("date_changed", flat=True).first()
+            entry = super().from_entry(name, app=app, **fields)  # type: ignore[misc]
+            if before and waiting.update(date_changed=before):
+                return cls(waiting.get(), app=app)
+            return entry
+
+
 class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  # type: ignore[misc]
     """Sends each tick of each `PeriodicTask` once, however many beats run.
 
@@ -43,6 +56,12 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
     """
 
     _remembered_for = 86_400  # the rows remember for longer
+
+    Entry: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.Entry = type("Entry", (_Unpostponed, self.Entry), {})  # a subclass may have its own
+        super().__init__(*args, **kwargs)
 
     def schedule_changed(self) -> bool:
         """Also count the first time of change that is seen: it may be later than the first read."""
@@ -52,11 +71,12 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
     def _plan(self, entry: Any) -> Plan:
         plan, row = super()._plan(entry), entry.model
         timetable = plan.timetable
-        # Until the first run `last_run_at` stands for the last save, and every beat that starts
-        # saves the rows of `beat_schedule`. After it, it also shows when a row was enabled again.
-        if row.total_run_count:
-            timetable.floor = micros(entry.last_run_at)
+        # Before the first run, and once a row is enabled again, this is when it was saved. So it
+        # also outweighs what the nodes remember of a deleted row that had the same name.
+        timetable.floor = micros(entry.last_run_at)
         if row.start_time:
+            if not row.total_run_count and row.start_time >= row.date_changed:
+                timetable.born = micros(row.date_changed)
             timetable.floor = max(timetable.floor, micros(row.start_time) - (timetable.step or 1))
         if row.clocked or row.one_off:
             due = timetable.following(max(micros(entry.last_run_at), timetable.floor))
