@@ -4,10 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv-make
 ARGS ?=
 
-.PHONY: demo test test-wide lint chaos simulate bench redis
+.PHONY: demo demo-web test test-wide lint chaos simulate bench redis
 
 demo: $(VENV)/.base redis
 	@$(VENV)/bin/python examples/demo.py
+
+demo-web: $(VENV)/.web redis
+	@$(VENV)/bin/python examples/demo_web.py $(ARGS)
 
 test: $(VENV)/.test redis
 	$(VENV)/bin/pytest -n 6 -m "not wide" $(ARGS)

@@ -35,6 +35,7 @@ BENCHMARKS = {
     "recovery": "backlog:workers_and_keys",
     "unique": "unique:run",
     "beat": "beat:run",
+    "web": "web:run",
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

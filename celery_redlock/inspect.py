@@ -12,7 +12,7 @@ from ._base.errors import ConfigurationError, LockUnavailable
 from ._base.threads import log
 from ._celery.backlog import looking
 from ._celery.backlog.entry import Line
-from ._celery.backlog.looking import WaiterState
+from ._celery.backlog.looking import QueueState, WaiterState
 from ._celery.call import call_name, target_of, usual_scope
 from ._celery.config import locker_for
 from ._celery.context import Context
@@ -44,6 +44,7 @@ __all__ = [
     "NodeHealth",
     "PauseState",
     "PlaceState",
+    "QueueState",
     "RateState",
     "Report",
     "WaiterState",
@@ -182,6 +183,11 @@ class Inspector:
         """Examine the nodes and the app's tasks, which it imports. This needs no quorum."""
         app = None if isinstance(self._source, Redlock) else self._source
         return examine(self._locker.quorum, app)
+
+    def queues(self) -> tuple[QueueState, ...]:
+        """Describe the backlog of each queue that the app declares or that has one, by name."""
+        context = self._app_context
+        return () if context.app.conf.task_always_eager else tuple(looking.queues(context))
 
     def _on_nodes(self, key: str) -> KeyState:
         self._locker.target(key)  # refuses what no lock could have as its key

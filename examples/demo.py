@@ -40,11 +40,11 @@ def main():
         draw("With base=LockedTask", within, span, int(bank.get("bob")), killed_at)
 
 
-def start_workers(stack, folder, names):
+def start_workers(stack, folder, names, app="demo_tasks", slots=2):
     workers = {}
     for name in names:
         log = folder / f"{name}.log"
-        command = ["celery", "-A", "demo_tasks", "worker", "-n", f"{name}@demo", "-c", "2"]
+        command = ["celery", "-A", app, "worker", "-n", f"{name}@demo", "-c", str(slots)]
         with log.open("w") as output:
             workers[log] = worker = subprocess.Popen(
                 [sys.executable, "-m", *command, "-l", "info", "--without-mingle"],
@@ -114,7 +114,7 @@ def interrupt_again(unraisable):
         sys.__unraisablehook__(unraisable)
 
 
-if __name__ == "__main__":
+def interruptibly(main):
     logging.getLogger("celery_redlock").setLevel(logging.ERROR)  # the faults here are staged
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
@@ -124,3 +124,8 @@ if __name__ == "__main__":
     except KeyboardInterrupt:
         sys.exit("\nInterrupted. The servers and workers are stopped.")
     console.print("\nThe servers and workers are stopped.")
+
+
+if __name__ == "__main__":
+    interruptibly(main)
+    console.print("To watch a live example in a browser, run [bold]make demo-web[/].")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -107,6 +108,37 @@ def purge(**options: Any) -> None:
 def requeue(**options: Any) -> None:
     """Move all waiting calls back to their queues, as before a downgrade."""
     _run("requeue", **options)
+
+
+@redlock.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=5556, show_default=True, help="0 picks one."
+)
+@click.option(
+    "--allow-host",
+    "hosts",
+    metavar="NAME",
+    multiple=True,
+    help="A host name to answer to, besides localhost and IP addresses. May be repeated.",
+)
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=2.0,
+    show_default=True,
+    help="Seconds between looks.",
+)
+@click.pass_context
+def web(context: click.Context, /, **options: Any) -> None:
+    """Serve a read-only page of locks and backlogs, and /metrics for Prometheus."""
+    named = context.find_root().params.get("app")
+    try:
+        server = importlib.import_module("..web.server", __name__)
+        server.serve(context.obj.app, app_name=named if isinstance(named, str) else None, **options)
+    except (ImportError, RedlockError) as error:
+        click.echo(f"Error: {error}", err=True)
+        context.exit(os.EX_CONFIG)
 
 
 def _after_purge(run: Any, **options: Any) -> None:

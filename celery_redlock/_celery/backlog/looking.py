@@ -29,6 +29,17 @@ class WaiterState:
     ahead: int
 
 
+@dataclass(frozen=True)
+class QueueState:
+    """One queue's backlog."""
+
+    queue: str
+    #: How many calls rest in it.
+    backlog: int
+    #: In seconds, among the calls that are first for their keys.
+    longest_wait: float
+
+
 def lines(context: Context, matches: Matcher) -> dict[str, list[Line]]:
     """Describe the waiters for the matching keys, in all queues."""
     found = defaultdict(list)
@@ -79,6 +90,18 @@ def requeue(context: Context) -> int:
             taken.stored.publish(producer, queue, mandatory=True)
 
         return sum(stores.drain(each, bool, partial(publish, each.queue)) for each in backlogs)
+
+
+def queues(context: Context) -> list[QueueState]:
+    """Sum up each queue's backlog, empty ones too."""
+    found = []
+    with stores.backlogs(context) as backlogs:
+        for backlog in backlogs:
+            each = stores.lines(backlog).values()
+            since = min((line.since / 1e6 for line in each), default=None)
+            waited = 0.0 if since is None else max(wall() - since, 0.0)
+            found.append(QueueState(backlog.queue, sum(line.length for line in each), waited))
+    return found
 
 
 def _name(key: str) -> str:
