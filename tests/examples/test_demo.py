@@ -49,6 +49,7 @@ def test_the_total_is_wrong_without_the_lock_and_right_with_it(demo):
     assert int(balance) < 120
     assert "At most 1 at once. Balance 120 of 120: right" in within
     assert "a node is killed" in within
+    assert "make demo-web" in within
     assert "overlaps" in without
     assert "overlaps" not in within
     assert [len(re.findall(r"worker-[12] │ *█", part)) for part in (without, within)] == [12, 12]

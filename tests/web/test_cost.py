@@ -52,6 +52,13 @@ def test_pages_do_not_wait_for_a_server_that_hangs(staged, reader, gate, monkeyp
     assert "The search is incomplete" in reader.page(q="id-9")
 
 
+def test_a_look_up_is_made_again_after_an_interval(staged, reader, monkeypatch):
+    assert "Nobody holds it" in reader.look().page(key="k")
+    staged.states = [key("k", holder())]
+    monkeypatch.setattr("celery_redlock.web.lookups.now", lambda: now() + 3601)
+    assert "has held it" in reader.page(key="k")
+
+
 def test_old_figures_are_called_old(reader, monkeypatch):
     assert "These figures are" not in reader.look().page()
     monkeypatch.setattr("celery_redlock.web.survey.now", lambda: now() + 86_400)
