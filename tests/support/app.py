@@ -109,6 +109,16 @@ class Deeds:
             raise task.retry(countdown=2)
         return key
 
+    def replace_with_chain(task, key):
+        plain = task.app.tasks["plain"]
+        return task.replace(plain.si(key, "first", 0.1) | plain.si(key, "second", 0.1))
+
+    def send_plain(task, key):
+        task.app.tasks["plain"].delay(key, "outside", gate="never")
+
+    def pause_key(task, key):
+        Redlock.for_app(task.app).pause("k")
+
     def ignore(task, key):
         raise Ignore
 
@@ -231,5 +241,10 @@ def build(folder, conf, tasks, shared=False):
         if sender.app is app:
             witness.note("waiting", id=task_id)
 
+    def vanished(task_id, keys, **_):
+        witness.note("vanished", id=task_id, keys=keys)
+
+    if hasattr(signals, "lock_vanished"):  # the first release runs this app too
+        app.note_vanished = signals.lock_vanished.connect(vanished)
     app.note_waiting = signals.lock_waiting.connect(waiting)
     return app
