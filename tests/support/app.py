@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
-from celery import Celery, Task
+from celery import Celery, Task, group
 from celery.exceptions import Ignore, Reject
 
 from celery_redlock import LockedTask, LockLost, Redlock, SingletonTask, current_lease, signals
@@ -112,6 +112,9 @@ class Deeds:
     def replace_with_chain(task, key):
         plain = task.app.tasks["plain"]
         return task.replace(plain.si(key, "first", 0.1) | plain.si(key, "second", 0.1))
+
+    def replace_here(task, key):
+        return task.replace(group(task.si(*task.request.args) for _ in range(2)))
 
     def send_plain(task, key):
         task.app.tasks["plain"].delay(key, "outside", gate="never")

@@ -1,5 +1,6 @@
 """A record of who ran when that owes nothing to the lock: a file that bodies append to."""
 
+import bisect
 import json
 import os
 from pathlib import Path
@@ -43,3 +44,8 @@ class Witness:
 
     def is_open(self, gate):
         return (self.folder / f"gate-{gate}").exists()
+
+
+def most_in_a_window(moments, length):
+    moments = sorted(moments)
+    return max(bisect.bisect_left(moments, at + length) - n for n, at in enumerate(moments))
