@@ -18,6 +18,10 @@ from .test_waiting import resting
 on_both = pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 
 
+def echo(a):
+    return a
+
+
 def seats(tag):
     return {"free": 1, "paid": 3}[tag[:4]]
 
@@ -43,13 +47,13 @@ def from_a_file():
 def test_what_cannot_work_is_refused_at_declaration(options, complaint):
     app = Celery(set_as_current=False)
     with pytest.raises(ConfigurationError, match=complaint):
-        app.task(lambda a: a, base=LockedTask, shared=False, lazy=False, **options)
+        app.task(echo, base=LockedTask, shared=False, lazy=False, **options)
 
 
 def test_a_callable_that_gives_a_bad_rate_fails_the_call_and_says_why():
     app = Celery(set_as_current=False)
     app.conf.redlock_nodes = "memory://"
-    task = app.task(lambda a: a, base=LockedTask, shared=False, lock_key=Rate("k", lambda a: a))
+    task = app.task(echo, base=LockedTask, shared=False, lock_key=Rate("k", lambda a: a))
     assert task("5/s") == "5/s"
     with pytest.raises(ConfigurationError, match="A rate must be like"):
         task("often")

@@ -196,7 +196,11 @@ def test_a_limit_admits_so_many_workflows(site):
 def test_it_runs_eagerly_and_refuses_bad_input():
     app = Celery(set_as_current=False)
     app.conf.update(redlock_nodes="memory://", task_always_eager=True)
-    step = app.task(lambda so_far: [*so_far, *current_lease().keys], name="step", shared=False)
+
+    @app.task(shared=False)
+    def step(so_far):
+        return [*so_far, *current_lease().keys]
+
     assert locked(step.s() | step.s(), "k").delay([]).get() == ["k", "k"]
     for bad in [(step, "k"), (step.s(), ""), (step.s(), 7), (group(app=app), "k")]:
         with pytest.raises(ConfigurationError):
