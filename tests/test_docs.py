@@ -53,7 +53,9 @@ def test_the_lock_alone_runs(servers, tmp_path):
     run("\n".join([*blocks, "import asyncio; asyncio.run(pay(7))"]), tmp_path)
 
 
-@pytest.mark.parametrize("page", ["control-waiting", "stop-duplicates", "fence-writes"])
+@pytest.mark.parametrize(
+    "page", ["control-waiting", "stop-duplicates", "fence-writes", "keep-order", "limit-tenants"]
+)
 def test_the_how_tos_declare_valid_tasks(page):
     app = Celery(set_as_current=False)
     names = {name: getattr(celery_redlock, name) for name in celery_redlock.__all__}

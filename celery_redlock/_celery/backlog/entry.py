@@ -44,7 +44,8 @@ class Entry(NamedTuple):
 
     def id(self) -> str:
         """Make an id, as `index.lua` describes it, but for the side queue."""
-        return f"{self.group}{self.rank:03d}{round(self.since * 1e6):016d}{self.nonce}"
+        group = self.group or digest(self.key)
+        return f"{group}{self.rank:03d}{round(self.since * 1e6):016d}{self.nonce}"
 
     @property
     def claimed(self) -> Claim | None:
