@@ -4,7 +4,7 @@ import json
 import os
 import struct
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from celery import Celery, signals
@@ -17,12 +17,16 @@ PLAIN, ONCE, SINGLETON = "plain Task", "celery-once", "celery-singleton"
 UNIQUE = "celery_redlock, unique"
 #: Recipes that try redis-py's Lock once and then retry the task, by their countdown.
 RETRIES = {"retry each second": 1, "retry each 0.1 s": 0.1}
+#: A plain task that asks the library of this name, and retries.
+LIMITS = "limits with self.retry"
+#: Starts a second of the task `metered`.
+RATE = 50
 #: A line of the journal: a body's key, start and end.
 RECORD = struct.Struct("qdd")
 
 
 def build(kind, broker, nodes=(), folder=None, conf=()):
-    """Return an app with the tasks `job`, `unrelated` and `hold`, which write in `folder`."""
+    """Return an app whose tasks write in `folder`."""
     nodes = tuple(nodes) or (broker,)
     app = Celery("bench", broker=broker, set_as_current=False)
     app.conf.update(task_default_queue=Path(folder or "bench").name, task_ignore_result=True)
@@ -65,11 +69,41 @@ def build(kind, broker, nodes=(), folder=None, conf=()):
     app.task(job, name="job", shared=False, **options)
     app.task(unrelated, name="unrelated", shared=False)
     app.task(hold, name="hold", shared=False, base=options.get("base"))
+    _add_ruled_tasks(app, kind, nodes, body)
     if kind == OURS and "BENCHMARK_APP" in os.environ:
         from celery_redlock.signals import lock_waiting
 
         lock_waiting.connect(lambda **_: journal("waits").write(bytes(RECORD.size)), weak=False)
     return app
+
+
+def _add_ruled_tasks(app, kind, nodes, body):
+    def numbered(key, number):
+        body(key << 32 | number)
+
+    def pair(first, second, seconds):
+        body(first, seconds)
+
+    if kind == OURS:
+        from celery_redlock import LockedTask, Rate
+
+        task = partial(app.task, base=LockedTask, shared=False)
+        task(numbered, name="ordered", lock_key="{key}", lock_ordered=True)
+        task(numbered, name="metered", lock_key=Rate("{key}", (RATE, 1)))
+        task(numbered, name="cooled", lock_key="{key}", lock_cooldown=0.02)
+        task(pair, name="pair", lock_keys=["{first}", "{second}"])
+    elif kind == LIMITS:
+        import limits
+
+        window = limits.strategies.MovingWindowRateLimiter(limits.storage.RedisStorage(nodes[0]))
+        rate = limits.RateLimitItemPerSecond(RATE)
+
+        @app.task(name="metered", bind=True, shared=False, max_retries=None)
+        def metered(self, key, number):
+            if not window.hit(rate, key):
+                opens = window.get_window_stats(rate, key).reset_time
+                raise self.retry(countdown=max(opens - time.time(), 0))
+            numbered(key, number)
 
 
 def configure(app, kind, nodes):

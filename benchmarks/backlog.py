@@ -49,7 +49,7 @@ def _deep(where, worker, count, pad):
         for _ in range(count):
             worker.job.delay(key, 0, "x" * pad)
         behind = _delays(worker, 1)
-        _await_rest(worker, count)
+        await_rest(worker, count)
         stored = (now() - began) / count * 1e6
         cpu, resting = _cpu(worker), _delays(worker)
         grown = (worker.process.memory_info().rss - memory) / 2**20
@@ -96,7 +96,7 @@ def _many_keys(worker, broker):
             samples[_NONE] = [before]
             for key in keys:
                 worker.job.delay(key)
-            _await_rest(worker, resting := resting + count)
+            await_rest(worker, resting := resting + count)
             samples = {f"{resting:,} keys": [commands()], **samples}
     return Row("Keys that only wait", "commands/s", samples, at_most(2, "20 keys"))
 
@@ -106,7 +106,7 @@ def _killed(worker, broker):
     with _holding(worker, [key]):
         for _ in range(count):
             worker.job.delay(key, 0.01)
-        _await_rest(worker, count)
+        await_rest(worker, count)
     worker.await_records("job", 10)
     with ExitStack() as stack:
         for process in (*worker.watchdogs(), *worker.process.children(), worker.process):
@@ -126,8 +126,8 @@ def _joined(worker, broker):
     with _holding(worker, keys):
         for key in keys * 3:
             worker.job.delay(key, 600)
-        _await_rest(worker, 24)
-    _await_rest(worker, 20)
+        await_rest(worker, 24)
+    await_rest(worker, 20)
     with ExitStack() as stack:
         (worker.folder / "ready").unlink()
         Worker(stack, OURS, broker, folder=worker.folder)
@@ -147,7 +147,7 @@ def _holding(worker, keys, **settings):
         yield
 
 
-def _await_rest(worker, count):
+def await_rest(worker, count):
     inspector = Inspector(worker.job.app)
     until(lambda: inspector.backlog() == count, f"{count} waiters", 60 + count / 200, 0.1)
 

@@ -50,7 +50,7 @@ def recipes():
 
 
 def _queue(worker, count):
-    key, before, start = next(_keys), _writes(worker), now()
+    key, before, start = next(_keys), writes(worker), now()
     for _ in range(count):
         worker.job.delay(key, 0.1)
     delay = _unrelated(worker)
@@ -61,12 +61,12 @@ def _queue(worker, count):
         "total": (bodies[-1].end - start) / sum(body.end - body.start for body in bodies),
         "idle": sum(gaps) * 1e3,
         "hand-off": median(gaps) * 1e3,
-        "messages": (_writes(worker) - before - 20) / count,
+        "messages": (writes(worker) - before - 20) / count,
         "delay": delay,
     }
 
 
-def _writes(worker):
+def writes(worker):
     """Count the messages written to a queue or, with one HSETNX each, to a backlog."""
     return calls(worker.servers, "lpush", "rpush", "hsetnx")
 
@@ -111,7 +111,7 @@ def _lines(worker, width, depth):
     locks = Redlock.for_app(worker.job.app)
     leases = [locks.try_lock(key_of(worker.job, key)) for key in keys]
     (worker.folder / "waits").write_bytes(b"")
-    before, start = _writes(worker), now()
+    before, start = writes(worker), now()
     for key in keys * depth:
         worker.job.delay(key)
     worker.await_records("waits", count)
@@ -126,5 +126,5 @@ def _lines(worker, width, depth):
     return {
         "whole": (end - start) / count * 1e6,
         "drain": (end - released) / count * 1e6,
-        "messages": (_writes(worker) - before) / count,
+        "messages": (writes(worker) - before) / count,
     }

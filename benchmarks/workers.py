@@ -15,29 +15,11 @@ from .harness import check, python, until, urls
 Body = namedtuple("Body", "key start end")
 
 
-class Worker:
-    """One contender's worker, on a queue of its own. `job` and the others send to it."""
+class Journals:
+    """What the bodies of one worker process have written."""
 
-    def __init__(self, stack, kind, broker, nodes=(), conf=(), folder=None):
-        self.servers = nodes or [broker]
-        self.folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        terms = kind, broker.url, urls(nodes), str(self.folder), dict(conf)
-        tasks = stack.enter_context(build(*terms)).tasks
-        self.job, self.unrelated, self.hold = tasks["job"], tasks["unrelated"], tasks["hold"]
-        self._watchdogs = []
-        stack.callback(self._outlast_watchdogs)
-        self._popen = stack.enter_context(
-            python(
-                *("-m", "celery", "-A", "benchmarks.app:app", "--quiet", "worker", "-c", "4"),
-                *("-l", "error", "--without-mingle", "--without-gossip", "--without-heartbeat"),
-                env={"BENCHMARK_APP": json.dumps(terms), "C_FORCE_ROOT": "1"},
-                cwd=self.folder,
-                stdout=(log := stack.enter_context((self.folder / "log").open("wb"))),
-                stderr=log,
-            )
-        )
-        self.process = psutil.Process(self._popen.pid)
-        stack.callback(lambda: self._watchdogs.extend(self.watchdogs()))
+    def __init__(self, folder, popen):
+        self.folder, self._popen, self.process = folder, popen, psutil.Process(popen.pid)
 
     def until(self, condition, what):
         try:
@@ -65,6 +47,40 @@ class Worker:
             file.truncate(0)
         check(len(bodies) == count, f"{len(bodies)} bodies ran for {count} tasks")
         return sorted(bodies, key=lambda body: body.start)
+
+
+class Worker(Journals):
+    """One contender's worker, on a queue of its own. `job` and the others send to it."""
+
+    def __init__(self, stack, kind, broker, nodes=(), conf=(), folder=None, slots=4):
+        self.servers = nodes or [broker]
+        self.folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        terms = kind, broker.url, urls(nodes), str(self.folder), dict(conf)
+        tasks = stack.enter_context(build(*terms)).tasks
+        vars(self).update({name: tasks[name] for name in tasks if "." not in name})
+        self._watchdogs = []
+        stack.callback(self._outlast_watchdogs)
+        popen = stack.enter_context(
+            python(
+                *(
+                    "-m",
+                    "celery",
+                    "-A",
+                    "benchmarks.app:app",
+                    "--quiet",
+                    "worker",
+                    "-c",
+                    str(slots),
+                ),
+                *("-l", "error", "--without-mingle", "--without-gossip", "--without-heartbeat"),
+                env={"BENCHMARK_APP": json.dumps(terms), "C_FORCE_ROOT": "1"},
+                cwd=self.folder,
+                stdout=(log := stack.enter_context((self.folder / "log").open("wb"))),
+                stderr=log,
+            )
+        )
+        super().__init__(self.folder, popen)
+        stack.callback(lambda: self._watchdogs.extend(self.watchdogs()))
 
     def watchdogs(self):
         found = []

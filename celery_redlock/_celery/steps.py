@@ -17,7 +17,7 @@ from celery.utils.time import maybe_iso8601
 from .._base.clock import now, wall
 from .._base.errors import RedlockError
 from .._quorum.places import Place, Sent
-from .carried import Carried
+from .carried import NAME, Carried
 from .context import Context
 
 #: Workers do not look for a message until twice this long after its place was taken.
@@ -33,7 +33,6 @@ class Step:
     request: Any
     context: Context
     carried: Carried
-    body_started: bool = False
     body_ended: bool = False
     replacing: bool = False
     #: What it has handed on, each with when it was published and when it is due.
@@ -42,7 +41,6 @@ class Step:
     @contextmanager
     def body(self) -> Iterator[None]:
         """Surround the body."""
-        self.body_started = True
         if brief := [place for place in self.carried.places if place.brief]:
             self.context.places.end(brief)
         try:
@@ -93,10 +91,15 @@ def end(context: Context, carried: Carried | None) -> None:
             context.places.end(carried.places)
 
 
-def begin(task: Any, **_: Any) -> None:
-    """Hear `task_prerun`."""
-    if carried := carried_by(task.request):
-        current.set(Step(task, task.request, Context.of(task.app), carried))
+def begin(task: Any) -> Step | None:
+    """Return a step for the task's request, if that has places and has none yet."""
+    request, step = task.request, current.get()
+    if NAME not in vars(request) or (step and step.request is request):
+        return None
+    if not (carried := carried_by(request)):
+        return None
+    current.set(step := Step(task, request, Context.of(task.app), carried))
+    return step
 
 
 def hand_on(

@@ -32,6 +32,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--nodes", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="fixes the plan, not the timing")
+    parser.add_argument("--burst", action="store_true", help="send the calls as fast as they go")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a clean run too")
     options = vars(parser.parse_args())
     keep = options.pop("keep")

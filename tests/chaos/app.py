@@ -1,14 +1,15 @@
 """The tasks under chaos. Workers and the driver build the same app."""
 
+import os
 import time
 import uuid
 
 from celery import Celery
 
-from celery_redlock import LockedTask, LockLost, SingletonTask, current_lease
+from celery_redlock import LockedTask, LockLost, Rate, Shared, SingletonTask, current_lease
 from celery_redlock._base.clock import now
 from celery_redlock._celery.message import Message
-from celery_redlock.signals import lock_acquired
+from celery_redlock.signals import lock_acquired, lock_vanished
 
 from ..support.witness import Witness
 from . import broker
@@ -21,6 +22,9 @@ UNIQUE_TTL = 3.0
 #: Done marks last longest.
 RETENTION = VISIBILITY_TIMEOUT + UNIQUE_TTL
 POOL_LIMIT = 3
+RATE, RATE_PERIOD = 4, 1.0
+#: The witness's limit for the holders that have none.
+_ANY = 10_000
 _PULSE = 0.05
 _TICK = 0.5
 
@@ -30,6 +34,9 @@ _OPTIONS = {
     "pooled": {"lock_key": "{keys[0]}", "lock_limit": POOL_LIMIT},
     "reindex": {"lock_key": "{keys[0]}", "lock_unique": "until_start", "lock_unique_key": ["keys"]},
     "export": {"lock_key": "{keys[0]}", "lock_unique": "until_done", "lock_unique_key": ["keys"]},
+    "event": {"lock_key": "{keys[0]}", "lock_ordered": True},
+    "reader": {"lock_key": Shared("{keys[0]}")},
+    "metered": {"lock_key": Rate("{keys[0]}", (RATE, RATE_PERIOD))},
     "report": {"lock_key": "{keys[0]}", "base": SingletonTask},
     # An interrupted body would never get as far as its stale write.
     "sleeper": {"lock_key": "{keys[0]}", "lock_lost": "continue"},
@@ -39,6 +46,7 @@ _OPTIONS = {
 def body(self, keys, length=0.0, gate=None):
     """Take a token, work for `length` seconds or until `gate` opens, and write to the store."""
     witness, lease, run = self.app.witness, current_lease(), uuid.uuid4().hex[:12]
+    limit = _ANY if self.name in ("reader", "metered") else self.lock_limit
     witness.note(
         "start",
         run=run,
@@ -46,7 +54,7 @@ def body(self, keys, length=0.0, gate=None):
         id=self.request.id,
         message=Message.of(self.request).name,
         keys=keys,
-        limit=self.lock_limit,
+        limit=limit,
         interruptible=self.lock_lost == "interrupt",
         host=self.request.hostname.partition("@")[0],
         asked_at=self.request.asked_at,
@@ -59,7 +67,7 @@ def body(self, keys, length=0.0, gate=None):
 
     outcome = "error"
     try:
-        token = lease.token if self.lock_limit == 1 else None
+        token = lease.token if limit == 1 else None
         end = now() + length
         while now() < end or (gate and not witness.is_open(gate)):
             pulse("alive")
@@ -72,6 +80,19 @@ def body(self, keys, length=0.0, gate=None):
         raise
     finally:
         pulse("end", outcome=outcome)
+
+
+def step(self, key, last=False):
+    """A plain task in a locked workflow."""
+    host = self.request.hostname.partition("@")[0]
+    self.app.witness.note(
+        "step", key=key, token=current_lease().token, host=host, done=last and self.request.id
+    )
+
+
+@lock_vanished.connect
+def _once_it_is_given_up(sender, task_id, **_):
+    sender.app.witness.note("vanished", id=task_id)
 
 
 @lock_acquired.connect
@@ -108,4 +129,7 @@ def build(folder, broker_url, nodes):
         app.task(name=name, bind=True, shared=False, **{"base": LockedTask, **retrying, **options})(
             body
         )
+    app.task(step, name="step", bind=True, shared=False)
+    if sabotage := os.environ.get("CHAOS_SABOTAGE"):
+        exec(sabotage)
     return app

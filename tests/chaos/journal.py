@@ -39,6 +39,7 @@ class Fault:
     target: str
     start: float
     end: float = math.inf
+    deed: str = ""
 
 
 class Journal:
@@ -46,7 +47,7 @@ class Journal:
         self._path, self._offset = folder / "witness", 0
         self._bodies, self._mutex = {}, threading.Lock()
         #: As of the last call of `bodies`.
-        self.faults = []
+        self.faults, self.steps, self.given_up = [], [], set()
         self._path.touch()
 
     def bodies(self):
@@ -66,7 +67,11 @@ class Journal:
         elif event == "fault" and note["deed"].startswith("over"):
             next(f for f in reversed(self.faults) if f.target == note["target"]).end = at
         elif event == "fault":
-            self.faults.append(Fault(note["target"], at))
+            self.faults.append(Fault(note["target"], at, deed=note["deed"]))
+        elif event == "step":
+            self.steps.append({**note, "at": at})
+        elif event == "vanished":
+            self.given_up.add(note["id"])
         elif body := self._bodies.get(note.get("run")):
             body.last_seen, body.outcome = at, note.get("outcome")
             if note["held"]:

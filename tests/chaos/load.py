@@ -2,11 +2,22 @@
 
 from typing import NamedTuple
 
+from celery_redlock import locked
 from celery_redlock._base.clock import now
 
 from .app import TTL
 
-_SHARES = {"settle": 45, "transfer": 15, "pooled": 20, "reindex": 10, "export": 10}
+_SHARES = {
+    "settle": 30,
+    "transfer": 10,
+    "pooled": 12,
+    "reindex": 8,
+    "export": 8,
+    "event": 20,
+    "reader": 6,
+    "metered": 3,
+    "workflow": 3,
+}
 _ACCOUNTS = [f"account:{number}" for number in range(12)]
 
 
@@ -32,8 +43,14 @@ def send_any(app, dice):
         # These outlive their first lease, so that there is a holder for a fault to hit.
         length = dice.uniform(0.5, 2) * TTL
         return send(app, "settle", [f"slow:{dice.randrange(4)}"], length=length)
-    if task in ("settle", "transfer"):
-        keys, longest = dice.sample(_ACCOUNTS, 1 if task == "settle" else 2), 0.03
+    if task == "workflow":
+        key, step = f"import:{dice.randrange(2)}", app.tasks["step"].si
+        workflow = locked(step(key) | step(key) | step(key, last=True), key)
+        return Call(task, [key], now(), workflow.delay().id, False)
+    if task in ("settle", "transfer", "reader"):
+        keys, longest = dice.sample(_ACCOUNTS, 2 if task == "transfer" else 1), 0.03
+    elif task == "event":
+        keys, longest = [f"customer:{dice.randrange(3)}"], 0.03
     else:
         keys, longest = [task], 0.15
     return send(app, task, keys, length=dice.random() * longest)

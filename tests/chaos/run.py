@@ -1,6 +1,7 @@
 """One run: send the calls amid the faults, heal, drain, wait out retention, and judge."""
 
 import json
+import math
 import random
 import threading
 from collections import Counter
@@ -8,10 +9,10 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from celery_redlock import Redlock
+from celery_redlock import LockUnavailable, Redlock
 from celery_redlock._base.clock import now
 
-from . import load, verdict
+from . import load, sequences, verdict
 from .app import RETENTION, TTL, UNIQUE_TTL
 from .broker import Janitor
 from .cluster import Cluster
@@ -26,7 +27,8 @@ _MOST_QUEUED, _MOST_FAULTS = 300, 5
 
 
 class Run:
-    def __init__(self, stack, folder, *, tasks, faults, nodes, seed):
+    def __init__(self, stack, folder, *, tasks, faults, nodes, seed, burst):
+        self._rate = math.inf if burst else _CALLS_PER_SECOND
         self._began, self._tasks, self._fault_count = now(), tasks, faults
         self._pace, self._journal = Pace(), Journal(folder)
         self._cluster = cluster = Cluster(stack, folder, nodes)
@@ -56,7 +58,7 @@ class Run:
                 host.is_ready()
             # A node is told for two TTLs of what it missed, and a sweep follows a lease's expiry.
             with suppress(TimeoutError):
-                pace.until(self._is_clean, "keys to expire", RETENTION + 3 * TTL)
+                pace.until(self._is_clean, "keys to expire", RETENTION + 5 * TTL)
         except (TimeoutError, RuntimeError) as error:
             self._errors.append(str(error))
         self._stop()
@@ -64,7 +66,7 @@ class Run:
     def _storm(self):
         """Spread the calls and the faults evenly over one span."""
         tasks, faults, pace = self._tasks, self._fault_count, self._pace
-        span = max(tasks / _CALLS_PER_SECOND, faults * _FAULT_GAP)
+        span = max(tasks / self._rate, faults * _FAULT_GAP)
         agenda = [(span * n / tasks, self._call) for n in range(tasks)]
         agenda += [(span * n / faults, self._fault) for n in range(faults)]
         start = now()
@@ -93,7 +95,8 @@ class Run:
     def _call(self):
         if len(self._calls) % 20 == 0:
             self._pace.until(lambda: self._janitor.backlog() < _MOST_QUEUED, "the queue to shrink")
-        self._calls.append(load.send_any(self._app, self._dice))
+        with suppress(LockUnavailable):  # an ordered call that gets no place is not sent
+            self._calls.append(load.send_any(self._app, self._dice))
 
     def _fault(self):
         self._pace.until(lambda: self._faults.under_way() < _MOST_FAULTS, "a fault to end")
@@ -137,11 +140,14 @@ class Run:
             self._app.store.writes(),
             self._failures(),
         )
+        journal = self._journal
         outcomes = Counter(body.outcome for body in bodies)
         nodes = {node.name for node in self._cluster.nodes}
         again = verdict.second_runs(bodies, self._journal.faults, nodes)
         ticks = sum(body.task == "report" for body in bodies)
         errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
+        if len(journal.given_up & {call.id for call in calls}) > janitor.recovered:
+            errors.append("more calls were given up than kombu had dropped")
         if self._cluster.beats and not ticks:
             errors.append("the beats' singleton never ran")
         summary = [
@@ -157,7 +163,8 @@ class Run:
             f"{ticks:,} were the singleton's, "
             f"sent by {len(self._cluster.beats)} beats",
             f"Broker: {janitor.redelivered:,} redeliveries after the visibility timeout, "
-            f"{janitor.recovered:,} of messages that a killed or frozen worker had just popped",
+            f"{janitor.recovered:,} of messages that a killed or frozen worker had just popped; "
+            f"{len(journal.given_up):,} places given up",
             f"Stale holders: {len(faults.stale_runs):,} provoked, "
             f"{sum(not write.accepted for write in writes.values()):,} writes refused, "
             f"{verdict.count_stale_overlaps(bodies, faults.pauses):,} bodies started beside one",
@@ -165,7 +172,10 @@ class Run:
         return summary, {
             "overlaps": list(verdict.overlaps(bodies, faults.pauses)),
             "token faults": list(verdict.token_faults(bodies, writes, faults.stale_runs)),
-            "lost calls": list(verdict.lost_calls(calls, bodies, failures)),
+            "lost calls": list(verdict.lost_calls(calls, bodies, failures, journal.steps)),
+            "calls out of order": list(sequences.out_of_order(calls, bodies, journal.given_up)),
+            "interleaved workflows": list(sequences.interleaved(journal.steps, faults.pauses)),
+            "exceeded rates": list(sequences.exceeded_rates(bodies, journal.faults)),
             "second runs": again["unexplained"],
             "leftover keys": self._leftovers,
             "errors": errors,

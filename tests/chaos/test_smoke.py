@@ -1,5 +1,6 @@
 """A small chaos run, so that the harness itself stays in working order."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,20 +9,47 @@ import pytest
 
 from ..support.waiting import need
 
+pytestmark = [pytest.mark.wide, pytest.mark.timeout(400)]
 
-@pytest.mark.wide
-@pytest.mark.timeout(400)
-def test_a_small_run_finds_nothing_and_refuses_a_stale_write():
+NO_ORDER = """
+from celery_redlock._celery import order
+order.lacking = lambda *_: []
+"""
+#: Each workflow gives its keys up at once, and its steps take no notice.
+NO_KEEPING = """
+from celery_redlock._celery.run import step_guard
+from celery_redlock._quorum.places import Places
+from celery_redlock._quorum.rules import Rule
+Places.keep = lambda *_, **__: None
+step_guard.within = lambda _, places: [Rule(f"lock:{places[0].nonce}", 1, "own")]
+step_guard.share_token = lambda lease, places: setattr(lease, "_token", places[0].workflow.token)
+"""
+
+
+def chaos(*arguments, sabotage=""):
     need("redis-server")
-    command = [sys.executable, "-m", "tests.chaos", "--tasks", "150", "--faults", "4"]
     with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True
+        [sys.executable, "-m", "tests.chaos", *arguments],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "CHAOS_SABOTAGE": sabotage},
+        stdout=subprocess.PIPE,
+        text=True,
     ) as run:
         try:
             report, _ = run.communicate()
         finally:
             run.terminate()  # on this signal it ends what it has started
+    return run.returncode, report
 
-    assert run.returncode == 0, report
+
+def test_a_small_run_finds_nothing_and_refuses_a_stale_write():
+    code, report = chaos("--tasks", "150", "--faults", "4")
+    assert code == 0, report
     assert " and 4 faults" in report
     assert "Stale holders: 1 provoked" in report
+
+
+def test_without_the_places_it_finds_calls_out_of_order_and_workflows_interleaved():
+    _, report = chaos("--tasks", "600", "--faults", "0", "--burst", sabotage=NO_ORDER + NO_KEEPING)
+    assert "  calls out of order: " in report
+    assert "  interleaved workflows: " in report

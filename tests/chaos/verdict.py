@@ -1,6 +1,7 @@
 """What counts as a finding. Each function returns a line of text for each one."""
 
 import math
+import re
 from collections import defaultdict
 
 from .app import RETENTION, TTL
@@ -51,7 +52,7 @@ def _crowds(bodies, end_of):
             continue
         for key in body.keys:
             running[key] = [each for each in running[key] if each[0] > body.start] + [(end, body)]
-            if len(running[key]) > body.limit:
+            if len(running[key]) > min(other.limit for _, other in running[key]):
                 yield key, [other for _, other in running[key]]
 
 
@@ -73,13 +74,14 @@ def token_faults(bodies, writes, stale_runs):
             yield f"the write of a holder that was frozen past its lease was accepted: run {run}"
 
 
-def lost_calls(calls, bodies, failures):
+def lost_calls(calls, bodies, failures, steps=()):
     """A call that neither ran to its end nor failed with `LockLost` where its caller can see that.
 
     A collapsed call shares the fate of the call whose id it was given. With "until_start" it must
     also be followed by a start. `failures` maps ids to the names of their stored errors.
     """
     finished = {body.id for body in bodies if body.outcome == "done"}
+    finished |= {step["done"] for step in steps}
     last_start = {body.id: body.start for body in sorted(bodies, key=lambda body: body.start)}
     for call in calls:
         if call.id not in finished and failures.get(call.id) != "LockLost":
@@ -123,13 +125,20 @@ def unexpected_errors(bodies, failures):
 def leftovers(client, longest_mark):
     """Anything on a node but its marker: the fields of one hash that name no key.
 
-    Two keys outlast the retention by design, and need only be expiring: a schedule entry's last
-    run, and a singleton's "began" mark, which lasts as much longer as its tick was late.
+    Some keys outlast the retention by design, and need only be expiring: a schedule entry's last
+    run, the workers' reports, the ended places, and a singleton's "began" mark, which lasts as much
+    longer as its tick was late.
     """
     for key in client.scan_iter():
         if key.endswith(b":state"):
             yield from (f"record {field.decode()}" for field in client.hkeys(key) if b":" in field)
         elif (left := client.pttl(key)) != -2:
-            allowed = math.inf if b":beat:" in key else longest_mark if b":began:" in key else -1
+            allowed = (
+                math.inf
+                if re.search(rb":beat:|:places:(ended|workers)", key)
+                else longest_mark
+                if b":began:" in key
+                else -1
+            )
             if not 0 <= left <= allowed * 1000:
                 yield f"{key.decode()}, with a TTL of {left} ms"

@@ -1,19 +1,11 @@
 """The scenarios in `bank/`. Django can be set up once in a process, so each run has its own."""
 
-import os
-import signal
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from celery_redlock.testing.servers import reserved_port
-
 from ..examples.programs import run
-from ..support.processes import ROOT
-from ..support.waiting import need, until
+from ..support.processes import ROOT, postgresql
 
 
 @pytest.fixture
@@ -32,35 +24,7 @@ def scenarios(servers, tmp_path):
 @pytest.fixture
 def postgres(stack):
     """Run a PostgreSQL of our own with the bank's databases, and give its port."""
-    psycopg = pytest.importorskip("psycopg")
-    debians = os.pathsep.join(map(str, Path("/usr/lib/postgresql").glob("*/bin")))
-    programs = Path(need("initdb", debians)).resolve().parent
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    how = {"cwd": folder, "env": {"LC_ALL": "C"}}
-    if os.getuid() == 0:  # it refuses to run as root
-        how["user"] = 65534
-        os.chown(folder, how["user"], -1)
-    subprocess.run(
-        [programs / "initdb", "-NA", "trust", "-U", "postgres", "-E", "UTF8", "data"],
-        check=True,
-        **how,
-    )
-    port = str(stack.enter_context(reserved_port()))
-    command = [programs / "postgres", "-FD", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
-    server = stack.enter_context(subprocess.Popen(command, **how))
-    stack.callback(server.send_signal, signal.SIGQUIT)
-
-    def connect():
-        assert server.poll() is None
-        try:
-            return psycopg.connect(host="127.0.0.1", port=port, user="postgres", autocommit=True)
-        except psycopg.OperationalError:
-            return None
-
-    with until(connect) as connection:
-        for name in ("bank", "other"):
-            connection.execute(f"CREATE DATABASE {name}")
-    return port
+    return stack.enter_context(postgresql("bank", "other"))
 
 
 def test_on_sqlite(scenarios):

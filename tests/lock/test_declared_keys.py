@@ -24,6 +24,7 @@ def test_every_command_in_the_source_names_a_key_that_came_from_keys():
         shared = "".join(each.read_text() for each in file.parent.glob("*.lua"))
         for listed in re.findall(r"local ([\w, ]+) =\s+unpack\(KEYS", shared):
             names.update(listed.split(", "))
+            text = text.replace(f"{listed} = unpack", "")
         spoilt = set()
         for left, right in re.findall(r"((?:\w+, )*\w+) = ([^\n]*)", text):
             for name, value in zip(left.split(", "), right.split(", "), strict=False):

@@ -154,11 +154,14 @@ def test_each_missing_permission_is_named(make_app, servers, prefix):
 
 
 def test_the_acl_names_every_command_of_every_script():
-    # Not the worker's script: that one acts on the broker's keys, and falls back on kombu.
-    files = [f for layer in ("_node", "_quorum") for f in ROOT.glob(f"*/{layer}/lua/*.lua")]
-    used = {c for file in files for c in re.findall(r"redis\.p?call\('(\w+)'", file.read_text())}
-    assert "HSET" in used
-    assert {f"+{command.lower()}" for command in used} <= set(ACL.split())
+    def used(files):
+        text = "".join(file.read_text() for file in files)
+        return {f"+{name.lower()}" for name in re.findall(r"redis\.p?call\('(\w+)'", text)}
+
+    files = set(ROOT.glob("celery_redlock/**/*.lua"))
+    further = {file for file in files if "place" in file.name or "_celery" in file.parts}
+    assert "+hset" in used(files - further) <= set(ACL.split())
+    assert used(further) <= set(re.findall(r"\+\w+", (ROOT / "docs/production.md").read_text()))
 
 
 def test_a_wrong_password_is_reported_and_never_shown(make_app, servers):

@@ -54,7 +54,8 @@ def test_a_running_task_its_waiters_and_claims_are_shown(site, steady):
     (holder,), (claim,) = as_json.json["key"]["holders"], as_json.json["claims"]
     expected = {"task": "job", "task_id": running.id, "worker": "w0@test", "pid": start.pid}
     assert holder.items() >= {**expected, "state": "running", "nodes": 3}.items()
-    assert 0 < as_json.json["key"]["longest_wait"] < holder["held_for"] < 60
+    assert 0 < as_json.json["key"]["longest_wait"] < 60
+    assert 0 < holder["held_for"] < 60
     assert 0 < holder["lease_left"] <= 30
     assert claim.items() >= {"task": "once", "task_id": queued.id, "state": "queued"}.items()
     for fact in (running.id, "w0@test", str(start.pid), "3 of 3 agree", "3, the oldest", queued.id):

@@ -31,13 +31,14 @@ def main(arguments=None):
         totals["leases"] += len(history.holdings)
         totals["renewals"] += sum(holding.renewals for holding in history.holdings)
         totals["tokens"] += sum(holding.token is not None for holding in history.holdings)
+        totals["starts"] += len(history.starts)
         totals["restarts"] += sum(len(server.crashes) for server in history.servers)
         totals["skewed"] += bool(beyond_the_floor(history))
     print(
         f"{options.histories:,} histories from seed {options.seed}, "
         f"in {time.process_time() - began:.0f} s of CPU: {totals['leases']:,} leases, "
         f"{totals['renewals']:,} renewals, {totals['tokens']:,} tokens, "
-        f"{totals['restarts']:,} node restarts\n"
+        f"{totals['starts']:,} starts under a rate, {totals['restarts']:,} node restarts\n"
         f"In {totals['skewed']:,} a token fell after a restart, with the nodes' clocks further "
         "apart than the two holders. Tokens do not cover that.\n"
         f"Findings: {totals['findings']:,}"

@@ -4,8 +4,9 @@ import itertools
 from typing import NamedTuple
 
 from celery_redlock._quorum.locking import Grant
+from celery_redlock._quorum.rules import SHARED
 
-from .history import TTL
+from .history import PERIOD, TTL
 
 
 class Finding(NamedTuple):
@@ -21,6 +22,7 @@ def findings(history):
             for first, second in _inversions(history)
             if not _is_beyond_the_floor(history, first, second)
         ),
+        *_excesses(history),
         *_remains(history),
         *(Finding("transport", text) for each in history.transports for text in each.faults),
     ]
@@ -36,10 +38,18 @@ def _overlaps(history):
         holdings = [holding for holding in history.holdings if key in holding.attempt.keys]
         for index, newest in enumerate(holdings):
             together = [other for other in holdings[:index] if other.end > newest.start] + [newest]
-            limit = min(each.attempt.limits[each.attempt.keys.index(key)] for each in together)
-            if len(together) > limit:
+            limits = {each.attempt.limits[each.attempt.keys.index(key)] for each in together}
+            if len(together) > (limit := min(limits)) or (SHARED in limits and len(limits) > 1):
                 who = "; ".join(map(str, together))
                 yield Finding("overlap", f"{key.decode()} has limit {limit}, and holders {who}")
+
+
+def _excesses(history):
+    """A node that restarts forgets the starts before it, and their grants."""
+    crashes = [crash for server in history.servers for crash in server.crashes]
+    for first, last in zip(history.starts, history.starts[history.rate :], strict=False):
+        if last - first < PERIOD and not any(first - TTL < crash < last for crash in crashes):
+            yield Finding("rate", f"{history.rate + 1} starts from {first:.4f} to {last:.4f}")
 
 
 def _inversions(history):

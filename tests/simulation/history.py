@@ -5,16 +5,18 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+from celery_redlock._lease import target
 from celery_redlock._node.settings import Settings
 from celery_redlock._quorum.locking import Attempt, Grant, Locking
 from celery_redlock._quorum.owner import Holder, new_owner
+from celery_redlock._quorum.rules import RATE, SHARED
 from celery_redlock._quorum.votes import Quorum
 
 from .network import Transport, Weather
 from .server import Server
 from .timeline import Clock, Timeline
 
-TTL = 10.0
+TTL, PERIOD = 10.0, 4.0
 _EPOCH = 1_800_000_000
 _LABEL = Holder.label(host="simulated")
 _WEATHERS = [
@@ -82,12 +84,16 @@ class History:
             for index in range(nodes or size)
         ]
         self._weather = dice.choice(_WEATHERS)
-        self._limits = dice.choice([[1], [1], [1], [2], [1, 2, 3]])
+        self._limits = dice.choice([[1], [1], [1], [2], [1, 2, 3], [1, 2, SHARED, SHARED]])
         self.transports = []
         clients = [self._client(f"client{index}") for index in range(dice.choice([2, 3]))]
         self.keys = [clients[0].quorum.key("lock", name) for name in dice.choice(["a", "a", "abc"])]
-        for client in clients + clients[: max(self._limits) - 1]:
+        for client in clients + clients[: min(max(self._limits), 3) - 1]:
             timeline.spawn(dice.random() * 0.004, self._work, client)
+        #: The rate's count, and its starts in true time.
+        self.rate, self.starts = dice.choice([0, 0, 1, 3]), []
+        for client in clients if self.rate else ():
+            timeline.spawn(dice.random() * 0.004, self._start_often, client)
         for _ in range(dice.randrange(4)):
             timeline.after(dice.random() * 2 * TTL, self._fault)
         timeline.run()
@@ -128,6 +134,29 @@ class History:
                 self._timeline.sleep(dice.random() * 0.01)
             else:
                 self._timeline.sleep(self._patience(outcome))
+
+    def _start_often(self, client):
+        """Be a thread that wants all it can get of a rate."""
+        dice, timeline, slots = self._dice, self._timeline, (0,)
+        rule = target.rate_rule("rate:api@1", self.rate, PERIOD)
+        wanted = target.Target(client.quorum.root, [rule])
+        for _ in range(10):
+            owner, began = new_owner(_LABEL), client.clock.read()
+            attempt = Attempt(owner, wanted.keys, wanted.limits, slots, began, b"", wanted.terms)
+            outcome, slots = client.run(client.locking.acquire(attempt)), (0,)
+            if isinstance(outcome, Grant):
+                timeline.sleep(outcome.delay)
+                if dice.random() < 0.1 or client.clock.read() >= outcome.valid_until:
+                    client.wait(client.locking.release(attempt))
+                    continue
+                self.starts.append(timeline.now)
+                timeline.note(client.name, "starts as number", outcome.slots)
+                client.wait(client.locking.start(attempt.part(RATE, outcome.slots)))
+            elif outcome.retry_slots:
+                slots = outcome.retry_slots
+            else:  # often at the very moment that a margin has to cover
+                opens = self.starts[-self.rate :][0] + PERIOD - timeline.now if self.starts else 0
+                timeline.sleep(max(opens + dice.uniform(-0.02, 0.02) * PERIOD, dice.random() * 0.1))
 
     def _patience(self, refusal):
         """Choose when to try again: often at the very moment that a margin has to cover."""

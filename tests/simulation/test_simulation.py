@@ -2,8 +2,10 @@
 
 import pytest
 
+from celery_redlock._lease import target
 from celery_redlock._node import link
 from celery_redlock._quorum import locking
+from celery_redlock._quorum.rules import SHARED
 
 from .__main__ import main
 from .checks import findings
@@ -26,6 +28,8 @@ def test_leases_exclude_and_tokens_rise(nodes):
     assert sum(holding.renewals for holding in holdings) > 100
     assert sum(len(holding.attempt.keys) > 1 for holding in holdings) > 30
     assert sum(max(holding.attempt.slots) > 0 for holding in holdings) > 30
+    assert sum(SHARED in holding.attempt.limits for holding in holdings) > 20
+    assert sum(len(history.starts) for history in histories) > 200
     assert sum(history.aftermath is not None for history in histories) > 20
 
 
@@ -58,6 +62,24 @@ def test_without_the_confirmation_round_tokens_fall(nodes, monkeypatch):
 
     monkeypatch.setattr(locking.Locking, "_fence", only_draw)
     assert is_caught("token order", nodes=nodes)
+
+
+@pytest.mark.parametrize("nodes", [3, 5])
+def test_with_a_count_on_each_node_a_rate_is_exceeded(nodes, monkeypatch):
+    def won_on_any_terms(self, replies):
+        grants = [reply for reply in replies if type(reply) is list and reply[0] == 1]
+        return tuple(min(grants)[1:]) if len(grants) > nodes // 2 else None
+
+    monkeypatch.setattr(locking.Locking, "_won", won_on_any_terms)
+    assert is_caught("rate", nodes=nodes)
+
+
+def test_without_its_margin_a_rate_is_exceeded(monkeypatch):
+    exact = target.rate_rule
+    monkeypatch.setattr(
+        target, "rate_rule", lambda *rule: exact(*rule)._replace(term=round(rule[2] * 1e6))
+    )
+    assert is_caught("rate")
 
 
 def test_a_link_that_outlives_an_interrupt_mixes_up_replies(monkeypatch):

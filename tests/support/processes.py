@@ -175,3 +175,41 @@ def rabbitmq(*config):
         until(listening, 100)
         Connection(url).ensure_connection(timeout=20).release()
         yield url
+
+
+@contextmanager
+def postgresql(*databases):
+    """Run a PostgreSQL of our own, and yield its port."""
+    import psycopg
+
+    debians = os.pathsep.join(map(str, Path("/usr/lib/postgresql").glob("*/bin")))
+    programs = Path(need("initdb", debians)).resolve().parent
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        how = {"cwd": folder, "env": {"LC_ALL": "C"}}
+        if os.getuid() == 0:  # it refuses to run as root
+            how["user"] = 65534
+            os.chown(folder, how["user"], -1)
+        subprocess.run(
+            [programs / "initdb", "-NA", "trust", "-U", "postgres", "-E", "UTF8", "data"],
+            check=True,
+            **how,
+        )
+        port = str(stack.enter_context(reserved_port()))
+        command = [programs / "postgres", "-FD", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
+        server = stack.enter_context(subprocess.Popen(command, **how))
+        stack.callback(server.send_signal, signal.SIGQUIT)
+
+        def connect():
+            assert server.poll() is None
+            try:
+                return psycopg.connect(
+                    host="127.0.0.1", port=port, user="postgres", autocommit=True
+                )
+            except psycopg.OperationalError:
+                return None
+
+        with until(connect) as connection:
+            for name in databases:
+                connection.execute(f"CREATE DATABASE {name}")
+        yield port

@@ -220,7 +220,7 @@ def test_a_bad_option_fails_at_declaration(options, cause):
 def test_options_as_people_type_them():
     typed = {"lock_conflict": " Drop", "lock_limit": "3", "lock_max_wait": "1.5"}
     options = Celery().task(pay, base=LockedTask, shared=False, **typed)._options
-    assert (options.drop, options.limit, options.max_wait) == (True, 3, 1.5)
+    assert (options.drop, options.limit((), {}), options.max_wait) == (True, 3, 1.5)
 
 
 def test_a_listed_name_that_kwargs_does_not_supply_is_an_error():

@@ -187,11 +187,11 @@ def test_a_skipped_copy_starts_no_cooldown(site):
     site.witness.open("go")
     until(lambda: drained(site))
     client, state = site.redis.client, site.locks._locker.settings.state_key
-    (cooldown,) = client.keys("*:cooldown:k")
-    client.pipeline().delete(cooldown).hdel(state, cooldown).execute()  # as if it had passed
+    (cooldown,) = [field for field in client.hkeys(state) if field.endswith(b":cooldown:k")]
+    client.hdel(state, cooldown)  # as if it had passed
     client.lpush(site.app.conf.task_default_queue, json.dumps(message))
     worker.assert_log_exists("has run already")
-    assert not client.exists(cooldown)
+    until(lambda: not client.hexists(state, cooldown))
 
 
 @pytest.mark.parametrize("broker", ["rabbitmq"])

@@ -374,8 +374,8 @@ def test_a_hung_node_does_not_use_up_a_time_limit(site, servers, conf, options):
 HANG_AFTER_A_SLOW_GRANT = """
 import os, signal, time
 from celery_redlock._quorum.locking import Locking
-def acquire(*args, acquire=Locking.acquire):
-    outcome = acquire(*args)
+def acquire(*args, acquire=Locking.acquire, **terms):
+    outcome = yield from acquire(*args, **terms)
     if not app.witness.events("granted"):
         app.witness.note("granted")
         os.kill({pid}, signal.SIGSTOP)

@@ -138,6 +138,7 @@ def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_:
         raise
     if (start := starting.get()) and start.request is task.request:
         starting.set(start.outer)
+    steps.begin(task)  # it may have ended before its body
     if (step := steps.current.get()) and step.request is task.request:
         again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
         step.end(over=state is not None and not again)

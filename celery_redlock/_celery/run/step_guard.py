@@ -27,11 +27,11 @@ def install(task: Any) -> bool:
     """Wrap `run` and `on_replace` on the instance. Say whether that was still to do."""
     if "_redlock_guarded" in vars(task):
         return False
-    _follow_tasks()
+    _follow_publishes()
     run, on_replace = task.run, task.on_replace
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if (step := _starting(task)) is None:
+        if (step := steps.begin(task)) is None:
             return run(*args, **kwargs)
         with _running(step, Alarm):
             return run(*args, **kwargs)
@@ -41,7 +41,7 @@ def install(task: Any) -> bool:
             return await run(*args, **kwargs)
 
     async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-        step = _starting(task)
+        step = steps.begin(task)
         return await (Interruptible(awaited(step, args, kwargs)) if step else run(*args, **kwargs))
 
     def replacing(signature: Any) -> Any:
@@ -63,14 +63,8 @@ def lost_workflow(target: Target, key_index: int) -> LockLost:
 
 
 @functools.cache
-def _follow_tasks() -> None:
-    signals.task_prerun.connect(steps.begin)
+def _follow_publishes() -> None:
     signals.before_task_publish.connect(steps.hand_on)
-
-
-def _starting(task: Any) -> steps.Step | None:
-    step = steps.current.get()
-    return step if step and step.task is task and not step.body_started else None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from celery import canvas, signature
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore
+from celery.result import allow_join_result
 
 from ..._base.chance import new_name
 from ..._base.errors import LockLost
@@ -28,7 +29,8 @@ def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **
     """Start a workflow under its lock."""
     workflow = _given(signature(redlock_workflow, app=self.app), args, kwargs)
     if self.request.is_eager or self.request.called_directly:
-        return workflow.apply().get(disable_sync_subtasks=False)
+        with allow_join_result():
+            return workflow.apply().get()
     step = _hand_over(self, current_lease())
     if not isinstance(self.backend, DisabledBackend | RPCBackend) or not _ends_in_group(workflow):
         return self.replace(workflow)
@@ -96,7 +98,7 @@ def _hand_over(task: Any, lease: Lease) -> steps.Step | None:
     route = Route.of_delivery(request.delivery_info)
     sent = Sent(task.name, request.id, *route.address, route.priority, context.origin)
     if step is None:
-        steps.current.set(step := steps.Step(task, request, context, Carried(sent, []), True))
+        steps.current.set(step := steps.Step(task, request, context, Carried(sent, [])))
     # It has a place itself, or a first step that ends before the second is sent would end it all.
     step.carried.places.append(place)
     context.places.note("sent", [(place, sent)])
