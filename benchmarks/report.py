@@ -21,6 +21,7 @@ _PACKAGES = (
         "celery-once",
         "celery-singleton",
         "celery-redbeat",
+        *("procrastinate", "pydocket", "limits"),
     ),
 )
 _COLOURS = {"target met": "#2a7ab0", "target missed": "#d9631e"}

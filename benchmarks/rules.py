@@ -61,8 +61,8 @@ def order():
     """Empty jobs in order.
 
     Each contender has one worker with four slots, which is paused while a batch is sent. The rate
-    is from the first start to the last. procrastinate is on a PostgreSQL that does not sync to disk,
-    as Redis does not. pydocket keeps no order. Both are tuned to poll often.
+    is from the first start to the last. procrastinate is on a PostgreSQL that, like Redis,
+    does not sync to disk. pydocket keeps no order. Both are tuned to poll often.
     """
     with redis_servers(2) as (broker, other), ExitStack() as stack:
         ours = stack.enter_context(workers(ours=(OURS, broker)))["ours"]
@@ -95,6 +95,7 @@ def _batch(worker, send, width):
 
 def _round_trips():
     def cost(task):
+        task.delay(0, 0)
         began = now()
         count = repeat(lambda n: task.delay(0, n), 0.5)
         return (now() - began) / count

@@ -121,7 +121,7 @@ class Redlock:
         Raises:
             LockUnavailable: No majority of nodes answered.
         """
-        lasts = None if duration is None else seconds("A pause", duration, least=0.001)
+        lasts = None if duration is None else seconds("A pause", duration)
         quorum, task = self._locker.quorum, getattr(sys.modules.get("celery"), "current_task", None)
         label = (
             Holder.label(task.name, task.request.id)

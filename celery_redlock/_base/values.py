@@ -39,7 +39,8 @@ def seconds(name: str, value: Any, *, least: float = 0.0) -> float:
         number = math.nan
     if isinstance(value, bool) or not least <= number <= _LONGEST:
         raise ConfigurationError(
-            f"{name} must be seconds or a timedelta, from {least:g} s to ten years; got {value!r}"
+            f"{name} must be seconds, a timedelta or text like '5m', from {least:g} s "
+            f"to ten years; got {value!r}"
         )
     return number
 

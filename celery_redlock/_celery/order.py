@@ -38,8 +38,13 @@ def take(
     wanted: Sequence[Place],
     has: Sequence[Place],
     publish: Callable[[Carried], Any],
+    *,
+    queued: bool = True,
 ) -> Any:
-    """Take the places, and `publish` the message with them. Raises if no majority gives them."""
+    """Take the places, and `publish` the message with them. Raises if no majority gives them.
+
+    Unless it is `queued`, a worker has it already.
+    """
     context, began = task._context, now()
     places, quorum = context.places, context.locker.quorum
     sent = Sent(task.name, task_id, *route.address, route.priority, context.origin)
@@ -48,7 +53,7 @@ def take(
         if ticket := next((place.ticket for place in has if not place.workflow), 0):
             wanted = [place._replace(ticket=ticket) for place in wanted]
         else:
-            wanted = places.take(wanted, sent)
+            wanted = places.take(wanted, sent, queued=queued)
         # This goes out before the publish and is awaited after it, and so costs no round trip.
         if confirmation := (ticket or quorum.size > 1) and places.confirm(wanted, sent):
             quorum.transport().post(confirmation)

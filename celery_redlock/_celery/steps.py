@@ -53,14 +53,14 @@ class Step:
         current.set(None)
         for carried, moment, due in self.published:
             if now() - moment > SLOW_PUBLISH:  # a worker may have taken it for lost
-                self.context.places.note("sent", carried.pairs, max(due - wall(), 0))
+                self.context.places.note("known", carried.pairs, max(due - wall(), 0))
         if over:
             end(self.context, self.carried)
 
     def hands_on(self, name: str, task_id: str) -> list[Place]:
         """Say which places a message that is published now has a share in."""
         places, request = self.carried.places, self.request
-        if task_id == request.id or self.replacing or self.task.name == UNLOCK:
+        if task_id == request.id or self.replacing or self.task.name in (UNLOCK, "celery.chunks"):
             return places
         following = request.chain, request.callbacks, request.chord
         if self.body_ended and (name == UNLOCK or name in _names(following)):
@@ -136,5 +136,7 @@ def _names(signatures: Any) -> Iterator[str]:
             yield from _names(each)
         elif each.get("subtask_type") in ("chain", "group", "chord"):
             yield from _names([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
+        elif each.get("task") == "celery.chunks":
+            yield from ("celery.chunks", "celery.starmap")
         else:
             yield each.get("task", "")

@@ -23,19 +23,18 @@ def locked(workflow: Any, key: Key | list[Key], *more: Key) -> Any:
     """
     if not isinstance(workflow, canvas.Signature):
         raise ConfigurationError(
-            f"locked() takes a signature, chain, group or chord, not {type(workflow).__name__}"
+            "locked() takes a chain, group, chord or signature, such as task.s(...); "
+            f"got {type(workflow).__name__}"
         )
     keys = [*(key if isinstance(key, list | tuple) else [key]), *more]
     rules_of(keys)
     first = workflow = workflow.clone()
     while inner := first_steps(first):
         first = inner[0]
-    if (
-        first.subtask_type in ("chain", "group", "chord")
-        and first is workflow
-        and "body" not in first.kwargs
-    ):
-        raise ConfigurationError("locked() needs a workflow with at least one task")
+    if workflow.subtask_type == "chain" and not workflow.tasks:
+        raise ConfigurationError("locked() needs a chain with at least one task")
+    if first.task == "celery.chunks":
+        first = canvas.maybe_signature(first.kwargs["task"], app=first.app)
     # It waits where the first step would. That task need not be known here.
     task = first.app.tasks.get(first.task)
     given = {**first.options, **workflow.options}

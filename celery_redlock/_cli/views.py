@@ -59,7 +59,7 @@ def one_key(key: KeyState, claims: Sequence[ClaimState], size: int) -> Renderabl
         _facts(
             {
                 "Key": _text(key.key, "bold"),
-                "Status": "held" if key.held else "free",
+                "Status": "held" if key.held else "paused" if key.pause else "free",
                 "Waiters": waiting if key.in_line else "none in line",
                 "Cooldown": f"{_duration(key.cooldown_left)} left" if key.cooldown_left else None,
                 "Use": _use(key),
@@ -208,7 +208,7 @@ def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
         rows += [
             (
                 *(key.key, _state(h), h.task, h.task_id),
-                *(h.worker, h.pid, _duration(h.held_for), _duration(h.lease_left)),
+                *(h.worker, h.pid, _duration(h.held_for), _left(h)),
                 *(f"{h.nodes}/{size}", line),
             )
             for h in key.holders
@@ -233,6 +233,10 @@ def _keys(keys: Iterable[KeyState], size: int, *, brief: bool) -> Table | None:
         kept = [column not in ("Task id", "Pid") for column in columns]
         columns, rows = list(compress(columns, kept)), [tuple(compress(r, kept)) for r in rows]
     return _table("Keys", columns, rows)
+
+
+def _left(holder: HolderState) -> str | None:
+    return None if holder.state == "between steps" else _duration(holder.lease_left)
 
 
 def _use(key: KeyState) -> str | None:
@@ -264,7 +268,7 @@ def _holder(holder: HolderState, size: int) -> Table:
             "Worker": holder.worker,
             "Pid": holder.pid,
             "Held for": _duration(holder.held_for),
-            "Lease left": _duration(holder.lease_left),
+            "Lease left": _left(holder),
             "Limit": {None: "none: it is a reader", 1: None}.get(holder.limit, holder.limit),
             "Nodes": f"{holder.nodes} of {size} agree",
         }

@@ -67,7 +67,8 @@ class Block:
         if lease is not None and not target.names:
             visits.append((who, lease, False))
             return lease
-        lease = leases.transport.run(self._acquire(target, lifetime, on_loop=False))
+        outer, lease = lease, leases.transport.run(self._acquire(target, lifetime, on_loop=False))
+        lease._outer = outer
         code = frame and frame.f_code
         if frame and lifetime and code and not (code.co_flags & SUSPENDS or code is _ENTER_CONTEXT):
             # The statement ends before its function does, and no cycle can keep it open.
@@ -86,11 +87,14 @@ class Block:
     async def __aenter__(self) -> Lease:
         who, leases = caller(), self._locker.leases()
         lease, target = reentry.reenter(leases, who, self._target)
-        if lease is not None and not target.names:
+        if lease is not None:
             await leases.transport.run_async(lease._await_token())
+        if lease is not None and not target.names:
             self._visits.append((who, lease, False))
             return lease
+        outer = lease
         lease = await leases.transport.run_async(self._acquire(target, None, on_loop=True))
+        lease._outer = outer
         return self._begin(who, lease, self._visits, bounded=True)
 
     async def __aexit__(self, *outcome: Any) -> None:

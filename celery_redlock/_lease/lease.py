@@ -21,12 +21,23 @@ class Lease:
     Inside a Django transaction, it is released when that ends.
     """
 
-    __slots__ = ("__weakref__", "_entrances", "_entry", "_on_lost", "_open", "_token", "target")
+    __slots__ = (
+        "__weakref__",
+        "_entrances",
+        "_entry",
+        "_on_lost",
+        "_open",
+        "_outer",
+        "_token",
+        "target",
+    )
 
     def __init__(
         self, leases: Leases, target: Target, entry: Entry, lifetime: Lifetime | None, on_loop: bool
     ) -> None:
         self.target, self._entry, self._token = target, entry, 0
+        #: The lease that has the rest of the keys that were asked for, if some were held already.
+        self._outer: Lease | None = None
         # These two may refer back to the lease, so nothing else of ours may keep them.
         self._entrances: list[Entrance] | None = None
         self._on_lost: Callable[[Lease], object] | None = None
@@ -71,6 +82,8 @@ class Lease:
         The first read asks the nodes, and raises `LockLost` if the lease ends before they agree.
         Under `async with`, and in an `async def` task, it has been drawn already.
         """
+        if not self._has_token and self._outer is not None:
+            return self._outer.token
         if not self._has_token:
             raise ConfigurationError(
                 "A lock with a limit above 1, or only rates or shared keys, has no fencing token"

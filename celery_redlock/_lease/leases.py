@@ -44,7 +44,7 @@ class OpenLease:
     """The state of a lease. It does not keep the user's `Lease` alive."""
 
     __slots__ = (
-        *("_body", "_ended", "_lost", "collect_at", "entry", "lease", "leases", "lifetime"),
+        *("_body", "_ended", "_lost", "collect_at", "entry", "kept", "lease", "leases", "lifetime"),
         *("on_loop", "rates", "releasing", "target"),
     )
 
@@ -64,6 +64,8 @@ class OpenLease:
         #: Whether an asyncio task holds it. Then ending it never waits.
         self.on_loop = on_loop
         self.releasing = self._ended = self._lost = False
+        #: Whether its block has ended, and a transaction keeps it.
+        self.kept = False
         #: The starts that it was granted and has not made.
         self.rates: Attempt | None = None
         # An asyncio task inherits the variable from the body that started it, and may outlive that.

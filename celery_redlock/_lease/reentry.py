@@ -27,13 +27,17 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[Lease | None
         else:
             refuse_upgrade(rule, lease.target.enterable[key])
             outer = outer or lease
+    if outer is not None and outer._open.kept and outer._token:
+        # Its transaction may have stamped the same rows with a later lease's token since.
+        mine = (state.lease() for (each, _), state in leases.entered.copy().items() if each == who)
+        outer._token = max(lease._token for lease in (outer, *mine) if lease)
     return outer, Target(target.root, left)
 
 
 def refuse_upgrade(wanted: Rule, held_limit: int) -> None:
     """Raise if a key that the caller holds is wanted on stricter terms."""
-    if held_limit > wanted.limit:
-        how = "as a reader" if held_limit == SHARED else "with a larger limit"
+    if held_limit > wanted.limit or 1 < held_limit < wanted.limit == SHARED:
+        how = "as a reader" if held_limit == SHARED else "beside others"
         raise ConfigurationError(
             f"The lock on {wanted.name!r} is held here {how}, so this would wait for itself"
         )

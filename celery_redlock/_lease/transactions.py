@@ -49,7 +49,7 @@ def keep(lease: "Lease", release: Callable[[], object] | None = None, strict: bo
     kept = _Kept(lease, end, strict, len(connections))
     for connection in connections:
         (vars(connection).get(_WATCH) or _Watch(connection)).kept.append(kept)
-    lease._entrances = None
+    lease._entrances, state.kept = None, True
     reentry.allow(who, lease)
     lease._finish()  # no call may be dropped in favour of work that can still be rolled back
     return True

@@ -14,9 +14,9 @@ _LINE = script("records", "backlog_line")
 _BATCH = 500
 
 
-def place(channel: bytes) -> bytes:
-    """Name the backlog's place, from which its first waiter makes its attempt."""
-    return channel + b" 0"
+def place(channel: bytes, key: bytes = b"") -> bytes:
+    """Name the backlog's place. A waiter's attempt uses it for the `key` that it was taken for."""
+    return channel + b" 0" + (b"\n" + key if key else b"")
 
 
 def newcomer(channel: bytes) -> bytes:

@@ -97,7 +97,7 @@ class Look(NamedTuple):
     """The first places of a sequence, and the workers' reports. Durations are seconds."""
 
     places: list[Sighting]
-    #: By route, how long ago the latest message that has come by it was due.
+    #: By route, how long ago the latest message that has come by it was sent.
     routes: dict[str, float]
     workers: list[Report]
 
@@ -111,27 +111,29 @@ class Places:
         self._buried_ms = 2 * int(quorum.ttl_ms)
 
     @blocking
-    def take(self, wanted: Sequence[Place], sent: Sent) -> Operation[list[Place]]:
+    def take(self, wanted: Sequence[Place], sent: Sent, *, queued: bool) -> Operation[list[Place]]:
         """Return the places with their ticket. On a quorum, `confirm` must follow."""
         names = (name for place in wanted for name in self._names(place))
-        answers = yield from self._quorum.poll(_TAKE(self._keys, json.dumps(sent), *names))
+        answers = yield from self._quorum.poll(
+            _TAKE(self._keys, json.dumps(sent), int(queued), *names)
+        )
         ticket, *before = max(answers)
         pairs = zip(wanted, before, strict=True)
         return [place._replace(ticket=ticket, before=text.decode()) for place, text in pairs]
 
     def confirm(self, places: Iterable[Place], sent: Sent) -> Request:
         """Tell every node the ticket. Once a majority has it, any later call gets a higher one."""
-        command = self._put("sent", [(place, sent) for place in places])
+        command = self._put("known", [(place, sent) for place in places])
         return Request(command, self._quorum.answered, owed_since=ALWAYS)
 
     @blocking
     def note(
         self, event: str, places: Sequence[tuple[Place, Sent]], delay: float = 0.0
     ) -> Operation[None]:
-        """Say that messages are being "sent", have "arrived" in a pool, or are still "held"."""
+        """Say that messages are being "sent", are "known", have "arrived" or are still "held"."""
         for start in range(0, len(places), _BATCH):
             command = self._put(event, places[start : start + _BATCH], delay)
-            owed_since = ALWAYS if event == "sent" else math.inf
+            owed_since = ALWAYS if event in ("sent", "known") else math.inf
             yield Request(command, awaited=False, owed_since=owed_since)
 
     @blocking
@@ -209,15 +211,15 @@ class Places:
 
     @blocking
     def judge(
-        self, key: str, verdicts: dict[str, float | None], again_in: float
+        self, key: str, verdicts: dict[str, float | str], again_in: float
     ) -> Operation[list[str]]:
-        """Give, by nonce, how long each missing message must stay so; None if it was found.
+        """Give, by nonce, how long each missing message must stay so, or else "" or "fetched".
 
         Return the nonces that a majority has now given up.
         """
         terms: list[Argument] = []
         for nonce, patience in verdicts.items():
-            terms += nonce, "" if patience is None else math.ceil(patience * 1000)
+            terms += nonce, patience if isinstance(patience, str) else math.ceil(patience * 1000)
         command = _JUDGE(self._keys, self._full(key), _digest(key), int(again_in * 1000), *terms)
         yield (request := Request(command))
         gone = [nonce.decode() for each in self._quorum.answers(request.replies) for nonce in each]

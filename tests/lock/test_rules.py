@@ -12,7 +12,7 @@ from celery_redlock._base.clock import now
 from celery_redlock._base.rules import starts
 from celery_redlock.inspect import Inspector
 
-from ..support.looking import granted, leftovers
+from ..support.looking import FORK, granted, leftovers, scripts_run
 from ..support.waiting import throughout, until
 from ..support.witness import Witness, most_in_a_window
 
@@ -229,3 +229,48 @@ def test_the_memory_node_has_all_three_rules(prefix):
     leases[0].release()
     assert [granted(locks, each) for each in ("b", rules, rules)] == [False, True, False]
     leases[1].release()
+
+
+def test_a_crowd_on_a_quorum_wastes_none_of_a_rate(connect, steady):
+    locks = connect(steady[:3])
+
+    def rush(counts):
+        counts.put(sum(granted(locks, Rate("k", "100/h")) for _ in range(40)))
+
+    counts = FORK.SimpleQueue()
+    crowd = [FORK.Process(target=rush, args=[counts]) for _ in range(6)]
+    for process in crowd:
+        process.start()
+    total = sum(counts.get() for _ in crowd)
+    for process in crowd:
+        process.join()
+    assert 95 <= total + sum(granted(locks, Rate("k", "100/h")) for _ in range(100)) <= 100
+
+
+def test_a_waiter_whose_turn_meets_a_pause_rests(connect, servers):
+    (node,) = servers(1)
+    locks = connect([node])
+
+    def start():
+        with locks.lock(Rate("k", (1, 0.1))):
+            pass
+
+    with ThreadPoolExecutor(4) as pool:
+        runs = [pool.submit(start) for _ in range(4)]
+        state, key = (
+            f"{locks._locker.settings.prefix}:{{v1}}:{end}" for end in ("state", "rate:k@100")
+        )
+        locks.pause("k")
+        record = until(
+            lambda: b"\nw " in (b"\n" + (text := node.client.hget(state, key) or b"")) and text
+        )
+        node.client.hset(state, key, (b"\n" + record).replace(b"\nw ", b"\nt ", 1)[1:])
+        before = scripts_run(node)
+        throughout(1.5, lambda: scripts_run(node) - before < 100)
+        locks.resume("k")
+    assert [run.result() for run in runs] == [None] * 4
+
+
+def test_a_block_that_adds_only_a_rate_has_the_outer_token(locks):
+    with locks.lock("k") as outer, locks.lock("k", Rate("api", "5/s")) as inner:
+        assert inner.token == outer.token

@@ -16,7 +16,9 @@ from .command import celery, redlock
 from .tasks import declare, echo
 
 #: What docs/command-line.md says that the command needs.
-ACL = re.search(r"ACL SETUSER [^`]*?(\+[^`]*)", (ROOT / "docs/command-line.md").read_text())[1]
+#: What locks and the command line need: the documented ACL, up to the commands for places.
+ACL = re.search(r"-@all (.*\+pttl)", (ROOT / "docs/production.md").read_text())[1]
+ACL = ACL.replace("+select ", "")
 
 
 def doctor(app):

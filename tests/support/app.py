@@ -175,6 +175,9 @@ class Deeds:
     def began(task, key):
         return current_lease()._entry.attempt.began
 
+    def keys(task, key):
+        return current_lease().keys
+
     def token(task, key):
         return current_lease().token
 

@@ -186,7 +186,7 @@ def postgresql(*databases):
     programs = Path(need("initdb", debians)).resolve().parent
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        how = {"cwd": folder, "env": {"LC_ALL": "C"}}
+        how = {"cwd": folder, "env": {"LC_ALL": "C"}, "stdout": subprocess.DEVNULL}
         if os.getuid() == 0:  # it refuses to run as root
             how["user"] = 65534
             os.chown(folder, how["user"], -1)
@@ -197,6 +197,7 @@ def postgresql(*databases):
         )
         port = str(stack.enter_context(reserved_port()))
         command = [programs / "postgres", "-FD", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
+        command += ["-c", "log_min_messages=panic"]
         server = stack.enter_context(subprocess.Popen(command, **how))
         stack.callback(server.send_signal, signal.SIGQUIT)
 

@@ -66,10 +66,12 @@ def test_a_waiter_that_a_killed_worker_had_taken_runs_once_or_again(site, conf, 
 DIE_AT = """
 import os
 from celery_redlock._celery.backlog import base, on_rabbitmq, on_redis
+from tests.support.waiting import until
 def dying(method, after):
     def die(*args, **kwargs):
         if app.witness.events("died"):
             return method(*args, **kwargs)
+        until(lambda: app.witness.is_open("fetched"))
         if not after or method(*args, **kwargs) is not NotImplemented:
             app.witness.note("died")
             os.kill(os.getpid(), 9)
@@ -90,6 +92,8 @@ def test_a_death_between_two_steps_loses_no_call_and_repeats_none(site, step, af
     first = site.declare(conf, sabotage, job={**ONE_KEY, "acks_late": True}).start(concurrency=1)
     with site.locks.lock("k"):
         calls = [site.job.delay(n) for n in range(3)]
+        first.assert_log_exists(f"{calls[-1].id}] received")  # kombu loses what it is fetching
+        site.witness.open("fetched")
         until(lambda: resting(site) == 3 or site.witness.events("died"))
     first.container.exit_code()
     if site.redis:  # Redis redelivers when a worker starts after the visibility timeout

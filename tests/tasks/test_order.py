@@ -74,8 +74,7 @@ def test_every_end_lets_the_next_go_and_no_sooner(site, pool):
     revoked, last = site.job.delay("revoked"), site.job.delay("last")
     with site.locks.lock("k"):
         site.start(pool)
-        revoked.revoke()
-        until(lambda: revoked.state == "REVOKED")
+        until(lambda: site.app.control.revoke(revoked.id, reply=True, limit=1))
     assert last.get(60) == "last"
     counts = [2, 1, 1, 2, 2, 3]
     expected = [deed for deed, count in zip(deeds, counts, strict=True) for _ in range(count)]
@@ -167,6 +166,8 @@ def test_order_outlives_a_wiped_node(site, servers):
     calls = [site.job.apply_async([0], queue=late), *(site.job.delay(n) for n in range(1, 10))]
     until(lambda: resting(site) == 9)
     node.restart()
+    with site.locks.lock("other"):
+        pass
     calls += [site.job.delay(n) for n in range(10, 15)]
     until(lambda: first(site) == (calls[0].id, "in its queue"))
     site.start(args=["-Q", late])
@@ -247,3 +248,48 @@ def test_an_unsound_header_counts_as_none(site, text):
     assert (
         site.app.send_task("job", [1], task_id="id", headers={"redlock_places": text}).get(30) == 1
     )
+
+
+def test_a_call_that_is_sent_again_under_its_id_does_not_keep_its_lost_message_alive(site):
+    site.declare(job=ORDERED)
+    site.job.apply_async([0], task_id="event 7")
+    site.redis.client.delete(site.app.conf.task_default_queue)
+    site.start()
+    assert site.job.apply_async([1], task_id="event 7").get(30) == 1
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("prefix", ["", "shop:"])
+def test_a_call_in_a_busy_queue_is_not_taken_for_lost(site, prefix):
+    """Another key's retry is fetched from that queue early, and runs late."""
+    conf = {
+        "broker_transport_options": {"global_keyprefix": prefix},
+        "worker_prefetch_multiplier": 1,
+    }
+    site.declare(conf, job={"lock_key": "{tag}", "lock_ordered": True}).start()
+    site.start(concurrency=2, args=["-Q", "busy"])
+    site.job.apply_async([9, "other"], {"do": "retry_later"}, queue="busy")
+    site.witness.wait("end")
+    for _ in range(8):
+        site.plain.apply_async(kwargs={"gate": "go"}, queue="busy")
+    calls = [site.job.apply_async([0, "k"], queue="busy"), site.job.delay(1, "k")]
+    throughout(8, lambda: not site.witness.events("start", tag="k"))
+    site.witness.open("go")
+    results(calls)
+    assert [start.key for start in site.witness.events("start", tag="k")] == [0, 1]
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_nor_is_one_that_a_stopping_worker_had_fetched(site):
+    queue = f"slow-{site.folder.name}"
+    site.declare(job=ORDERED).start()
+    worker = site.start(concurrency=1, args=["-Q", queue])
+    site.plain.apply_async(kwargs={"gate": "go"}, queue=queue)
+    site.witness.wait("start")
+    calls = [site.job.apply_async([0], queue=queue), site.job.delay(1)]
+    worker.assert_log_exists(f"{calls[0].id}] received")
+    worker.kill("SIGTERM")
+    throughout(9, lambda: not started(site))
+    site.witness.open("go")
+    site.start(args=["-Q", queue])
+    assert results(calls) == started(site) == [0, 1]

@@ -210,6 +210,7 @@ def test_a_request_queued_for_a_full_pool_does_not_run_after_its_copy(site, stac
     first.assert_log_exists("Cannot connect")
     site.start()
     assert call.get(30) == 1
+    until(lambda: site.is_free("k"))
     site.witness.open("go")
     first.assert_log_exists("has run already")
     assert len(site.witness.events("start", task="job")) == 1

@@ -167,3 +167,26 @@ def test_the_first_release_sees_readers_pauses_and_cooldowns_as_holders(site, re
     site.locks.resume("paused")
     assert results(calls) == [2, 3]
     assert "Traceback" not in old.logs()
+
+
+def test_readers_that_wait_for_a_rate_do_not_starve_a_writer(site):
+    site.declare(job={"lock_keys": [Rate("api", (1, 0.05)), Shared("k")]}, writer={"lock_key": "k"})
+    site.start(concurrency=6)
+    for n in range(300):
+        site.job.delay(n, sleep=0.2)
+    site.witness.wait("start", 3)
+    assert site.writer.delay(1).get(30) == 1
+    assert resting(site) > 100
+
+
+def rate_in_a_file():
+    return Path("rate").read_text()
+
+
+def test_a_changed_period_reaches_the_calls_that_wait(site):
+    (site.folder / "rate").write_text("1/h")
+    site.declare({"redlock_ttl": 3}, job={"lock_key": Rate("k", rate_in_a_file)}).start()
+    calls = [site.job.delay(n) for n in range(4)]
+    until(lambda: resting(site) == 3)
+    (site.folder / "rate").write_text("100/s")
+    assert results(calls, 30) == [0, 1, 2, 3]

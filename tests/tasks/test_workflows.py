@@ -63,6 +63,9 @@ def test_results_and_arguments_pass_through(site, backend):
         "group": (group(s(), s() | s()), [7, 7]),
         "chord": (chord([s(), s()], s()), [7, 7]),
         "ends in a group": (s() | group(s(), s()), [7, 7]),
+        "two groups": (group(s(), s()) | group(site.plain.si(1), site.plain.si(2)), [1, 2]),
+        "empty": (group(app=site.app), []),
+        "chunks": (site.plain.chunks([(1, 0, 0, None, "keys")] * 2, 1), [[["k"]]] * 2),
         "nested": (locked(s() | locked(s(), "k", "other"), "k"), 7),
     }
     calls = {name: locked(shape, "k").delay(7) for name, (shape, _) in shapes.items()}
@@ -202,6 +205,6 @@ def test_it_runs_eagerly_and_refuses_bad_input():
         return [*so_far, *current_lease().keys]
 
     assert locked(step.s() | step.s(), "k").delay([]).get() == ["k", "k"]
-    for bad in [(step, "k"), (step.s(), ""), (step.s(), 7), (group(app=app), "k")]:
+    for bad in [(step, "k"), (step.s(), ""), (step.s(), 7), (chain(app=app), "k")]:
         with pytest.raises(ConfigurationError):
             locked(*bad)

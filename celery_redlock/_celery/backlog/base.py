@@ -142,7 +142,7 @@ class Backlog(abc.ABC):
 
     def remove(self, taken: Taken) -> Line | None:
         """End it."""
-        return self._settle(taken.id, taken.key, "gone", _encoded(taken.entry.task_id), self.queue)
+        return self._forget(taken.id, taken.key, taken.entry)
 
     def reject(self, taken: Taken) -> Line | None:
         """End it as the queue would end a rejected message."""
@@ -188,6 +188,10 @@ class Backlog(abc.ABC):
         key = found[2].decode(errors="surrogatepass")
         return Entry.loads(found[0])._replace(key=key), found[1]
 
+    def keeps(self, nonce: str) -> bool:
+        """Say whether the message of a place with this nonce is here."""
+        return self.find(f"\n{nonce}") is not None
+
     def _add(
         self, entry: Entry, *, id_: str = "", data: bytes = b"", sides: int = 0, taken: bool = False
     ) -> str:
@@ -195,9 +199,12 @@ class Backlog(abc.ABC):
         id_ = id_ or entry.id() + ("" if sides else "000")
         described = _described(entry)
         times = _ms_until(entry.due), self._claim_ms if entry.claim else ""
-        ends = data, self._taken_ms if taken else "", sides
+        ends = data, self._taken_ms if taken else "", sides, entry.nonces
         added = self._run(_ADD, self.queue, id_, described, _encoded(entry.task_id), *times, *ends)
         return str(added.decode())
+
+    def _forget(self, id_: str, key: str, entry: Entry) -> Line | None:
+        return self._settle(id_, key, "gone", _encoded(entry.task_id), self.queue, entry.nonces)
 
     def _settle(self, id_: str, key: str, *outcome: Argument) -> Line | None:
         row = self._run(_SETTLE, id_, digest(key), *outcome)
@@ -217,14 +224,16 @@ class Backlog(abc.ABC):
 
 def is_empty(connection: Any, queue: str) -> bool:
     """Say whether a queue in Redis or RabbitMQ has no message that is ready."""
-    channel = connection.channel() if connection.transport.driver_type == "amqp" else None
+    if connection.transport.driver_type != "amqp":
+        # Not passively: kombu would look for the list without its `global_keyprefix`.
+        return not connection.default_channel.queue_declare(queue, auto_delete=False)[1]
+    channel = connection.channel()  # one of its own, as RabbitMQ closes it for a missing queue
     try:
-        return not (channel or connection.default_channel).queue_declare(queue, passive=True)[1]
+        return not channel.queue_declare(queue, passive=True)[1]
     except connection.channel_errors as error:
-        return "NOT_FOUND" in str(error)  # Redis keeps no empty list
+        return "NOT_FOUND" in str(error)
     finally:
-        if channel:  # one of its own, as RabbitMQ closes it for a missing queue
-            channel.close()
+        channel.close()
 
 
 def _described(entry: Entry) -> bytes:

@@ -32,6 +32,8 @@ class Entry(NamedTuple):
     stamps: dict[str, Any] | None = None
     #: A digest of all the keys that it may have to wait for.
     group: str = ""
+    #: The nonces of its message's places.
+    places: list[str] | None = None
 
     @classmethod
     def loads(cls, text: bytes | str) -> "Entry":
@@ -41,6 +43,11 @@ class Entry(NamedTuple):
     def dumps(self) -> str:
         """Write it as one line."""
         return json.dumps(self, default=str)
+
+    @property
+    def nonces(self) -> str:
+        """Those of its places, as the scripts take them."""
+        return " ".join(self.places or ())
 
     def id(self) -> str:
         """Make an id, as `index.lua` describes it, but for the side queue."""

@@ -161,7 +161,7 @@ class _RabbitBacklog(Backlog):
             if message := self._get(id_):
                 return Taken(id_, entry, Stored.of(message), message)
         self._hasty_until = now() + _PAUSES[-1]
-        self._settle(id_, "", "gone", entry.task_id, self.queue)  # if wrongly, `repair` finds it
+        self._forget(id_, "", entry)  # if wrongly, `repair` finds it
         return None
 
     def _has(self, taken: Taken) -> bool:

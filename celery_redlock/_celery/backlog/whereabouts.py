@@ -1,5 +1,7 @@
 """Whether the message that keeps a place is still coming."""
 
+import re
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..._quorum.places import Look, Sent, Sighting
@@ -10,6 +12,8 @@ from .base import Store
 SILENCE = 300.0
 #: Workers report the messages that they hold every second.
 _QUIET = 2.0
+#: Longer than the time between two looks, in which a message may have gone back to its queue.
+_WELL_AFTER = 15.0
 
 
 class Whereabouts(NamedTuple):
@@ -20,6 +24,12 @@ class Whereabouts(NamedTuple):
     missing: float | None = None
     #: If a worker has died with it: the broker's name for it.
     stranded: str | None = None
+    fetched: bool = False
+
+    @property
+    def verdict(self) -> float | str:
+        """As `Places.judge` takes it."""
+        return "fetched" * self.fetched if self.missing is None else self.missing
 
 
 def queues_of(context: Context, sent: Sent) -> list[str]:
@@ -27,8 +37,17 @@ def queues_of(context: Context, sent: Sent) -> list[str]:
     queues = context.app.amqp.queues
     if not sent.exchange:
         return [sent.routing_key]
-    bound = [name for name, q in queues.items() if q.exchange and q.exchange.name == sent.exchange]
-    return bound or list(queues)
+    bound = {
+        name: q for name, q in queues.items() if q.exchange and q.exchange.name == sent.exchange
+    }
+    # A "#" may stand for no word at all, and so swallow its dot. Too many queues do no harm.
+    matching = [
+        name
+        for name, queue in bound.items()
+        if queue.exchange.type not in ("direct", "topic")
+        or fnmatchcase(sent.routing_key, re.sub(r"\.?#\.?|\[", "*", queue.routing_key))
+    ]
+    return [*(matching or bound), *(name for name, q in queues.items() if q.bindings)] or [*queues]
 
 
 def locate(context: Context, store: Store | None, look: Look, place: Sighting) -> Whereabouts:
@@ -40,12 +59,12 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
     if store is None:
         gone = quiet > context.visibility_timeout + context.unique_ttl
         return Whereabouts("in its queue", 0.0 if gone else None)
-    if any(store.backlog(queue).find(sent.task_id) for queue in queues):
+    if any(store.backlog(queue).keeps(place.nonce) for queue in queues):
         return Whereabouts("in the backlog")
     if place.unseen_for < min(_QUIET, place.due_for):
         return Whereabouts("in a worker")
     # Its queue has moved past it if one that was sent well after it has come by the same route.
-    if look.routes.get(sent.route, quiet) > quiet - _QUIET / 2 and not all(
+    if look.routes.get(sent.route, quiet) > quiet - _WELL_AFTER and not all(
         map(store.is_empty, queues)
     ):
         return Whereabouts("in its queue")
@@ -54,9 +73,9 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
         each for each in workers if SILENCE - each.remembered_for > context.locker.settings.ttl
     ]
     if (tag := store.unacknowledged(place.nonce)) is not None:
-        dead = silent and quiet > context.locker.settings.ttl
-        state = "in a worker" if quiet < _QUIET else "in a dead worker"
-        return Whereabouts(state, stranded=tag if dead else None)
+        dead = silent and place.unseen_for > context.locker.settings.ttl
+        state = "in a worker" if place.unseen_for < _QUIET else "in a dead worker"
+        return Whereabouts(state, stranded=tag if dead else None, fetched=True)
     if store.shows_unacknowledged:
         workers = [each for each in workers if each not in silent]
     return Whereabouts("missing", max((each.behind for each in workers), default=0.0))

@@ -93,6 +93,7 @@ def admitting(
 
     recheck = _RECHECK if attempt.droppable else _DAY
     lease = yield from acquire(locker, target, options.max_wait, try_once, recheck)
+    lease._outer = outer
     return Run(task, request, lease, fresh=True, waited=now() - began)
 
 

@@ -28,11 +28,15 @@ _KINDS = {kind.__name__: kind for kind in (Limit, Rate, Shared)}
 def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **kwargs: Any) -> Any:  # noqa: ARG001
     """Start a workflow under its lock."""
     workflow = _given(signature(redlock_workflow, app=self.app), args, kwargs)
+    if workflow.task == "celery.chunks":
+        workflow = canvas.chunks.from_dict(workflow, app=self.app).group()
     if self.request.is_eager or self.request.called_directly:
         with allow_join_result():
             return workflow.apply().get()
     step = _hand_over(self, current_lease())
-    if not isinstance(self.backend, DisabledBackend | RPCBackend) or not _ends_in_group(workflow):
+    if not isinstance(self.backend, DisabledBackend | RPCBackend):
+        return self.replace(_with_one_result(workflow))
+    if not _ends_in_group(workflow):
         return self.replace(workflow)
     if step:  # `replace` would make a chord of it, which these backends cannot run
         step.replacing = True
@@ -71,6 +75,19 @@ def _given(workflow: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     return workflow
 
 
+def _with_one_result(workflow: Any) -> Any:
+    """End each last group with a task that gathers its results. `replace` does so only for some."""
+    workflow = canvas.maybe_signature(workflow, app=getattr(workflow, "_app", None))
+    if workflow.subtask_type == "group":
+        gather = workflow.app.tasks["celery.accumulate"].s(index=0)
+        return canvas.chord(workflow, gather, app=workflow.app)
+    if workflow.subtask_type == "chord":
+        workflow.body = _with_one_result(workflow.body)
+    elif workflow.subtask_type == "chain":
+        workflow.tasks = [*workflow.tasks[:-1], _with_one_result(workflow.tasks[-1])]
+    return workflow
+
+
 def _ends_in_group(workflow: Any) -> bool:
     last = workflow.tasks[-1] if workflow.subtask_type == "chain" else workflow
     return bool(last.get("subtask_type") == "group")
@@ -101,7 +118,7 @@ def _hand_over(task: Any, lease: Lease) -> steps.Step | None:
         steps.current.set(step := steps.Step(task, request, context, Carried(sent, [])))
     # It has a place itself, or a first step that ends before the second is sent would end it all.
     step.carried.places.append(place)
-    context.places.note("sent", [(place, sent)])
+    context.places.note("known", [(place, sent)])
     context.places.keep(attempt, place)
     lease.check()
     return step

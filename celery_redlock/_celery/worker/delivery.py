@@ -333,6 +333,7 @@ class Delivery:
             [header.call, header.nonce, self._claim_kind] if header.call else None,
             request.stamps or None,
             digest(repr(group)),
+            [place.nonce for place in self.places] or None,
         )
 
     def _missing_header(self) -> Header:

@@ -27,6 +27,14 @@ from .loop import Loop
 
 _INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
 _AT_ONCE = 500
+#: By how much a worker's clock may be behind that of whoever gave a message its `eta`.
+_SKEW = 60.0
+
+
+def _is_requeued(task: Any) -> bool:
+    """Say whether the message of a run that is killed may come again."""
+    acknowledges = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
+    return bool(task.acks_late and not acknowledges)
 
 
 class PlaceChecker:
@@ -35,6 +43,8 @@ class PlaceChecker:
     def __init__(self, context: Context, loop: Loop) -> None:
         self._context, self._loop, self._consumer = context, loop, loop.consumer
         self._name, self._due = new_name(), 0.0
+        self._queues: list[str] = []
+        self._connected_at = now()
         self._background: Background | None = None
         #: The requests with places, each with when it came.
         self._held: weakref.WeakKeyDictionary[Any, tuple[Carried, float]]
@@ -71,10 +81,9 @@ class PlaceChecker:
 
     def _failed(self, task_id: str, **_: Any) -> None:
         """End the places of a task whose process has died. Any other ends its own."""
-        if steps.current.get() is None:
-            for request, carried, _came in self._requests():
-                if request.id == task_id:
-                    self.start().submit(partial(steps.end, self._context, carried))
+        for request, carried, _came in self._requests() if steps.current.get() is None else ():
+            if request.id == task_id and request.time_start and not _is_requeued(request.task):
+                self.start().submit(partial(steps.end, self._context, carried))
 
     def _requests(self) -> list[tuple[Any, Carried, float]]:
         requests = [reference() for reference in self._held.keyrefs()]
@@ -91,14 +100,16 @@ class PlaceChecker:
     def _report(self) -> list[str]:
         behind, held = self._behind(), []
         for request, carried, came in self._requests():
-            here = not request.acknowledged or state.requests.get(request.id) is request
-            due = not request.eta or request.eta.timestamp() < wall() + _INTERVAL
+            here = not request.acknowledged or request in state.active_requests
+            due = not request.eta or request.eta.timestamp() < wall() + _SKEW
             if here and due and now() - came > _INTERVAL / 4:
                 held += carried.pairs
         self._context.places.note("held", held)
-        consumer = self._loop.session and self._consumer.task_consumer
-        queues = [queue.name for queue in consumer.queues] if consumer else []
-        return self._context.places.report(self._name, SILENCE, behind, queues)
+        # Through a warm shutdown Celery forgets what it has fetched, and RabbitMQ does not.
+        if consumer := self._loop.session and self._consumer.task_consumer:
+            self._queues, self._connected_at = [queue.name for queue in consumer.queues], now()
+        behind = max(behind, now() - self._connected_at)
+        return self._context.places.report(self._name, SILENCE, behind, self._queues)
 
     def _behind(self) -> float:
         """Say how long a message may have lain unread in the connection."""
@@ -135,7 +146,10 @@ class PlaceChecker:
             # Only a locked task is safe from running twice, should that worker be merely paused.
             if store and where.stranded and is_locked(context.app.tasks.get(place.sent.task)):
                 store.restore(where.stranded)
-        gone = places.judge(key, {place.nonce: where.missing for place, where in pairs}, again_in)
+        gone = places.judge(key, {place.nonce: where.verdict for place, where in pairs}, again_in)
+        # `chord_unlock` would poll for ever for a member that is gone.
+        if own and gone and any(place.sent.task == steps.UNLOCK for place in messages):
+            places.release(key, own[0].ticket, Workflow(*own[0].fields[:3]))
         names = tuple(rule[2] for place in own for rule in place.fields[2]) or (name_of(key) or "",)
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)

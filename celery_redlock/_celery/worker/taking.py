@@ -166,7 +166,10 @@ class Taking:
             else:
                 self._trying[turn] = taken
                 self._others_before += 1
-                self._deliver(backlog, taken, backlog_line.place(self._turns.channels[turn[0]]))
+                key = self._context.locker.quorum.root + turn[1].encode(errors="surrogatepass")
+                self._deliver(
+                    backlog, taken, backlog_line.place(self._turns.channels[turn[0]], key)
+                )
         if not self._turns:
             self._others_before = math.inf
 

@@ -5,11 +5,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import Any
 
+from ..._base.chance import dice
 from ..._base.clock import now
 from ..._quorum.backlog_line import BacklogLine, Listener
 from ..backlog.entry import Line
+from ..calls.options import is_locked
 from ..context import Context
+from ..run import workflow_entry
 from .background import Background
 
 #: A queue, and a key as its backlog names it.
@@ -20,6 +24,10 @@ _FRESH = 0.02
 #: With this many keys that are free, a survey waits for slots instead of finding more.
 _ENOUGH = 1000
 _UNHEARD_SURVEY = 0.5
+
+
+def _is_users(task: Any) -> bool:
+    return is_locked(task) and task.name != workflow_entry.NAME
 
 
 class Turns:
@@ -46,6 +54,8 @@ class Turns:
         self._survey: Iterator[None] | None = None
         self._surveyed_at = -math.inf
         self._troubled = False
+        changeable = any(t._options.calls_user for t in context.app.tasks.values() if _is_users(t))
+        self._most_asked_again = 20 if changeable else 0
         #: Says whether one of the key's waiters is on its way to the lock from here.
         self.is_trying: Callable[[Turn], bool] = lambda _: False
 
@@ -163,11 +173,17 @@ class Turns:
                 self._survey, self._troubled = None, False
 
     def _pages(self) -> Iterator[None]:
+        rated: list[Turn] = []
         for queue in self.channels:
             self._background.backlog(queue).repair()
             for page in self._background.backlog(queue).survey():
                 self._ask({(queue, line.key): line for line in page})
+                rated += [(queue, line.key) for line in page if line.key.startswith("rate:")]
                 yield
+        # Only an attempt finds out that a callable now gives another rate.
+        for turn in dice.sample(rated, min(len(rated), self._most_asked_again)):
+            if turn not in self._due:
+                self._grant(turn)
 
     # The listener calls these in its own thread.
 

@@ -127,13 +127,14 @@ class Waiting:
         def store(carried: Carried) -> None:
             headers = carried._replace(places=has + carried.places).added_to(held.stored.headers)
             held.stored = held.stored._replace(headers=headers)
-            waiter.entry = entry._replace(since=carried.places[0].ticket / 1e6)
+            nonces = [place.nonce for place in has + carried.places]
+            waiter.entry = entry._replace(since=carried.places[0].ticket / 1e6, places=nonces)
             self._unstored[held.queue].append(waiter)
 
         assert route  # noqa: S101
         sent_by = Route((route[0], route[1]), held.stored.properties.get("priority") or 0)
         task = self._context.app.tasks[entry.task]
-        order.take(task, entry.task_id, sent_by, wait.lacking or [], has, store)
+        order.take(task, entry.task_id, sent_by, wait.lacking or [], has, store, queued=False)
 
     def step(self) -> float:
         """Store what has been added, and say in how many seconds there is more to do."""

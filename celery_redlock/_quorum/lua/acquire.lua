@@ -3,14 +3,16 @@
 -- KEYS[2..]  the keys
 -- ARGV       owner; the caller's place in the line, or ''; the ttl in ms; then for each key its
 --            limit, the slot to try first, and its terms as in `_quorum/rules.py`. The place
---            "<channel> new" is behind that channel's backlog, wherever that is in the line
+--            "<channel> new" is behind that channel's backlog, wherever that is in the line. A
+--            backlog's own place is followed by a newline and the one key that it counts for
 -- Returns    1                       granted, every slot being 0
 --            {1, slot..., µs}        granted, to start after that long
 --            {0, index, firm, owner} refused at that key. Firm is 1 if a running holder or a start
 --                                    is the reason, and 2 if the workflow holds the key no more
 --            {2, ms}                 the restart guard holds for that much longer
-local owner, place, ttl = ARGV[1], ARGV[2], ARGV[3]
-local behind = string.match(place, '^(.*) new$')
+local owner, ttl = ARGV[1], ARGV[3]
+local given, only_for = string.match(ARGV[2], '^([^\n]*)\n?(.*)$')
+local behind, place = string.match(given, '^(.*) new$')
 local fields = redis.call('HMGET', state, 'open', unpack(KEYS, 2))
 if not fields[1] then return redis.error_reply('FLUSHED the marker is gone') end
 clock()
@@ -35,6 +37,7 @@ end
 
 function kinds.r(key, rows, limit, first)
   local number, wait, starter = next_start(key, rows, limit, first)
+  if not number and first > 0 then number, wait, starter = next_start(key, rows, limit, 0) end
   if number then delay = math.max(delay, wait) end
   return number, starter and 1, starter
 end
@@ -59,6 +62,7 @@ local records, slots, plain = {}, {1}, true
 for i = 2, #KEYS do
   local key, rows, limit, terms = KEYS[i], parse(fields[i]), ARGV[3 * i - 2] + 0, ARGV[3 * i]
   local kind = string.sub(terms, 1, 1)
+  place = (only_for == '' or only_for == key) and given or ''
   local mine = find(rows, owner)  -- the same request, sent again
   local waiter, index = find(rows, behind and behind .. ' 0' or place)
   local has_turn, revised = waiter and waiter.kind == 't', false
@@ -79,7 +83,8 @@ for i = 2, #KEYS do
     if behind and waiter and (kind == 'h' or kind == 'r') then slot = nil end
   end
   if not slot then
-    if revised then save(key, rows) end
+    -- A turn that is of no use, as under a pause, must not be announced again and again.
+    if revised or (has_turn and not behind) then save(key, rows) end
     return firm == 2 and guard > 0 and {2, guard} or {0, i - 2, firm or 0, other or ''}
   end
   records[i], slots[i], plain = not mine and kind ~= 'o' and rows, slot, plain and slot == 0

@@ -4,7 +4,8 @@
 -- be missing at two looks, with no sign of it in between.
 --
 -- ARGV     the sequence's key and digest; ms until the next look; then for each place its nonce,
---          and ms for which it must have been missing, or '' if it was found
+--          and ms for which it must have been missing, or '' if it was found, or 'fetched' if it was
+--          found out of its queue and may go back there
 -- Returns  {the nonces that are given up, less those that a restart may have brought back}
 clock()
 redis.call('HDEL', state, '')  -- lets the writes through when out of memory
@@ -13,6 +14,9 @@ for i = 4, #ARGV, 2 do
   local id = digest .. ARGV[i]
   local place, patience = read(id), tonumber(ARGV[i + 1])
   if not place or now - math.max(place.due, place.seen) < QUIET_MS then  -- it has just been seen
+  elseif ARGV[i + 1] == 'fetched' then
+    place.due, place.missing = now - QUIET_MS, 0
+    write(id, place)
   elseif patience and place.missing > 0 and now - place.missing >= patience + QUIET_MS then
     remove(key, id)
     if not is_older_than_the_server(place.ticket) then gone[#gone + 1] = ARGV[i] end

@@ -4,11 +4,12 @@
 -- id is the sequence's digest (16 characters) and the message's nonce.
 --
 -- sequences  sorted set of "<digest><ticket, 16 digits><nonce>", all with score 0
--- places     hash: id -> "<ticket> <due ms> <last seen ms> <missing since ms, or 0> <JSON>"
+-- places     hash: id -> "<ticket> <due ms> <last seen ms> <missing since ms, or 0>
+--            <sent ms, or 0 unless it joined its queue's end just then> <JSON>"
 -- checks     sorted set of "<digest><the sequence's key>", by when its first place is looked for
 -- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls
 -- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",
---                  "route <route>" -> "<until ms> <due ms of the latest message that came by it>"
+--                  "route <route>" -> "<until ms> <sent ms of the latest message that came by it>"
 local sequences, places, checks, ended, workers = unpack(KEYS, 2)
 -- A place is looked for once nothing has been heard of it for this long.
 local QUIET_MS, DAY_MS = 2000, 86400000
@@ -31,15 +32,16 @@ local function members(id, count)
 end
 
 local function read(id)
-  local ticket, due, seen, missing, text =
-      string.match(redis.call('HGET', places, id) or '', '^(%d+) (%d+) (%d+) (%d+) (.*)$')
+  local ticket, due, seen, missing, sent, text =
+      string.match(redis.call('HGET', places, id) or '', '^(%d+) (%d+) (%d+) (%d+) (%d+) (.*)$')
   return ticket and {ticket = ticket, due = due + 0, seen = seen + 0, missing = missing + 0,
-                     text = text}
+                     sent = sent + 0, text = text}
 end
 
 local function write(id, place)
   redis.call('HSET', places, id,
-             table.concat({place.ticket, place.due, place.seen, place.missing, place.text}, ' '))
+             table.concat({place.ticket, place.due, place.seen, place.missing, place.sent,
+                           place.text}, ' '))
 end
 
 local function check_in(key, id, ms, sooner_only)
@@ -69,7 +71,7 @@ local function advance(key, id, was)
 end
 
 -- Add a place, or note that its message has been seen. Returns it, unless it has ended.
-local function put(key, id, ticket, text, delay)
+local function put(key, id, ticket, text, delay, queued)
   ticket = digits(ticket)
   local place = read(id)
   if not place and (redis.call('ZSCORE', ended, id)
@@ -83,7 +85,7 @@ local function put(key, id, ticket, text, delay)
     advance(key, id, was)
   end
   place = {ticket = ticket, due = place and place.due or now + delay, seen = now, missing = 0,
-           text = text}
+           sent = place and place.sent or queued and now or 0, text = text}
   write(id, place)
   return place
 end
@@ -95,6 +97,11 @@ local function remove(key, id)
   redis.call('HDEL', places, id)
   redis.call('ZREM', sequences, member(id, place.ticket))
   advance(key, id, was)
+end
+
+-- Have the first place looked for soon, if it holds this one back.
+local function hasten(key, id, ticket)
+  if members(id, 1)[1] ~= member(id, ticket) then check_in(key, id, QUIET_MS, true) end
 end
 
 local function last_at_least(key, ms)

@@ -14,7 +14,8 @@
 --
 -- p  a start that is granted and not yet made; <since> is the period in µs
 -- l  the log of starts. Its <owner> is "<items> <the last starter>", and an item is the first number
---    (12 digits) of some starts and the µs (16) at which they all have left the window
+--    (12 digits) of some starts and the µs (16) at which they all have left the window. Its <slot> is
+--    the highest number, and the bits of its <since> say which of the last ones were made
 --
 -- An order's record has waiters, whose limit is 0, and g, whose <since> is the first ticket.
 --
@@ -24,7 +25,7 @@ local state = KEYS[1]
 local now, micros
 local TURN_MS, PLACE_MS = 750, 5000  -- how long each lasts unless its waiter asks again
 local BACKLOG_MS, YOUNGEST = 600000, '9000000000000000'
-local SHARED, FOR_EVER, LOGGED = 1001, 3153600000000, 28
+local SHARED, FOR_EVER, LOGGED, BITS = 1001, 3153600000000, 28, 46
 -- A start is granted this many µs early, so that the hand-off costs a short period nothing.
 local AHEAD = 5000
 
@@ -141,21 +142,34 @@ local function logged(log, at)
   return string.sub(log, at, at + 11) + 0, string.sub(log, at + 12, at + LOGGED - 1) + 0
 end
 
+local function was_made(log, number)
+  return math.floor(log.since / 2 ^ (log.slot - number)) % 2 == 1
+end
+
 -- The number of a rate's next start, from `first` on, and in how many µs it may be made. Or nil, the
 -- µs to wait, and the last starter if the log is the reason.
 --
--- A node gives each number once and in rising order, and only when all that are `limit` or more
--- below it have left the window. That rule too is about pairs, so it is exact on a quorum.
+-- A node gives each number once, only when all that are `limit` or more below it have left the
+-- window, and never that far below one that it has given. That rule too is about pairs, so it is
+-- exact on a quorum. The lowest such number goes first, so that a split vote wastes none.
 local function next_start(key, rows, limit, first)
   local name = string.match(key, kind_of(key) == 'rate' and '^rate:(.*)@' or ':(.*)$', #state - 4)
   local pause = pause_in(load(string.sub(state, 1, -6) .. 'lock:' .. name))
   if pause then return nil, (pause.deadline - now + 1) * 1000 end
-  local number, turns, opens, unmade, starter = math.max(first, 1), 0, micros, false, nil
+  local used, top, turns, opens, unmade, starter, log = {}, 0, 0, micros, false, nil, nil
   for _, row in ipairs(rows) do
     if row.kind == 't' then turns = turns + 1 end
-    if row.kind ~= 't' and row.kind ~= 'w' then number = math.max(number, row.slot + 1) end
+    if row.kind == 'l' then log = row end
+    if row.kind == 'l' or row.kind == 'p' then used[row.slot], top = true, math.max(top, row.slot) end
   end
-  local bound = number + turns - limit
+  local function unused(from)
+    while used[from] or (log and from < log.slot and was_made(log, from)) do from = from + 1 end
+    return from
+  end
+  local number = unused(math.max(first, 1, top - math.min(limit, BITS) + 1))
+  local bound = number
+  for _ = 1, turns do bound = unused(bound + 1) end
+  bound = bound - limit
   for _, row in ipairs(rows) do
     if row.kind == 'l' then
       local length = string.find(row.owner, ' ', 1, true) - 1

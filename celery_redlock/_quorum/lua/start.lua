@@ -6,13 +6,18 @@
 clock()
 for i = 2, #KEYS do
   local key, number, period = KEYS[i], ARGV[3 * i - 4] + 0, ARGV[3 * i - 3] + 0
-  local rows, log, first, last, ends = {}, '', number, number, micros + period
+  local rows, log, first, ends = {}, '', number, micros + period
+  local made = {slot = number, since = 0}
   for _, row in ipairs(load(key)) do
     if row.kind == 'l' then
-      log, last = string.match(row.owner, '^%d*'), math.max(last, row.slot)
+      log, made.slot = string.match(row.owner, '^%d*'), math.max(number, row.slot)
+      made.since = row.since * 2 ^ math.min(made.slot - row.slot, BITS) % 2 ^ BITS
     elseif row.owner ~= ARGV[1] then
       rows[#rows + 1] = row
     end
+  end
+  if made.slot - number < BITS and not was_made(made, number) then
+    made.since = made.since + 2 ^ (made.slot - number)
   end
   while log ~= '' and select(2, logged(log, 1)) <= micros do log = string.sub(log, LOGGED + 1) end
   -- Starts that end in the same 200th of a period share an item, which bounds the log. So do those
@@ -25,8 +30,8 @@ for i = 2, #KEYS do
     log = string.sub(log, 1, -LOGGED - 1)
   end
   log = log .. string.format('%012.0f%016.0f', first, ends) .. string.match(ARGV[1], ' .*')
-  rows[#rows + 1] = {kind = 'l', deadline = math.ceil(ends / 1000), since = 0, slot = last,
-                     limit = ARGV[3 * i - 2], owner = log}
+  rows[#rows + 1] = {kind = 'l', deadline = math.ceil(ends / 1000), slot = made.slot,
+                     since = string.format('%.0f', made.since), limit = ARGV[3 * i - 2], owner = log}
   redis.call('HDEL', state, key)  -- lets the write through when out of memory
   offer(key, rows)
   save(key, rows)

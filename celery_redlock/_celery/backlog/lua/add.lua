@@ -3,7 +3,8 @@
 -- ARGV     the queue; the id, perhaps without its side queue; "<limit> <JSON>\n<digest><key>";
 --          the task id;
 --          ms until it is due, or ''; ms until its claim is to be prolonged, or '';
---          the message, or ''; ms for which it is taken, or ''; how many side queues there are
+--          the message, or ''; ms for which it is taken, or ''; how many side queues there are;
+--          the nonces of its places
 -- Returns  the id
 local id = ARGV[2]
 local run = string.sub(id, 1, 19)
@@ -38,6 +39,7 @@ else
   redis.call('HSET', sides, side, (count + 1) .. ' ' .. (early and '-' or run))
 end
 redis.call('HSET', tasks, ARGV[4], id)
+for nonce in string.gmatch(ARGV[10], '%S+') do redis.call('HSET', tasks, '\n' .. nonce, id) end
 redis.call('HSET', queues, ARGV[1], '')
 if ARGV[5] ~= '' then set_due(id, ARGV[5]) end
 if ARGV[6] ~= '' then redis.call('ZADD', claims, now + ARGV[6], id) end

@@ -15,7 +15,7 @@
 -- fronts    sorted set of "<key's digest><priority><µs><group's digest>", all with score 0
 -- timers    sorted set of ids, by when each is taken whatever the turn
 -- claims    sorted set of ids, by when each one's claim is to be prolonged
--- tasks     hash: task id -> id
+-- tasks     hash: task id -> id, and "\n<nonce of a place>" -> id
 -- messages  hash: id -> the message, where this Redis is the broker
 -- sides     hash: side queue -> "<how many it has> <group and priority of its last>"
 -- queues    hash: the names of all queues that have a backlog
