@@ -91,7 +91,8 @@ class Redlock:
             LockUnavailable: No majority of nodes voted when `wait` ran out.
             LockLost: On leaving the block, if the lease was lost inside it.
         """
-        _refuse_coroutine(on_lost)
+        if on_lost is not None:
+            _refuse_coroutine(on_lost)
         patience = None if wait is None else seconds("wait", wait)
         target = self._locker.target((key, *more) if more else key, limit)
         return Block(self._locker, target, patience, on_lost)
@@ -156,5 +157,5 @@ class Redlock:
 
 
 def _refuse_coroutine(on_lost: OnLost | None) -> None:
-    if on_lost is not None and inspect.iscoroutinefunction(on_lost):
+    if inspect.iscoroutinefunction(on_lost):
         raise ConfigurationError("on_lost is called in a thread, so it cannot be an async function")

@@ -36,6 +36,7 @@ def git_url(source):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.wide
 def test_a_fresh_install_runs_locked_tasks(package, source, servers, tmp_path):
     (redis,) = servers(1)
     venv.create(tmp_path / "venv", symlinks=True)

@@ -14,6 +14,7 @@ from celery.bin.purge import purge as celery_purge
 from .._base.errors import RedlockError
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
 def _run(command: str, **options: Any) -> None:
@@ -75,7 +76,7 @@ def top(**options: Any) -> None:
 @click.argument("key", required=False)
 @click.option("--claims", metavar="PATTERN", help="Clear matching claims.")
 @click.option("--wait", is_flag=True, help="Return only when the holders are gone.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@_yes
 @_json
 def release(**options: Any) -> None:
     """Tell the holders of KEY to stop, or clear claims.
@@ -96,7 +97,7 @@ def doctor(**options: Any) -> None:
 
 @redlock.command()
 @click.argument("pattern")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@_yes
 @_json
 def purge(**options: Any) -> None:
     """End the calls that wait for the keys that match PATTERN, as revoked."""
@@ -131,7 +132,7 @@ def resume(**options: Any) -> None:
 
 @redlock.command()
 @click.argument("key")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@_yes
 @_json
 def skip(**options: Any) -> None:
     """Let the ordered calls of KEY go past the first."""

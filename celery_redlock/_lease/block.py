@@ -116,7 +116,7 @@ class Block:
         return acquire(self._locker, target, self._wait, attempt)
 
     def _begin(self, who: Hashable, lease: Lease, visits: list[_Visit], bounded: bool) -> Lease:
-        reentry.allow(who, lease, bounded=bounded)
+        lease._open.allow(who, bounded=bounded)
         if self._on_lost is not None:
             call_on_loss(lease, self._on_lost)
         visits.append((who, lease, True))
@@ -132,7 +132,7 @@ def _leave(visits: list[_Visit], block: Block, kind: Any, *outcome: Any) -> None
     visits.remove(visit)
     who, lease, fresh = visit
     if fresh:
-        reentry.forbid(who, lease)
+        lease._open.forbid(who)
         lease.__exit__(kind, *outcome)
-    elif kind is None and (lease.lost or not reentry.is_allowed(who, lease)):
+    elif kind is None and (lease.lost or not lease._open.is_allowed(who)):
         lease.check()  # lost, or the block that took it has ended first

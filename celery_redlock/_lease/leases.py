@@ -94,6 +94,27 @@ class OpenLease:
         """Whether this process took it, and has not begun to release it."""
         return not (self.releasing or self.leases.inherited)
 
+    def allow(self, who: Hashable, *, bounded: bool = True) -> None:
+        """Let the blocks that `who` opens enter it.
+
+        It is `bounded` if a statement or a task's run is sure to end it, whatever refers to it.
+        """
+        if bounded:
+            self.collect_at = math.inf
+        for key in self.target.enterable:
+            self.leases.entered[who, key] = self
+
+    def forbid(self, who: Hashable) -> None:
+        """Undo `allow`."""
+        entered = self.leases.entered
+        for key in self.target.enterable:
+            if entered.get((who, key)) is self:
+                entered.pop((who, key), None)
+
+    def is_allowed(self, who: Hashable) -> bool:
+        """Say whether the block that took it is still open."""
+        return all((who, key) in self.leases.entered for key in self.target.enterable)
+
     def release(self, wait: bool = True) -> None:
         """Stop renewal and tell the nodes. With `wait`, until a majority knows."""
         leases = self.leases

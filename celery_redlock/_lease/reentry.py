@@ -1,6 +1,5 @@
 """Which leases a caller may enter again."""
 
-import math
 from collections.abc import Hashable
 from functools import cache
 
@@ -41,31 +40,6 @@ def refuse_upgrade(wanted: Rule, held_limit: int) -> None:
         raise ConfigurationError(
             f"The lock on {wanted.name!r} is held here {how}, so this would wait for itself"
         )
-
-
-def allow(who: Hashable, lease: Lease, *, bounded: bool = True) -> None:
-    """Let the blocks that `who` opens enter this lease.
-
-    It is `bounded` if a statement or a task's run is sure to end it, whatever refers to it.
-    """
-    state, target = lease._open, lease.target
-    if bounded:
-        state.collect_at = math.inf
-    for key in target.enterable:
-        state.leases.entered[who, key] = state
-
-
-def forbid(who: Hashable, lease: Lease) -> None:
-    """Undo `allow`."""
-    entered = lease._open.leases.entered
-    for key in lease.target.keys:
-        if entered.get((who, key)) is lease._open:
-            entered.pop((who, key), None)
-
-
-def is_allowed(who: Hashable, lease: Lease) -> bool:
-    """Say whether the block that took the lease is still open."""
-    return all((who, key) in lease._open.leases.entered for key in lease.target.enterable)
 
 
 def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:

@@ -21,28 +21,33 @@ _JITTER_SHARE, _LONGEST_JITTER = 0.015, 0.02
 class Target:
     """Some rules, taken all or none. It is never changed."""
 
-    __slots__ = ("keys", "limits", "names", "root", "rules", "terms")
+    __slots__ = ("enterable", "keys", "limits", "names", "root", "rules", "terms")
 
     def __init__(self, root: bytes, rules: Iterable[Rule]) -> None:
         self.root, self.rules = root, tuple(rules)
-        #: The user's keys.
-        self.names = tuple({rule.name: None for rule in self.rules if rule.name})
         #: Empty if every key is simply held.
         self.terms: tuple[str, ...] = ()
-        if [rule for rule in self.rules if rule.kind != HOLD]:
-            self.rules = tuple(sorted(self.rules, key=lambda rule: _PRECEDENCE[rule.kind]))
-            self.terms = tuple(f"{rule.kind}{rule.term}" for rule in self.rules)
-        self.keys = tuple([root + rule.key.encode("utf-8", "surrogatepass") for rule in self.rules])
-        self.limits = tuple([rule.limit for rule in self.rules])
+        names: dict[str, None] = {}
+        for rule in self.rules:
+            if rule.name:
+                names[rule.name] = None
+            if rule.kind != HOLD and not self.terms:
+                self.rules = tuple(sorted(self.rules, key=lambda each: _PRECEDENCE[each.kind]))
+                self.terms = tuple(f"{each.kind}{each.term}" for each in self.rules)
+        #: The user's keys.
+        self.names = tuple(names)
+        #: The limit of each of the user's keys that a lease on it holds.
+        self.enterable: dict[bytes, int] = {}
+        keys, limits = [], []
+        for short, limit, name, kind, _ in self.rules:
+            keys.append(key := root + short.encode("utf-8", "surrogatepass"))
+            limits.append(limit)
+            if name and kind in (HOLD, STEP):
+                self.enterable[key] = limit
+        self.keys, self.limits = tuple(keys), tuple(limits)
 
     def __str__(self) -> str:
         return ", ".join(map(repr, self.names))
-
-    @property
-    def enterable(self) -> dict[bytes, int]:
-        """The limit of each of the user's keys that a lease on it holds."""
-        pairs = zip(self.keys, self.rules, strict=True)
-        return {key: rule.limit for key, rule in pairs if rule.name and rule.is_held}
 
 
 def named(root: bytes, keys: Any, limit: int = 1) -> Target:
@@ -54,7 +59,7 @@ def rules_of(keys: Any, limit: int = 1) -> list[Rule]:
     """Turn a key, or a list of them, into rules. Of two for one key the stricter stands."""
     if limit != 1 or type(limit) is not int:
         limit = count("limit", limit, most=MOST_HOLDERS)
-    if not isinstance(keys, list | tuple | set | frozenset):
+    if isinstance(keys, str) or not isinstance(keys, list | tuple | set | frozenset):
         return [_rule(keys, limit)]
     if not 0 < len(keys) <= MOST_KEYS:
         raise ConfigurationError(f"A lock takes 1 to {MOST_KEYS} keys, not {len(keys)}")

@@ -33,12 +33,10 @@ def keep(lease: "Lease", release: Callable[[], object] | None = None, strict: bo
         return False
     if not lease.target.enterable:  # rates hold nothing
         return False
-    from . import reentry  # noqa: PLC0415  # it imports `Lease`, which imports this
-
     who, state = caller(), lease._open
 
     def end() -> None:
-        reentry.forbid(who, lease)
+        lease._open.forbid(who)
         (release or partial(lease._end, wait=False))()
 
     # It now outlives its block and any task's body around that. If an interrupt keeps `end` from
@@ -50,7 +48,7 @@ def keep(lease: "Lease", release: Callable[[], object] | None = None, strict: bo
     for connection in connections:
         (vars(connection).get(_WATCH) or _Watch(connection)).kept.append(kept)
     lease._entrances, state.kept = None, True
-    reentry.allow(who, lease)
+    lease._open.allow(who)
     lease._finish()  # no call may be dropped in favour of work that can still be rolled back
     return True
 

@@ -40,6 +40,8 @@ class FencedModel(models.Model):  # type: ignore[misc]
         Raises:
             LockLost: The lease has ended, or a later holder has stamped the row.
         """
+        if not isinstance(lease, Lease | None):
+            raise TypeError("fenced() takes the row by keyword, as in fenced(pk=7)")
         lease = lease or current_lease()
         lease.check()
         rows = cls._default_manager.using(using or router.db_for_write(cls))

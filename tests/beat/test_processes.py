@@ -82,6 +82,7 @@ class Rhythm:
         return [at - n * STEP for n, at in enumerate(times.values())][self._first :]
 
 
+@pytest.mark.wide
 def test_killing_and_freezing_beats_loses_no_tick(site, servers, start_beat):
     nodes = ",".join(node.url for node in servers(3))
     entries = {"e": {"task": "plain", "schedule": STEP}}

@@ -94,6 +94,7 @@ class Loopback:
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.wide
 def test_the_commands_work_together_as_local_processes(services, tmp_path, stack):
     here = Loopback(services, tmp_path, stack)
     running = {name: here.start(name) for name in [*NODES, "broker"]}

@@ -52,7 +52,7 @@ def test_close_before_any_use_does_nothing():
 
 def test_close_ends_the_connections_to_sentinels(stack, connect):
     service = Sentinel(stack)
-    connect([service]).close()
+    connect([service], ttl=2).close()
     for sentinel in service.sentinels:
         clients = sentinel.client.client_list
         until(lambda clients=clients: not any("get-master" in c["cmd"] for c in clients()), 5)

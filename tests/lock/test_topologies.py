@@ -181,6 +181,7 @@ def test_a_holder_cut_off_with_the_old_cluster_master_loses_its_lease_in_time(
     assert service.primary.client.ping()
 
 
+@pytest.mark.wide
 def test_a_lease_moves_with_its_slot(stack, connect, prefix):
     service = Cluster(stack)
     locks = connect([service], ttl=4)

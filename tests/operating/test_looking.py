@@ -216,6 +216,7 @@ def test_a_minority_may_be_down_but_without_a_quorum_nothing_is_called_free(make
     assert (top.code, top.row(f"127.0.0.1:{nodes[1].port}")[1]) == (69, "down")
 
 
+@pytest.mark.wide
 def test_a_hundred_thousand_keys_are_read_in_small_steps(make_app, servers, prefix):
     (server,) = servers(1, "slowlog-log-slower-than -1")
     for start in range(0, 100_000, 10_000):

@@ -176,6 +176,7 @@ def test_a_block_stands_in_the_same_line(site):
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.wide
 def test_many_keys_that_only_wait_cost_no_more_than_one(site, servers):
     (node,) = servers(1)
     site.declare({"redlock_nodes": node.url, "redlock_ttl": 600}, job=BY_TAG).start()
@@ -376,7 +377,8 @@ def released(tmp_path_factory):
     """The package as it was when format 1 was fixed."""
     folder = tmp_path_factory.mktemp("released")
     command = ["git", "archive", "98e774e", "celery_redlock"]
-    archive = subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout
+    if not (archive := subprocess.run(command, cwd=ROOT, check=False, capture_output=True).stdout):
+        pytest.skip("this checkout lacks the history")
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
 

@@ -59,6 +59,7 @@ def test_a_thread_in_place_of_the_watchdog_process_would_lose_it(site):
     assert not held_until_the_end(site)
 
 
+@pytest.mark.wide
 def test_a_worker_takes_no_task_until_its_watchdog_is_watching(site, steady):
     slow = (
         f"{SUPERVISOR}; supervisor._PROGRAM = 'import time; time.sleep(4);' + supervisor._PROGRAM"
@@ -91,6 +92,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("reason", FAULTS)
+@pytest.mark.wide
 def test_a_watchdog_that_cannot_start_is_reported_once_and_tried_ever_less_often(site, reason):
     worker = site.declare(SHORT, CANNOT_START % FAULTS[reason], job=ONE_KEY).start()
     call = site.job.delay(1, sleep=3)
@@ -133,6 +135,7 @@ def test_the_watchdog_does_not_renew_a_block_that_a_plain_task_left_open(site, p
     until(lambda: site.is_free("k"), 15)
 
 
+@pytest.mark.wide
 def test_a_killed_watchdog_is_replaced_even_under_a_body_stuck_in_c(site):
     worker = site.declare({"redlock_ttl": 6}, job=ONE_KEY).start()
     call = site.job.delay(8, do="hold_gil")
@@ -244,6 +247,7 @@ CHURN = {
 
 
 @pytest.mark.parametrize(("conf", "args"), CHURN.values(), ids=CHURN)
+@pytest.mark.wide
 def test_new_children_are_watched_too(site, conf, args):
     if "worker_pool_start_method" in conf and celery.VERSION < (5, 7):
         pytest.skip("spawn came with Celery 5.7")
@@ -265,6 +269,7 @@ def test_a_bodys_fork_neither_releases_the_lock_nor_keeps_it(site):
     site.witness.open("orphan")
 
 
+@pytest.mark.wide
 def test_one_body_keeps_a_thousand_leases_for_longer_than_a_ttl(site):
     site.declare({"redlock_ttl": 6}, job=ONE_KEY).start()
     call = site.job.delay(1000, do="hold_many")

@@ -24,6 +24,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.wide
 def test_a_password_that_is_wrong_for_a_while_fails_no_task(site, servers):
     (node,) = servers(1, "user locks on >right ~* &* +@all")
     conf = {"redlock_nodes": node.url.replace("//", "//locks:right@")}

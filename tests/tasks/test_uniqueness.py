@@ -145,6 +145,7 @@ def test_a_terminated_run_swallows_no_call_though_its_own_worker_hears_last(site
 
 
 @pytest.mark.parametrize("end", [LockTimeout, TaskRevokedError])
+@pytest.mark.wide
 def test_a_call_that_ends_in_a_long_outage_leaves_no_claim(site, servers, stack, end):
     (node,) = servers(1)
     proxy = stack.enter_context(Proxy(node.port))

@@ -447,6 +447,7 @@ def slow_key(key):
     return "k"
 
 
+@pytest.mark.wide
 def test_a_slow_key_leaves_the_attempt_time_for_the_nodes(site, steady, stack):
     conf = {"redlock_nodes": stack.enter_context(Proxy(steady[0].port, 0.05)).url}
     site.declare(conf, job={"lock_key": slow_key, "time_limit": 6}).start(concurrency=1)

@@ -11,7 +11,7 @@ from celery.exceptions import Ignore, Retry, TaskPredicate
 from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
 from ..._base.threads import caller
-from ..._lease import loss, reentry, transactions
+from ..._lease import loss, transactions
 from ..._lease.alarm import Alarm
 from ..._lease.lease import Lease
 from ..._lease.leases import OpenLease, opened
@@ -64,7 +64,7 @@ class Run:
         self.afterwards: list[Callable[[], object]] = []
         current_run.set(self)
         if fresh:
-            reentry.allow(self._caller, lease)
+            lease._open.allow(self._caller)
             events.send(
                 events.lock_acquired, task, self.task_id, lease.keys, lease=lease, waited=waited
             )
@@ -165,7 +165,7 @@ class Run:
             # A copy can win the lock once one node has our release, and then read the mark from
             # a majority that leaves that node out. So a majority must have the mark first.
             task._context.mark_done(self._message, task._context.locker.quorum.size > 1)
-        reentry.forbid(self._caller, lease)
+        lease._open.forbid(self._caller)
         # Nothing marks a direct call as finishing, so its caller must see the release done.
         lease._end(wait=self.request is None and self._rivalled)
         held = now() - self._began

@@ -15,7 +15,6 @@ from celery import Task
 from ..._base.errors import ConfigurationError, LockLost
 from ..._base.operations import Operation
 from ..._base.threads import caller, native, outlive
-from ..._lease import reentry
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.leases import Lifetime
@@ -167,8 +166,8 @@ async def _on_loop(start: Start) -> AsyncIterator[None]:
         return
     lease, me, closed = start.run.lease, caller(), False
     was_on_loop, lease._open.on_loop = lease._open.on_loop, True
-    if lent := not reentry.is_allowed(me, lease):
-        reentry.allow(me, lease)
+    if lent := not lease._open.is_allowed(me):
+        lease._open.allow(me)
     try:
         yield
     except GeneratorExit:
@@ -176,7 +175,7 @@ async def _on_loop(start: Start) -> AsyncIterator[None]:
         raise
     finally:
         if lent:
-            reentry.forbid(me, lease)
+            lease._open.forbid(me)
         lease._open.on_loop = was_on_loop
         if start.task._options.rivalled and not closed:
             await lease._open.leases.transport.run_async(lease._await_end())

@@ -18,7 +18,7 @@ from .admission import Admission
 from .arguments import Arguments
 from .body import Run, current_run
 from .calling import Start, guard_run, of_class, starting
-from .in_place import admit_in_place
+from .in_place import admitting
 from .outcomes import Repeated, Waiting
 
 #: The admission of the message that the tracer has been given, until `before_start` takes it.
@@ -105,7 +105,7 @@ def _before_start(task: DeclaredTask, task_id: str, args: Any, kwargs: Any) -> N
 def _admit(start: Start, args: Any, kwargs: Any) -> Run:
     task, admission = start.task, _admission.get()
     if admission is None or start.request.is_eager:
-        return admit_in_place(task, start.request, args, kwargs)
+        return task._context.locker.quorum.run(admitting(task, start.request, args, kwargs))
     _admission.set(None)
     # A key of the user's own code may depend on what `task_prerun` has just set up.
     doubtful = task._options.calls_user and signals.task_prerun.receivers

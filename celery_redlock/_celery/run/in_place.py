@@ -31,18 +31,6 @@ _RECHECK, _DAY = 0.1, 86_400
 _FIRST_CONTACT = 3.0
 
 
-def admit_in_place(
-    task: DeclaredTask,
-    request: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    lifetime: Lifetime | None = None,
-    target: Target | None = None,
-) -> Run:
-    """Run `admitting` in this thread."""
-    return task._context.locker.quorum.run(admitting(task, request, args, kwargs, lifetime, target))
-
-
 def admitting(
     task: DeclaredTask,
     request: Any,
