@@ -1,0 +1,1 @@
+"""Celery's own integration tests, with `LockedTask` as the default task class."""
