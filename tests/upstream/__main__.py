@@ -17,6 +17,7 @@ from pathlib import Path
 
 from celery_redlock.testing import RedisServer
 
+from ..support.processes import rabbitmq
 from .exceptions import BY_DESIGN, ELSEWHERE
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -36,15 +37,29 @@ def fetch(folder):
     return folder / top
 
 
-def environment(server, orders):
-    """Point the suite at this server, whatever the caller's own settings are."""
+def virtual_hosts(stack, folder, jobs):
+    """Start one RabbitMQ, and return a URL for each job."""
+    names, file = [f"job{job}" for job in range(jobs)], folder / "definitions.json"
+    rights = {"user": "guest", "configure": ".*", "read": ".*", "write": ".*"}
+    definitions = {
+        "users": [{"name": "guest", "password": "guest", "tags": []}],
+        "vhosts": [{"name": name} for name in ("/", *names)],
+        "permissions": [{"vhost": name, **rights} for name in ("/", *names)],
+    }
+    file.write_text(json.dumps(definitions))
+    url = stack.enter_context(rabbitmq(f"load_definitions = {file}"))
+    return [f"{url.rstrip('/')}/{name}" for name in names]
+
+
+def environment(broker, server, orders):
+    """Point the suite at these servers, whatever the caller's own settings are."""
     foreign = ("CELERY_", "DJANGO_", "PYTEST_", "NO_WORKER")
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(foreign)},
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-        "TEST_BROKER": server.url,
+        "TEST_BROKER": broker or server.url,
         "TEST_BACKEND": server.url,
         "REDIS_HOST": "127.0.0.1",
         "REDIS_PORT": str(server.port),
@@ -69,6 +84,9 @@ def run(source, options, shares, *, locked):
     started, results = [], []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        brokers = [None] * options.jobs
+        if options.broker == "rabbitmq":
+            brokers = virtual_hosts(stack, folder, options.jobs)
         for share in shares:
             job = share[0]
             orders, notes = folder / f"orders-{job}", folder / f"outcomes-{job}"
@@ -79,7 +97,7 @@ def run(source, options, shares, *, locked):
             process = subprocess.Popen(
                 command,
                 cwd=source,
-                env=environment(stack.enter_context(RedisServer()), orders),
+                env=environment(brokers[job], stack.enter_context(RedisServer()), orders),
                 stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
@@ -127,10 +145,11 @@ def compare(source, options):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.upstream", description=__doc__)
     parser.add_argument("-k", default="", help="choose tests, as with pytest")
+    parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
     parser.add_argument("--jobs", type=int, default=8, help="pytest processes; they mostly sleep")
     parser.add_argument("--limit", type=float, default=1800, help="seconds for each of both runs")
     options = parser.parse_args()
-    options.logs = ROOT / "build" / "upstream"
+    options.logs = ROOT / "build" / "upstream" / options.broker
     shutil.rmtree(options.logs, ignore_errors=True)
     options.logs.mkdir(parents=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated"))
