@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -82,7 +83,7 @@ class Loop:
             self._pipe.write()
 
     def _work(self) -> None:
-        serials = self._pipe.read()
+        serials = self._pipe.read() if self.session else []
         self._woken = False
         for serial in serials:
             self._on_start(serial)
@@ -94,6 +95,11 @@ class Loop:
             self._pipe.write()
 
     def _serve(self, pid: int) -> None:
+        connected_at = now()
         while pid == os.getpid():  # a greenlet outlives a fork
-            select.select([self._pipe.fileno], [], [], 1.0)
+            if self.session:
+                select.select([self._pipe.fileno], [], [], 1.0)
+                connected_at = now()
+            else:  # it may have stopped, and then the pipe is for the process's next worker
+                time.sleep(min(0.01 + (now() - connected_at) / 20, 1.0))
             self._work()
