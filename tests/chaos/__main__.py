@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from .broker import BROKERS
 from .run import Run
 
 _MOST_SHOWN = 5
@@ -30,6 +31,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--tasks", type=int, default=20_000)
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--broker", choices=BROKERS, default="redis")
     parser.add_argument("--nodes", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="fixes the plan, not the timing")
     parser.add_argument("--burst", action="store_true", help="send the calls as fast as they go")

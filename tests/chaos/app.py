@@ -1,20 +1,25 @@
-"""The tasks under chaos. Workers and the driver build the same app."""
+"""The tasks under chaos. Workers and the driver build the same app, on either version."""
 
+import json
 import os
 import time
 import uuid
 
-from celery import Celery
+from celery import Celery, current_app
+from kombu import Exchange, Queue
 
-from celery_redlock import LockedTask, LockLost, Rate, Shared, SingletonTask, current_lease
+import celery_redlock
+from celery_redlock import LockedTask, LockLost, SingletonTask, current_lease, signals
 from celery_redlock._base.clock import now
-from celery_redlock._celery.message import Message
-from celery_redlock.signals import lock_acquired, lock_vanished
 
 from ..support.witness import Witness
-from . import broker
+from . import transport
 from .store import Store
 
+#: Whether this process has version 0.1 of the library.
+_RELEASED = not hasattr(celery_redlock, "Rate")
+#: Every worker reads the first. The second is for what version 0.1 cannot do.
+QUEUES = ("common", "new")
 TTL = 3.0
 #: Short, so that waiting and long bodies meet redeliveries all the time.
 VISIBILITY_TIMEOUT = 5.0
@@ -34,13 +39,19 @@ _OPTIONS = {
     "pooled": {"lock_key": "{keys[0]}", "lock_limit": POOL_LIMIT},
     "reindex": {"lock_key": "{keys[0]}", "lock_unique": "until_start", "lock_unique_key": ["keys"]},
     "export": {"lock_key": "{keys[0]}", "lock_unique": "until_done", "lock_unique_key": ["keys"]},
-    "event": {"lock_key": "{keys[0]}", "lock_ordered": True},
-    "reader": {"lock_key": Shared("{keys[0]}")},
-    "metered": {"lock_key": Rate("{keys[0]}", (RATE, RATE_PERIOD))},
     "report": {"lock_key": "{keys[0]}", "base": SingletonTask},
     # An interrupted body would never get as far as its stale write.
     "sleeper": {"lock_key": "{keys[0]}", "lock_lost": "continue"},
 }
+_NEW_OPTIONS = (
+    {}
+    if _RELEASED
+    else {
+        "event": {"lock_key": "{keys[0]}", "lock_ordered": True},
+        "reader": {"lock_key": celery_redlock.Shared("{keys[0]}")},
+        "metered": {"lock_key": celery_redlock.Rate("{keys[0]}", (RATE, RATE_PERIOD))},
+    }
+)
 
 
 def body(self, keys, length=0.0, gate=None):
@@ -52,7 +63,7 @@ def body(self, keys, length=0.0, gate=None):
         run=run,
         task=self.name,
         id=self.request.id,
-        message=Message.of(self.request).name,
+        message=f"{self.request.retries}:{json.loads(self.request.redlock)['nonce']}",
         keys=keys,
         limit=limit,
         interruptible=self.lock_lost == "interrupt",
@@ -82,32 +93,57 @@ def body(self, keys, length=0.0, gate=None):
         pulse("end", outcome=outcome)
 
 
-def step(self, key, last=False):
+def step(self, key, sent_at, last=False):
     """A plain task in a locked workflow."""
-    host = self.request.hostname.partition("@")[0]
+    request = self.request
     self.app.witness.note(
-        "step", key=key, token=current_lease().token, host=host, done=last and self.request.id
+        "step",
+        id=request.id,
+        key=key,
+        sent_at=sent_at,
+        token=current_lease().token,
+        host=request.hostname.partition("@")[0],
+        redelivered=bool(request.delivery_info["redelivered"]),
+        done=last and request.id,
     )
 
 
-@lock_vanished.connect
-def _once_it_is_given_up(sender, task_id, **_):
-    sender.app.witness.note("vanished", id=task_id)
+def _once_it_is_given_up(task_id, **_):
+    current_app.witness.note("vanished", id=task_id)
 
 
-@lock_acquired.connect
+if not _RELEASED:
+    signals.lock_vanished.connect(_once_it_is_given_up)
+
+
+@signals.lock_acquired.connect
 def _once_it_is_granted(sender, lease, waited, **_):
-    sender.request.asked_at = lease._entry.attempt.began
+    sender.request.asked_at = (lease._card.bid if _RELEASED else lease._entry.attempt).began
     sender.request.waited = waited > 0
 
 
-def build(folder, broker_url, nodes):
-    app = Celery("chaos", set_as_current=False)
+def _route(name, *_, **__):
+    queue = "common" if name in _OPTIONS else "new"
+    return {"queue": queue, "exchange": "chaos", "routing_key": f"{queue}.{name}"}
+
+
+def build(folder, broker_url, store_url, nodes):
+    if not _RELEASED and (sabotage := os.environ.get("CHAOS_SABOTAGE")):
+        exec(sabotage, {})
+    app, topic = Celery("chaos", set_as_current=False), Exchange("chaos", "topic")
+    if broker_url.startswith("redis"):
+        app.conf.broker_transport = f"{transport.__name__}:Transport"
     app.conf.update(
         broker_url=broker_url,
-        broker_transport=f"{broker.__name__}:Transport",
-        broker_transport_options={"visibility_timeout": VISIBILITY_TIMEOUT},
-        result_backend=f"{broker_url}/1",
+        broker_transport_options={
+            "visibility_timeout": VISIBILITY_TIMEOUT,
+            "confirm_publish": True,
+        },
+        broker_connection_max_retries=None,
+        task_queues=[Queue(name, topic, f"{name}.#", max_priority=9) for name in QUEUES],
+        task_routes=[_route],
+        task_default_queue="common",
+        result_backend=f"{store_url}/1",
         task_ignore_result=True,
         task_store_errors_even_if_ignored=True,
         # Without these two Celery itself gives up a started task whose process is killed.
@@ -123,13 +159,11 @@ def build(folder, broker_url, nodes):
         redlock_unique_ttl=UNIQUE_TTL,
         beat_schedule={"report": {"task": "report", "schedule": _TICK, "args": [["report"], 0.2]}},
     )
-    app.witness, app.store = Witness(folder), Store(f"{broker_url}/2")
+    app.witness, app.store = Witness(folder), Store(f"{store_url}/2")
     retrying = {"autoretry_for": (LockLost,), "max_retries": None, "default_retry_delay": 0}
-    for name, options in _OPTIONS.items():
+    for name, options in (_OPTIONS | _NEW_OPTIONS).items():
         app.task(name=name, bind=True, shared=False, **{"base": LockedTask, **retrying, **options})(
             body
         )
     app.task(step, name="step", bind=True, shared=False)
-    if sabotage := os.environ.get("CHAOS_SABOTAGE"):
-        exec(sabotage)
     return app

@@ -1,82 +1,127 @@
-"""Redis as a broker that redelivers every message that was not acknowledged.
+"""The brokers, as the driver sees them. Both keep their messages through a crash."""
 
-Kombu pops a message and only then records it as unacknowledged, so a worker that is killed in
-between loses it before any task code has seen it. That loss must not be taken for the library's,
-nor hide one. So a copy of each message is kept until it is acknowledged, and no longer.
-"""
-
+import itertools
+import os
+import re
+import signal
+import subprocess
 import time
+from contextlib import suppress
 
-from kombu.transport import redis
-from kombu.utils.json import dumps, loads
+import psutil
+from amqp import NotFound
+from kombu import Connection
+from kombu.utils.json import loads
+from redis import ConnectionError as RedisConnectionError
 
-QUEUE = "celery"
-_OWED, _BACKLOG = "owed", f"redlock:{{v1}}:backlog:{QUEUE}:messages"
+from celery_redlock.testing import RedisServer
 
+from ..support.processes import rabbitmq
+from .app import QUEUES, VISIBILITY_TIMEOUT
+from .transport import OWED, Transport
 
-class QoS(redis.QoS):
-    def ack(self, delivery_tag):
-        self._forget(delivery_tag)
-        super().ack(delivery_tag)
-
-    def reject(self, delivery_tag, requeue=False):
-        if not requeue:
-            self._forget(delivery_tag)
-        super().reject(delivery_tag, requeue)
-
-    def _forget(self, tag):
-        with self.channel.conn_or_acquire() as client:
-            client.hdel(_OWED, tag)
+_TAG = re.compile(rb'"delivery_tag": "([^"]+)"')
 
 
-class Channel(redis.Channel):
-    QoS = QoS
+class Redis:
+    def __init__(self, stack):
+        # A killed process loses nothing that it has written, so no fsync is needed.
+        self._server = stack.enter_context(RedisServer("appendonly yes", "appendfsync no"))
+        self.url, self._client = self._server.url, self._server.client
+        self.kill, self.start = self._server.kill, self._server.start
+        self._channel = stack.enter_context(Connection(self.url, transport=Transport)).channel()
+        steps = self._channel.priority_steps
+        self._lists = [self._channel._q_for_pri(queue, n) for queue in QUEUES for n in steps]
+        #: The task ids of the messages that kombu had dropped, and that were put back.
+        self.dropped, self._suspects = [], set()
 
-    def _put(self, queue, message, **_):
-        text, tag = dumps(message), message["properties"]["delivery_tag"]
-        with self.conn_or_acquire() as client:
-            client.pipeline().hset(_OWED, tag, text).lpush(queue, text).execute()
-
-
-class Transport(redis.Transport):
-    Channel = Channel
-
-
-class Janitor:
-    """Does the broker's redelivering, which kombu's workers get round to only every 100 s."""
-
-    def __init__(self, connection):
-        self._channel = connection.default_channel
-        self._client, self._suspects = self._channel.client, set()
-        #: How many messages it has put back: that timed out, and that kombu had dropped.
-        self.redelivered = self.recovered = 0
-
-    def backlog(self):
+    def queued(self):
         """Count the messages that no worker has taken."""
-        return self._client.llen(QUEUE)
+        return sum(map(self._client.llen, self._lists))
 
     def is_drained(self):
-        return not (any(self._state()) or self._client.exists(_BACKLOG))
+        return not (any(self._state()) or self._client.keys("redlock:*:messages"))
 
-    def step(self):
-        """Call this about twice a second."""
-        qos = self._channel.qos
-        overdue = time.time() - qos.visibility_timeout
-        for tag in self._client.zrangebyscore(qos.unacked_index_key, 0, overdue):
-            qos.restore_by_tag(tag)
-            self.redelivered += 1
-        queued, unacknowledged, owed = self._state()
-        missing = set() if queued else set(owed) - set(unacknowledged)
-        # Missing once, a message may be on its way to a worker that is alive.
-        for tag in missing & self._suspects:
-            if text := self._client.hget(_OWED, tag):
-                message = loads(text)
-                message["headers"]["redelivered"] = True
-                message["properties"]["delivery_info"]["redelivered"] = True
-                self._client.rpush(QUEUE, dumps(message))
-                self.recovered += 1
-        self._suspects = missing - self._suspects
+    def leftovers(self):
+        return [key.decode() for key in self._client.keys("redlock:*")]
+
+    def tend(self):
+        """Redeliver, which kombu's workers do only every 100 s. Call this twice a second."""
+        qos, overdue = self._channel.qos, time.time() - VISIBILITY_TIMEOUT
+        with suppress(RedisConnectionError):
+            for tag in self._client.zrangebyscore(qos.unacked_index_key, 0, overdue):
+                qos.restore_by_tag(tag)
+            owed, unacknowledged, *lists = self._state()
+            queued = {_TAG.search(text)[1] for texts in lists for text in texts}
+            missing = set(owed) - set(unacknowledged) - queued
+            # Missing once, a message may be on its way to a worker that is alive.
+            for tag in missing & self._suspects:
+                if text := self._client.hget(OWED, tag):
+                    self._put_back(loads(text))
+            self._suspects = missing - self._suspects
+
+    def _put_back(self, message):
+        route = message["properties"]["delivery_info"]
+        self.dropped.append(message["headers"]["id"])
+        self._channel._do_restore_message(
+            message, route["exchange"], route["routing_key"], self._client
+        )
 
     def _state(self):
-        unacknowledged = self._channel.qos.unacked_key
-        return self._client.pipeline().llen(QUEUE).hkeys(unacknowledged).hkeys(_OWED).execute()
+        pipe = self._client.pipeline().hkeys(OWED).hkeys(self._channel.unacked_key)
+        for key in self._lists:
+            pipe.lrange(key, 0, -1)
+        return pipe.execute()
+
+
+class RabbitMQ:
+    #: It keeps a message until that is acknowledged, so kombu has none to drop.
+    dropped = ()
+
+    def __init__(self, stack):
+        self.url = stack.enter_context(rabbitmq())
+        (self._process,) = (
+            child
+            for child in psutil.Process().children()
+            if any(word.endswith("rabbitmq-server") for word in child.cmdline())
+        )
+        self._command = self._process.cmdline()
+        self._how = {"env": self._process.environ(), "cwd": self._process.cwd()}
+        stack.callback(self.kill)
+
+    def kill(self):
+        # Left unreaped, its process id stays ours for whoever signals the group again.
+        os.killpg(self._process.pid, signal.SIGKILL)
+
+    def start(self):
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        self._process = psutil.Popen(self._command, start_new_session=True, **self._how, **quiet)
+        with Connection(self.url) as connection:
+            connection.ensure_connection(timeout=90, interval_start=0.2, interval_step=0)
+
+    def queued(self):
+        """Count the messages that no worker has taken."""
+        return self._count(QUEUES)
+
+    def is_drained(self):
+        """It does not show the messages that workers have."""
+        sides = (map(f"{queue}.redlock.{{}}".format, itertools.count()) for queue in QUEUES)
+        return not (self.queued() or any(map(self._count, sides)))
+
+    def leftovers(self):
+        return [] if self.is_drained() else ["messages in its queues"]
+
+    def tend(self):
+        pass
+
+    def _count(self, queues):
+        """Add up their lengths, as far as the first that does not exist."""
+        total = 0
+        with Connection(self.url) as connection, suppress(NotFound):
+            channel = connection.channel()
+            for queue in queues:
+                total += channel.queue_declare(queue, passive=True).message_count
+        return total
+
+
+BROKERS = {"redis": Redis, "rabbitmq": RabbitMQ}

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -17,11 +16,14 @@ from celery_redlock.testing import RedisServer
 
 from ..support.proxy import Proxy
 from .app import build
+from .broker import BROKERS
 
 _ROOT = Path(__file__).parents[2]
 _QUIET = ("--without-mingle", "--without-gossip", "--without-heartbeat")
 _POOLS = {"worker0": "prefork", "worker1": "prefork", "worker2": "threads"}
-_BEATS = 2 if find_spec("celery_redlock.beat") else 0
+_BEATS = 2
+#: The commit of version 0.1.
+_RELEASE = "98e774e"
 
 
 class Node:
@@ -34,7 +36,7 @@ class Node:
 class Host:
     """One `celery` command with all that it starts. It reaches each node by a proxy of its own."""
 
-    def __init__(self, name, arguments, folder, broker_url, proxies):
+    def __init__(self, name, arguments, folder, environment, proxies):
         self.name, self.proxies, self.busy = name, proxies, threading.Lock()
         self.log = folder / f"{name}.log"
         self.forks = "prefork" in arguments
@@ -47,8 +49,8 @@ class Host:
             "C_FORCE_ROOT": "1",
             "CHAOS_HOST": name,
             "CHAOS_FOLDER": str(folder),
-            "CHAOS_BROKER": broker_url,
             "CHAOS_NODES": ",".join(proxy.url for proxy in proxies),
+            **environment,
         }
         self._main, self._seen, self._ledger_folders = None, set(), set()
 
@@ -131,28 +133,43 @@ def halt(processes, number):
                 time.sleep(0.001)
 
 
+def _unpack_release(folder):
+    (target := folder / "released").mkdir()
+    command = ["git", "archive", _RELEASE, "celery_redlock"]
+    archive = subprocess.check_output(command, cwd=_ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=target, check=True)
+    return target
+
+
 class Cluster:
     """Starts everything, and leaves its ending to `stack`."""
 
-    def __init__(self, stack, folder, nodes):
+    def __init__(self, stack, folder, nodes, broker):
         self._stack, self._folder = stack, folder
-        self._broker = stack.enter_context(RedisServer())
+        self.broker = Node("broker", BROKERS[broker](stack))
+        urls = self.broker.server.url, stack.enter_context(RedisServer()).url
+        self._environment = {"CHAOS_BROKER": urls[0], "CHAOS_STORE": urls[1]}
         self.nodes = [Node(f"node{n}", stack.enter_context(RedisServer())) for n in range(nodes)]
         #: The driver's app. It reaches the nodes directly.
-        self.app = build(folder, self._broker.url, [node.server.url for node in self.nodes])
+        self.app = build(folder, *urls, [node.server.url for node in self.nodes])
         stack.callback(self.app.close)
-        self.workers = [
-            self._host(name, "worker", "-n", f"{name}@chaos", "-P", pool, "-c", "4", *_QUIET)
-            for name, pool in _POOLS.items()
-        ]
+        self.workers = [self._worker(name, "-P", pool) for name, pool in _POOLS.items()]
+        path = f"{_unpack_release(folder)}{os.pathsep}{_ROOT}"
+        self.workers.append(
+            self._worker("released", "-P", "prefork", "-Q", "common", PYTHONPATH=path)
+        )
         self.beats = [
             self._host(f"beat{n}", "beat", "-S", "celery_redlock.beat:Scheduler")
             for n in range(_BEATS)
         ]
 
-    def _host(self, name, *arguments):
+    def _worker(self, name, *arguments, **environment):
+        usual = ("worker", "-n", f"{name}@chaos", "-c", "4", *_QUIET)
+        return self._host(name, *usual, *arguments, **environment)
+
+    def _host(self, name, *arguments, **environment):
         proxies = [self._stack.enter_context(Proxy(node.server.port)) for node in self.nodes]
-        host = Host(name, arguments, self._folder, self._broker.url, proxies)
+        host = Host(name, arguments, self._folder, self._environment | environment, proxies)
         self._stack.callback(host.remove)
         host.start()
         return host

@@ -7,6 +7,8 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from kombu.exceptions import OperationalError
+
 from celery_redlock import Redlock, RedlockError
 from celery_redlock._base.clock import now
 
@@ -32,7 +34,7 @@ class Faults:
             *(self.cut_off_node, self.cut_off_host, self.cut_off_host, self.reset_connections),
             *(self.kill_child, self.freeze_child, self.kill_watchdog, self.freeze_watchdog),
             *(self.kill_worker, self.kill_host, self.freeze_host),
-            *((self.kill_beat, self.freeze_beat) if cluster.beats else ()),
+            *(self.kill_beat, self.freeze_beat, self.restart_broker),
         ]
         self.done, self.errors = Counter(), []
         #: For the verdict: host freezes, the drills' calls, and the runs frozen past their lease.
@@ -78,6 +80,14 @@ class Faults:
             node.server.freeze()
             self._linger(dice)
             node.server.thaw()
+
+    # The broker, which has persistence.
+
+    def restart_broker(self, dice):
+        with self._one_of([self._cluster.broker], dice, "restart") as broker:
+            broker.server.kill()
+            self._pace.sleep(dice.uniform(0.1, 0.5) * TTL)
+            broker.server.start()
 
     # The network.
 
@@ -173,7 +183,12 @@ class Faults:
 
     def _drill(self, key):
         app, pace = self._cluster.app, self._pace
-        self.calls.append(load.send(app, "sleeper", [key], gate=key))
+
+        def sent():
+            with suppress(OperationalError):
+                return load.send(app, "sleeper", [key], gate=key)
+
+        self.calls.append(pace.until(sent, "the broker"))
 
         def with_token():
             return [b for b in self._journal.bodies() if b.keys == [key] and b.last_held]

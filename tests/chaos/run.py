@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
+from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from celery_redlock import LockUnavailable, Redlock
@@ -14,7 +15,6 @@ from celery_redlock._base.clock import now
 
 from . import load, sequences, verdict
 from .app import RETENTION, TTL, UNIQUE_TTL
-from .broker import Janitor
 from .cluster import Cluster
 from .faults import Faults
 from .journal import Journal
@@ -27,14 +27,14 @@ _MOST_QUEUED, _MOST_FAULTS = 300, 5
 
 
 class Run:
-    def __init__(self, stack, folder, *, tasks, faults, nodes, seed, burst):
+    def __init__(self, stack, folder, *, tasks, faults, nodes, seed, burst, broker):
         self._rate = math.inf if burst else _CALLS_PER_SECOND
         self._began, self._tasks, self._fault_count = now(), tasks, faults
         self._pace, self._journal = Pace(), Journal(folder)
-        self._cluster = cluster = Cluster(stack, folder, nodes)
+        self._cluster = cluster = Cluster(stack, folder, nodes, broker)
         self._app, self._dice = cluster.app, random.Random(f"calls {seed}")
         self._faults = Faults(cluster, self._journal, self._pace, random.Random(f"faults {seed}"))
-        self._janitor = Janitor(stack.enter_context(self._app.connection_for_write()))
+        self._broker, self._unsent = cluster.broker.server, 0
         self._calls, self._leftovers, self._errors = [], [], []
         self._redelivering = threading.Thread(target=self._redeliver, daemon=True)
         self._redelivering.start()
@@ -85,18 +85,38 @@ class Run:
         def done():
             return len({body.id for body in self._journal.bodies() if body.outcome == "done"})
 
-        while not self._janitor.is_drained():
+        def is_over():
+            self._pace.sleep(0.2)
+            return self._broker.is_drained() and not self._lost_calls()
+
+        while not is_over():
             before = done()
             self._pace.until(
-                lambda before=before: self._janitor.is_drained() or done() > before,
+                lambda before=before: done() > before or is_over(),
                 "another call to get done, or the broker to drain",
             )
 
+    def _lost_calls(self):
+        calls, bodies = self._calls + self._faults.calls, self._journal.bodies()
+        return list(verdict.lost_calls(calls, bodies, self._failures(), self._journal.steps))
+
     def _call(self):
-        if len(self._calls) % 20 == 0:
-            self._pace.until(lambda: self._janitor.backlog() < _MOST_QUEUED, "the queue to shrink")
-        with suppress(LockUnavailable):  # an ordered call that gets no place is not sent
+        if len(self._calls) % 50 == 0:
+            self._pace.until(self._has_room, "the queue to shrink")
+        self._pace.until(self._send, "a call to be accepted")
+
+    def _has_room(self):
+        with suppress(OSError, RedisError, OperationalError):
+            return self._broker.queued() < _MOST_QUEUED
+        return True  # calls are to meet the broker's outage too
+
+    def _send(self):
+        try:
             self._calls.append(load.send_any(self._app, self._dice))
+        except (LockUnavailable, OperationalError):  # no place in the order, or no broker
+            self._unsent += 1
+            return False
+        return True
 
     def _fault(self):
         self._pace.until(lambda: self._faults.under_way() < _MOST_FAULTS, "a fault to end")
@@ -105,7 +125,7 @@ class Run:
     def _redeliver(self):
         try:
             while True:
-                self._janitor.step()
+                self._broker.tend()
                 self._pace.sleep(0.5)
         except CalledOff:
             pass
@@ -120,6 +140,7 @@ class Run:
             for node in self._cluster.nodes
             for text in verdict.leftovers(node.server.client, longest_mark)
         ]
+        self._leftovers += [f"broker: {text}" for text in self._broker.leftovers()]
         return not self._leftovers
 
     def _stop(self):
@@ -134,37 +155,47 @@ class Run:
 
     def report(self):
         """Return lines that say what happened, and the findings by kind."""
-        faults, janitor, calls = self._faults, self._janitor, self._calls + self._faults.calls
-        bodies, writes, failures = (
-            self._journal.bodies(),
-            self._app.store.writes(),
-            self._failures(),
-        )
-        journal = self._journal
-        outcomes = Counter(body.outcome for body in bodies)
+        faults, journal, calls = self._faults, self._journal, self._calls + self._faults.calls
+        bodies, writes, failures = journal.bodies(), self._app.store.writes(), self._failures()
+        outcomes, dropped = Counter(body.outcome for body in bodies), self._broker.dropped
         nodes = {node.name for node in self._cluster.nodes}
-        again = verdict.second_runs(bodies, self._journal.faults, nodes)
+        again = verdict.second_runs(bodies, journal.faults, nodes)
+        steps = sequences.repeated_steps(journal.steps, journal.faults)
+        gone = journal.given_up & set(dropped)
+        overtaken = sequences.order(calls, bodies, journal.faults, nodes, gone)
+        windows, exceeded = sequences.rates(bodies, journal.faults, nodes)
         ticks = sum(body.task == "report" for body in bodies)
+        failed = Counter(call.task for call in calls if failures.get(call.id) == "LockLost")
         errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
-        if len(journal.given_up & {call.id for call in calls}) > janitor.recovered:
-            errors.append("more calls were given up than kombu had dropped")
-        if self._cluster.beats and not ticks:
+        alive = (journal.given_up - gone) & {call.id for call in calls}
+        errors += [f"{each} was given up, though kombu had not dropped it" for each in alive]
+        if not ticks:
             errors.append("the beats' singleton never ran")
         summary = [
             f"{len(calls):,} calls and {faults.done.total():,} faults "
             f"on {len(self._cluster.nodes)} lock nodes, in {now() - self._began:.0f} s",
             "Faults: " + ", ".join(f"{kind} {n}" for kind, n in sorted(faults.done.items())),
             f"Calls: {sum(call.collapsed for call in calls):,} collapsed into an equal one, "
-            f"{sum(error == 'LockLost' for error in failures.values()):,} failed with LockLost",
-            f"Second runs: {len(again['late']):,} after the {RETENTION:g} s for which a run is "
-            f"remembered, {len(again['fault']):,} after a fault that hit the record of the first",
+            f"{failed.total():,} failed with LockLost ({failed['workflow']:,} workflows); "
+            f"{self._unsent:,} more were refused to their sender",
+            f"Second runs: {len(again['died']):,} after the first had died, "
+            f"{len(again['lost']):,} after it had lost its lease, "
+            f"{len(again['late']):,} after the {RETENTION:g} s for which a run is remembered, "
+            f"{len(again['wiped']):,} after a majority was wiped",
+            f"Plain steps: {len(journal.steps):,} ran; again {len(steps['redelivered']):,} after a "
+            f"redelivery, and {len(steps['resent']):,} across a restart of the broker",
+            f"Order: {sum(call.task == 'event' for call in calls):,} calls; overtaken "
+            f"{len(overtaken['gone']):,} times after kombu had dropped one, and "
+            f"{len(overtaken['wiped']):,} by a higher priority after a majority was wiped",
+            f"Rate: {windows['judged']:,} windows judged, of which {windows['full']:,} were full "
+            f"and {windows['held up']:,} short by no more than a process was held up; "
+            f"{windows['wiped']:,} not judged, as a node lost its data",
             f"Bodies: {outcomes['done']:,} finished, {outcomes['lost']:,} stopped by LockLost, "
             f"{outcomes[None]:,} killed; {sum(body.waited for body in bodies):,} had waited; "
-            f"{ticks:,} were the singleton's, "
-            f"sent by {len(self._cluster.beats)} beats",
-            f"Broker: {janitor.redelivered:,} redeliveries after the visibility timeout, "
-            f"{janitor.recovered:,} of messages that a killed or frozen worker had just popped; "
-            f"{len(journal.given_up):,} places given up",
+            f"{ticks:,} were the singleton's; "
+            f"{sum(body.host == 'released' for body in bodies):,} ran on version 0.1",
+            f"Kombu: {len(dropped):,} messages popped and not recorded, which the harness put "
+            f"back; {len(journal.given_up):,} places given up",
             f"Stale holders: {len(faults.stale_runs):,} provoked, "
             f"{sum(not write.accepted for write in writes.values()):,} writes refused, "
             f"{verdict.count_stale_overlaps(bodies, faults.pauses):,} bodies started beside one",
@@ -172,11 +203,11 @@ class Run:
         return summary, {
             "overlaps": list(verdict.overlaps(bodies, faults.pauses)),
             "token faults": list(verdict.token_faults(bodies, writes, faults.stale_runs)),
-            "lost calls": list(verdict.lost_calls(calls, bodies, failures, journal.steps)),
-            "calls out of order": list(sequences.out_of_order(calls, bodies, journal.given_up)),
+            "lost calls": self._lost_calls(),
+            "calls out of order": overtaken["unexplained"],
             "interleaved workflows": list(sequences.interleaved(journal.steps, faults.pauses)),
-            "exceeded rates": list(sequences.exceeded_rates(bodies, journal.faults)),
-            "second runs": again["unexplained"],
+            "exceeded rates": exceeded,
+            "second runs": again["unexplained"] + steps["unexplained"],
             "leftover keys": self._leftovers,
             "errors": errors,
         }

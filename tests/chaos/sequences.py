@@ -1,27 +1,39 @@
-"""The verdict on order, workflows and rates. Each function yields a line for each finding."""
+"""The verdict on order, workflows and rates."""
 
-import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
-from .app import RATE, RATE_PERIOD, TTL
+from .app import RATE, RATE_PERIOD
+from .verdict import wiped
+
+#: What promise 13 allows for a process that is held up as its body is let go.
+_MARGIN = min(0.015 * RATE_PERIOD, 0.02)
 
 
-def out_of_order(calls, bodies, given_up):
-    """An ordered call that first started before one that was sent earlier.
+def order(calls, bodies, faults, nodes, gone):
+    """Sort the ordered calls that were overtaken by what, if anything, promise 12 allows it for.
 
-    `given_up` has the ids of messages that kombu had dropped, and that were reported as gone.
+    "gone": kombu had dropped it, and it was given up. "wiped": a majority of nodes forgot it before
+    a call of higher priority was sent. "unexplained" is a finding.
     """
-    first_start = {}
+    first_start, found, due = {}, defaultdict(list), defaultdict(list)
     for body in sorted(bodies, key=lambda body: body.start):
         first_start.setdefault(body.id, body.start)
-    by_key = defaultdict(list)
-    for call in calls:
-        if call.task == "event" and call.id in first_start and call.id not in given_up:
-            by_key[call.keys[0]].append(call)
-    for key, sent in by_key.items():
-        for earlier, later in itertools.pairwise(sent):
-            if first_start[later.id] < first_start[earlier.id]:
-                yield f"{key}: {later} started before {earlier}"
+    events = [call for call in calls if call.task == "event" and call.id in first_start]
+    for call in events:
+        due[call.keys[0]].append(call)
+    for call in sorted(events, key=lambda call: first_start[call.id]):
+        line = due[call.keys[0]]
+        for earlier in line[: line.index(call)]:
+            forgot = wiped(faults, nodes, earlier.sent_at, call.returned_at)
+            if earlier.id in gone:
+                kind = "gone"
+            elif len(forgot) > len(nodes) // 2 and earlier.urgency < call.urgency:
+                kind = "wiped"
+            else:
+                kind = "unexplained"
+            found[kind].append(f"{call} started at {first_start[call.id]:.3f}, before {earlier}")
+        line.remove(call)
+    return found
 
 
 def interleaved(steps, pauses):
@@ -34,11 +46,47 @@ def interleaved(steps, pauses):
         last[step["key"]] = max(step["token"], last.get(step["key"], 0))
 
 
-def exceeded_rates(bodies, faults):
-    """More starts in a period than the rate, unless a node forgot or a process stood still."""
-    excuses = [f for f in faults if f.deed.startswith(("kill", "restart", "freeze"))]
-    starts = sorted(body.start for body in bodies if body.task == "metered")
-    for first, last in zip(starts, starts[RATE:], strict=False):
-        excused = any(f.start < last and f.end > first - TTL for f in excuses)
-        if last - first < RATE_PERIOD * 0.9 and not excused:  # the witness is late by the rest
-            yield f"{RATE + 1} starts from {first:.3f} to {last:.3f}"
+def repeated_steps(steps, faults):
+    """Sort the second runs of plain steps, which Celery delivers at least once.
+
+    "redelivered": it was, or a step before it, which then sent it again. "resent": the broker went
+    down during the workflow, and a publish in doubt is repeated. "unexplained" is a finding.
+    """
+    found, seen, redelivered = defaultdict(list), set(), set()
+    for step in sorted(steps, key=lambda step: step["at"]):
+        flow = step["sent_at"]  # the same for all steps of a workflow
+        if step["redelivered"]:
+            redelivered.add(flow)
+        if step["id"] in seen:
+            down = any(
+                f.target == "broker" and f.start < step["at"] and f.end > flow for f in faults
+            )
+            kind = "redelivered" if flow in redelivered else "resent" if down else "unexplained"
+            found[kind].append(str(step))
+        seen.add(step["id"])
+    return found
+
+
+def rates(bodies, faults, nodes):
+    """Judge each run of one more start than the rate. Return counts, and the findings.
+
+    A window is "judged" unless a node lost its data in it, and "full" if it is within a tenth of
+    the period. A short one is "held up" if its first body began later than the margin after its
+    lock was asked for, and would have kept the rate from there.
+    """
+    counts, found = Counter(), []
+    starts = sorted((b for b in bodies if b.task == "metered"), key=lambda body: body.start)
+    for n in range(len(starts) - RATE):
+        window = starts[n : n + RATE + 1]
+        first, last = window[0].start, window[-1].start
+        asked = min(b.asked_at if b.start - b.asked_at > _MARGIN else b.start for b in window)
+        if wiped(faults, nodes, asked, last, down=False):
+            counts["wiped"] += 1
+            continue
+        counts["judged"] += 1
+        counts["full"] += last - first < RATE_PERIOD * 1.1
+        if last - asked < RATE_PERIOD:
+            found.append(f"{RATE + 1} starts from {first:.3f} to {last:.3f}")
+        elif last - first < RATE_PERIOD:
+            counts["held up"] += 1
+    return counts, found

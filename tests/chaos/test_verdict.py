@@ -2,12 +2,14 @@
 
 import pytest
 
-from . import verdict
-from .app import RETENTION, TTL
+from . import sequences, verdict
+from .app import RATE, RETENTION, TTL
 from .faults import Pause
 from .journal import Body, Fault
 from .load import Call
 from .store import Write
+
+NODES = {"n0", "n1", "n2"}
 
 
 def body(run, start, end, **facts):
@@ -86,11 +88,50 @@ def test_all_but_the_marker_and_expiring_schedules_is_left_over(servers):
     [
         (2, [], "unexplained"),
         (2, [Fault("b", 0, 9), Fault("n0", 0, 9)], "unexplained"),
-        (2, [Fault("a", 0.9, 1.5)], "fault"),
-        (2, [Fault("n0", 1.2, 1.3), Fault("n1", 1.4, 1.5)], "fault"),
+        (2, [Fault("a", 0.9, 1.5, "kill")], "died"),
+        (2, [Fault("a", 0.9, 1.5, "kill the watchdog of")], "unexplained"),
+        (2, [Fault("n0", 1.2, 1.3, "kill"), Fault("n1", 1.4, 1.5, "restart")], "wiped"),
+        (2, [Fault("n0", 1.2, 1.3, "kill"), Fault("n1", 1.4, 1.5, "freeze")], "unexplained"),
         (2 + RETENTION, [], "late"),
     ],
 )
 def test_a_second_run_needs_a_reason(start, faults, kind):
     bodies = [body("a", 0, 1), body("b", start, start + 1, id="a")]
-    assert list(verdict.second_runs(bodies, faults, {"n0", "n1", "n2"})) == [kind]
+    assert list(verdict.second_runs(bodies, faults, NODES)) == [kind]
+
+
+@pytest.mark.parametrize(
+    ("urgency", "wiped", "gone", "kind"),
+    [
+        (1, ["n0", "n1"], [], "wiped"),
+        (0, ["n0", "n1"], [], "unexplained"),
+        (1, ["n0"], [], "unexplained"),
+        (0, [], ["a"], "gone"),
+        (0, [], ["b"], "unexplained"),
+    ],
+)
+def test_overtaking_needs_a_reason(urgency, wiped, gone, kind):
+    calls = [
+        Call("event", ["k"], 0, "a", False, 1),
+        Call("event", ["k"], 4, "b", False, 5, urgency),
+    ]
+    bodies, faults = [body("b", 6, 7), body("a", 8, 9)], [Fault(n, 2, 3, "kill") for n in wiped]
+    assert list(sequences.order(calls, bodies, faults, NODES, gone)) == [kind]
+
+
+@pytest.mark.parametrize(
+    ("last", "asked_at", "fault", "judged", "found"),
+    [
+        (1.01, 0, Fault("n0", 0.5, 2, "freeze"), 1, 0),
+        (0.99, 0, Fault("n0", 0.5, 2, "freeze"), 1, 1),
+        (0.999, -0.01, Fault("a", 0.5, 2, "kill"), 1, 1),  # held up within the margin
+        (0.99, -0.05, Fault("a", 0.5, 2, "kill"), 1, 0),
+        (0.99, 0, Fault("n0", -1, 2, "kill"), 1, 1),  # a minority is down
+        (0.99, 0, Fault("n0", 0.5, 2, "kill"), 0, 0),
+    ],
+)
+def test_only_lost_data_or_a_held_up_process_excuses_a_rate(last, asked_at, fault, judged, found):
+    bodies = [body("a", 0, 0, task="metered", asked_at=asked_at)]
+    bodies += [body("b", last, last, task="metered")] * RATE
+    counts, findings = sequences.rates(bodies, [fault], NODES)
+    assert (counts["judged"], len(findings)) == (judged, found)

@@ -90,27 +90,47 @@ def lost_calls(calls, bodies, failures, steps=()):
             yield f"{call} was collapsed into a run that had already started"
 
 
-def second_runs(bodies, faults, nodes):
-    """Sort the messages that ran to their end again by what, if anything, promise 9 allows it for.
+def wiped(faults, nodes, start, end, *, down=True):
+    """Name the nodes that lost their data in a span, or with `down` were still without it."""
+    return {
+        f.target
+        for f in faults
+        if f.target in nodes
+        and f.deed in ("kill", "restart")
+        and f.start < end
+        and (f.end if down else min(f.end, f.start + 0.1)) > start
+    }
 
-    "late": the copy came after the mark had expired. "fault": the first run's host was hit as it
-    ended, or a majority of the nodes that were to remember it. "unexplained" is a finding.
+
+def second_runs(bodies, faults, nodes):
+    """Sort the messages that started again by what, if anything, promises 6 and 9 allow it for.
+
+    "died": the first run's process did, before it could leave its mark. "lost": the first run had
+    lost its lease. "late": the copy came after the mark had expired. "wiped": a majority of nodes
+    had lost their data. "unexplained" is a finding.
     """
     found, last = defaultdict(list), {}
     for body in sorted(bodies, key=lambda body: body.start):
-        if first := last.pop((body.id, body.message), None):
+        if first := last.get((body.id, body.message)):
             ended = first.last_seen
-            hit = {f.target for f in faults if f.start < body.start and f.end > ended}
-            at_its_end = {f.target for f in faults if f.start < ended + 1 and f.end > ended - TTL}
-            if body.start - ended > RETENTION:
-                found["late"].append(body)
-            elif first.host in at_its_end or len(hit & nodes) > len(nodes) // 2:
-                found["fault"].append(body)
+            killed = any(
+                f.target == first.host
+                and f.deed in ("kill", "kill all of", "kill a child of")
+                and f.start - 0.5 < ended < f.end
+                for f in faults
+            )
+            if not first.outcome or killed:
+                kind = "died"
+            elif first.outcome == "lost" or first.last_held < ended:
+                kind = "lost"
+            elif body.start - ended > RETENTION:
+                kind = "late"
+            elif len(wiped(faults, nodes, ended, body.start)) > len(nodes) // 2:
+                kind = "wiped"
             else:
-                found["unexplained"].append(f"{body} after {first}")
-        # A run that ends without its lease fails, and is retried.
-        if body.outcome == "done" and body.last_held == body.last_seen:
-            last[body.id, body.message] = body
+                kind = "unexplained"
+            found[kind].append(f"{body} after {first}")
+        last[body.id, body.message] = body
     return found
 
 

@@ -6,7 +6,7 @@ from celery import signals
 
 from .app import build
 
-app = build(os.environ["CHAOS_FOLDER"], os.environ["CHAOS_BROKER"], os.environ["CHAOS_NODES"])
+app = build(*(os.environ[f"CHAOS_{name}"] for name in ("FOLDER", "BROKER", "STORE", "NODES")))
 app.set_default()
 
 
