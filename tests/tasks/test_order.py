@@ -2,14 +2,17 @@
 
 import itertools
 import random
+import uuid
 
 import pytest
 from celery import chain
+from kombu import Exchange, Queue
 
 from celery_redlock import Limit, LockUnavailable
 from celery_redlock.inspect import Inspector
 
 from ..operating.command import redlock
+from ..support.looking import await_guards
 from ..support.site import POOLS, results
 from ..support.waiting import throughout, until
 from .test_backlog import on_each_broker, started
@@ -158,6 +161,23 @@ def test_order_outlives_a_killed_worker(site):
     assert started(site) == [0, *range(20)]
 
 
+def test_a_dead_workers_call_comes_back_under_topic_routing(site):
+    name = uuid.uuid4().hex
+    conf = {
+        "redlock_ttl": 2,
+        "task_queues": [Queue(name, Exchange(name, type="topic"), "feed.#")],
+        "task_routes": {"job": {"queue": name, "routing_key": "feed.import"}},
+    }
+    worker = site.declare(conf, job={**ORDERED, "acks_late": True}).start(concurrency=1)
+    calls = [site.job.delay(n, gate="go") for n in range(10)]
+    site.witness.wait("start")
+    worker.container.kill_everything()
+    site.witness.open("go")
+    site.start()
+    assert results(calls, 20) == list(range(10))
+    assert started(site) == [0, *range(10)]
+
+
 @on_both
 def test_order_outlives_a_wiped_node(site, servers):
     (node,) = servers(1)
@@ -172,6 +192,27 @@ def test_order_outlives_a_wiped_node(site, servers):
     until(lambda: first(site) == (calls[0].id, "in its queue"))
     site.start(args=["-Q", late])
     assert results(calls) == started(site) == list(range(15))
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_ended_calls_that_restarted_nodes_bring_back_wait_for_no_killed_worker(site, servers):
+    nodes = servers(3)
+    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_ttl": 3}
+    killed = site.declare(conf, job=ORDERED).start(concurrency=1)
+    site.job.delay(-1).get(30)
+    until(lambda: nodes[2].client.keys("*:places:workers"))
+    killed.container.kill_everything()
+    site.start()
+    calls = [site.job.delay(n, gate=f"go{n}") for n in range(4)]
+    for n, node in enumerate(nodes[:2]):
+        site.witness.open(f"go{n}")
+        site.witness.wait("start", key=n + 1)
+        node.restart()  # the running call tells it of the one before
+        until(lambda node=node: node.client.keys("*:places:places"))
+        await_guards(site.locks)
+    site.witness.open("go2")
+    site.witness.open("go3")
+    assert results(calls, 20) == list(range(4))
 
 
 def test_order_owes_nothing_to_clocks(site, steady):

@@ -1,5 +1,6 @@
 """Backlogs in a Redis broker: the index and the messages lie beside the queues."""
 
+import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +48,19 @@ class RedisStore(Store):
 
     def restore(self, tag: str) -> None:
         """Put a message back in its queue, as kombu does after the visibility timeout."""
-        self._channel.qos.restore_by_tag(tag)
+        # kombu routes it anew, and takes an exchange that this connection has not declared for a
+        # direct one. A message that then matches no queue would be dropped.
+        for queue in self.context.app.amqp.queues.values():
+            for exchange in filter(None, (queue.exchange, *(b.exchange for b in queue.bindings))):
+                exchange(self._channel).declare()
+        if kept := self.command("HGET", self._unacknowledged, tag):
+            _, exchange, routing_key = json.loads(kept)
+            if not exchange or self._is_bound(exchange, routing_key):
+                self._channel.qos.restore_by_tag(tag)
+
+    def _is_bound(self, exchange: str, routing_key: str) -> bool:
+        table = self._channel.get_table(exchange)
+        return bool(self._channel.typeof(exchange).lookup(table, exchange, routing_key, None))
 
     def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
         """Run a script on the index."""

@@ -141,6 +141,20 @@ class PlaceChecker:
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL
             messages = [place for place in look.places if place.nonce != OWN]
             found = [locate(context, store, look, place) for place in messages]
+        if (
+            key.startswith("order:")
+            and len(messages) < _AT_ONCE
+            and any(where.missing for where in found)
+        ):
+            # A restarted node may bring back a call that has ended. What a majority lacks keeps no
+            # order, but such places on different nodes stop the key. So they wait for no worker.
+            agreed = {place.nonce for place in places.look(key, _AT_ONCE, agreed=True).places}
+            found = [
+                where._replace(missing=0.0)
+                if where.missing and place.nonce not in agreed
+                else where
+                for place, where in zip(messages, found, strict=True)
+            ]
         pairs = list(zip(messages, found, strict=True))
         for place, where in reversed(pairs):  # each goes to the front of its queue
             # Only a locked task is safe from running twice, should that worker be merely paused.
