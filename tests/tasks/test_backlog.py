@@ -371,6 +371,21 @@ def test_on_another_transport_the_back_off_grows(site, stack, name, attempts):
     assert started(site) == [1]
 
 
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_no_index_stays_on_a_node_that_stood_in_for_the_first(site, servers):
+    first, second, _ = nodes = servers(3)
+    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_ttl": 3}
+    site.declare(conf, job=ONE_KEY).start()
+    first.kill()
+    lease, calls = park(site, 5)
+    assert second.client.keys("*:backlog:*")
+    first.start()
+    until(lambda: first.client.keys("*:backlog:*"))
+    lease.release()
+    assert results(calls) == list(range(5))
+    until(lambda: not any(node.client.keys("*:backlog:*") for node in nodes), 10)
+
+
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """The package as it was when format 1 was fixed."""

@@ -20,6 +20,7 @@ from kombu.messaging import Producer
 
 from ..._base.clock import now, wall
 from ..._base.errors import LockUnavailable
+from ..._node.request import Request
 from ..._node.script import Argument, Script, pack
 from ..._node.settings import Settings
 from ..._quorum.votes import Quorum
@@ -49,6 +50,7 @@ class RabbitStore(Store):
         self.identity = sha256(f"{cluster} {connection.virtual_host}".encode()).hexdigest()[:16]
         self.stem = context.key("backlog", f"{self.identity}:")
         self._nodes = _each_node(context.locker.settings)
+        self._keeper = 0
 
     @functools.cached_property
     def producer(self) -> Any:
@@ -73,9 +75,15 @@ class RabbitStore(Store):
         """Send a command to the index."""
         return self._ask(pack(words))
 
+    def tell_stand_ins(self, *words: Argument) -> None:
+        """Send a command to the nodes after the one that last had the index, and do not wait."""
+        for node in self._nodes[self._keeper + 1 :]:
+            node.transport().post(Request(pack(words), awaited=False))
+
     def _ask(self, command: bytes) -> Any:
-        for node in self._nodes:
+        for number, node in enumerate(self._nodes):
             if not isinstance(reply := node.ask(command)[0], Exception):
+                self._keeper = number
                 return reply
         raise LockUnavailable(f"No lock node can keep the backlog's index: {reply}")
 
@@ -143,6 +151,10 @@ class _RabbitBacklog(Backlog):
     def repair(self) -> None:
         before, ready = self._indexed(), list(self._lengths())
         after = self._indexed()
+        if ready and not (after or any(ready)):  # what a stand-in has indexed is all over
+            *parts, queues = self._keys
+            self._rabbit.tell_stand_ins("DEL", *parts)
+            self._rabbit.tell_stand_ins("HDEL", queues, self.queue)
         for side, length in enumerate(ready):
             if length > max(before[side], after[side]):
                 with self._search(side) as messages:
