@@ -19,7 +19,10 @@ from .store import Store
 #: Whether this process has version 0.1 of the library.
 _RELEASED = not hasattr(celery_redlock, "Rate")
 #: Every worker reads the first. The second is for what version 0.1 cannot do.
-QUEUES = ("common", "new")
+QUEUES = (
+    Queue("common", Exchange("common"), "common", max_priority=9),
+    Queue("new", Exchange("chaos", "topic"), "new.#", max_priority=9),
+)
 TTL = 3.0
 #: Short, so that waiting and long bodies meet redeliveries all the time.
 VISIBILITY_TIMEOUT = 5.0
@@ -123,14 +126,15 @@ def _once_it_is_granted(sender, lease, waited, **_):
 
 
 def _route(name, *_, **__):
-    queue = "common" if name in _OPTIONS else "new"
-    return {"queue": queue, "exchange": "chaos", "routing_key": f"{queue}.{name}"}
+    if name in _OPTIONS:  # version 0.1 loses waiters that come by a topic on Redis
+        return {"queue": "common"}
+    return {"queue": "new", "exchange": "chaos", "routing_key": f"new.{name}"}
 
 
 def build(folder, broker_url, store_url, nodes):
     if not _RELEASED and (sabotage := os.environ.get("CHAOS_SABOTAGE")):
         exec(sabotage, {})
-    app, topic = Celery("chaos", set_as_current=False), Exchange("chaos", "topic")
+    app = Celery("chaos", set_as_current=False)
     if broker_url.startswith("redis"):
         app.conf.broker_transport = f"{transport.__name__}:Transport"
     app.conf.update(
@@ -140,7 +144,7 @@ def build(folder, broker_url, store_url, nodes):
             "confirm_publish": True,
         },
         broker_connection_max_retries=None,
-        task_queues=[Queue(name, topic, f"{name}.#", max_priority=9) for name in QUEUES],
+        task_queues=QUEUES,
         task_routes=[_route],
         task_default_queue="common",
         result_backend=f"{store_url}/1",

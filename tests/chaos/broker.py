@@ -6,14 +6,16 @@ import re
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 from amqp import NotFound
 from kombu import Connection
+from kombu.exceptions import OperationalError
 from kombu.utils.json import loads
 from redis import ConnectionError as RedisConnectionError
 
+from celery_redlock._celery.backlog.whereabouts import SILENCE
 from celery_redlock.testing import RedisServer
 
 from ..support.processes import rabbitmq
@@ -24,14 +26,17 @@ _TAG = re.compile(rb'"delivery_tag": "([^"]+)"')
 
 
 class Redis:
+    #: For how long a message that is gone may be waited for, beyond the usual seconds.
+    doubt = 0.0
+
     def __init__(self, stack):
         # A killed process loses nothing that it has written, so no fsync is needed.
         self._server = stack.enter_context(RedisServer("appendonly yes", "appendfsync no"))
         self.url, self._client = self._server.url, self._server.client
         self.kill, self.start = self._server.kill, self._server.start
-        self._channel = stack.enter_context(Connection(self.url, transport=Transport)).channel()
-        steps = self._channel.priority_steps
-        self._lists = [self._channel._q_for_pri(queue, n) for queue in QUEUES for n in steps]
+        with self._open() as channel:
+            steps = channel.priority_steps
+            self._lists = [channel._q_for_pri(queue.name, n) for queue in QUEUES for n in steps]
         #: The task ids of the messages that kombu had dropped, and that were put back.
         self.dropped, self._suspects = [], set()
 
@@ -47,28 +52,34 @@ class Redis:
 
     def tend(self):
         """Redeliver, which kombu's workers do only every 100 s. Call this twice a second."""
-        qos, overdue = self._channel.qos, time.time() - VISIBILITY_TIMEOUT
-        with suppress(RedisConnectionError):
-            for tag in self._client.zrangebyscore(qos.unacked_index_key, 0, overdue):
-                qos.restore_by_tag(tag)
+        with suppress(RedisConnectionError, OperationalError), self._open() as channel:
+            overdue = time.time() - VISIBILITY_TIMEOUT
+            for tag in self._client.zrangebyscore("unacked_index", 0, overdue):
+                channel.qos.restore_by_tag(tag)
             owed, unacknowledged, *lists = self._state()
             queued = {_TAG.search(text)[1] for texts in lists for text in texts}
             missing = set(owed) - set(unacknowledged) - queued
             # Missing once, a message may be on its way to a worker that is alive.
             for tag in missing & self._suspects:
                 if text := self._client.hget(OWED, tag):
-                    self._put_back(loads(text))
+                    self._put_back(channel, loads(text))
             self._suspects = missing - self._suspects
 
-    def _put_back(self, message):
+    def _put_back(self, channel, message):
         route = message["properties"]["delivery_info"]
         self.dropped.append(message["headers"]["id"])
-        self._channel._do_restore_message(
-            message, route["exchange"], route["routing_key"], self._client
-        )
+        channel._do_restore_message(message, route["exchange"], route["routing_key"], self._client)
+
+    @contextmanager
+    def _open(self):
+        with Connection(self.url, transport=Transport) as connection:
+            channel = connection.ensure_connection(max_retries=0).channel()
+            for queue in QUEUES:  # or kombu would take a topic for a direct exchange
+                queue.exchange(channel).declare()
+            yield channel
 
     def _state(self):
-        pipe = self._client.pipeline().hkeys(OWED).hkeys(self._channel.unacked_key)
+        pipe = self._client.pipeline().hkeys(OWED).hkeys("unacked")
         for key in self._lists:
             pipe.lrange(key, 0, -1)
         return pipe.execute()
@@ -77,6 +88,8 @@ class Redis:
 class RabbitMQ:
     #: It keeps a message until that is acknowledged, so kombu has none to drop.
     dropped = ()
+    #: It does not show what a killed worker has, so that is waited for.
+    doubt = SILENCE
 
     def __init__(self, stack):
         self.url = stack.enter_context(rabbitmq())
@@ -101,11 +114,11 @@ class RabbitMQ:
 
     def queued(self):
         """Count the messages that no worker has taken."""
-        return self._count(QUEUES)
+        return self._count(queue.name for queue in QUEUES)
 
     def is_drained(self):
         """It does not show the messages that workers have."""
-        sides = (map(f"{queue}.redlock.{{}}".format, itertools.count()) for queue in QUEUES)
+        sides = (map(f"{queue.name}.redlock.{{}}".format, itertools.count()) for queue in QUEUES)
         return not (self.queued() or any(map(self._count, sides)))
 
     def leftovers(self):

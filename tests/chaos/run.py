@@ -18,7 +18,7 @@ from .app import RETENTION, TTL, UNIQUE_TTL
 from .cluster import Cluster
 from .faults import Faults
 from .journal import Journal
-from .pace import CalledOff, Pace
+from .pace import PATIENCE, CalledOff, Pace
 
 _CALLS_PER_SECOND = 70
 _FAULT_GAP = 1.4
@@ -86,7 +86,7 @@ class Run:
             return len({body.id for body in self._journal.bodies() if body.outcome == "done"})
 
         def is_over():
-            self._pace.sleep(0.2)
+            self._pace.sleep(0.5)
             return self._broker.is_drained() and not self._lost_calls()
 
         while not is_over():
@@ -94,6 +94,7 @@ class Run:
             self._pace.until(
                 lambda before=before: done() > before or is_over(),
                 "another call to get done, or the broker to drain",
+                PATIENCE + self._broker.doubt,
             )
 
     def _lost_calls(self):
@@ -129,8 +130,8 @@ class Run:
                 self._pace.sleep(0.5)
         except CalledOff:
             pass
-        except RedisError as error:
-            self._errors.append(f"the broker failed: {error}")
+        except Exception as error:  # noqa: BLE001  # reported as a finding
+            self._errors.append(f"redelivering failed: {error!r}")
 
     def _is_clean(self):
         self._pace.sleep(0.2)
@@ -166,6 +167,7 @@ class Run:
         windows, exceeded = sequences.rates(bodies, journal.faults, nodes)
         ticks = sum(body.task == "report" for body in bodies)
         failed = Counter(call.task for call in calls if failures.get(call.id) == "LockLost")
+        unsent_steps = sum(failures.get(call.id) == "OperationalError" for call in calls)
         errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
         alive = (journal.given_up - gone) & {call.id for call in calls}
         errors += [f"{each} was given up, though kombu had not dropped it" for each in alive]
@@ -177,6 +179,7 @@ class Run:
             "Faults: " + ", ".join(f"{kind} {n}" for kind, n in sorted(faults.done.items())),
             f"Calls: {sum(call.collapsed for call in calls):,} collapsed into an equal one, "
             f"{failed.total():,} failed with LockLost ({failed['workflow']:,} workflows); "
+            f"{unsent_steps:,} workflows failed as Celery could not publish a step; "
             f"{self._unsent:,} more were refused to their sender",
             f"Second runs: {len(again['died']):,} after the first had died, "
             f"{len(again['lost']):,} after it had lost its lease, "
@@ -184,7 +187,8 @@ class Run:
             f"{len(again['wiped']):,} after a majority was wiped",
             f"Plain steps: {len(journal.steps):,} ran; again {len(steps['redelivered']):,} after a "
             f"redelivery, and {len(steps['resent']):,} across a restart of the broker",
-            f"Order: {sum(call.task == 'event' for call in calls):,} calls; overtaken "
+            f"Order: {sum(call.task == 'event' for call in calls):,} calls, whose keys stood "
+            f"still for up to {sequences.longest_stall(calls, bodies):.0f} s; overtaken "
             f"{len(overtaken['gone']):,} times after kombu had dropped one, and "
             f"{len(overtaken['wiped']):,} by a higher priority after a majority was wiped",
             f"Rate: {windows['judged']:,} windows judged, of which {windows['full']:,} were full "

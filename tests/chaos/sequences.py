@@ -36,6 +36,16 @@ def order(calls, bodies, faults, nodes, gone):
     return found
 
 
+def longest_stall(calls, bodies):
+    """The longest time in which an ordered call had been sent, and none on its key started."""
+    sent, last, longest = {call.id: call.sent_at for call in calls}, {}, 0.0
+    for body in sorted(bodies, key=lambda body: body.start):
+        if body.task == "event" and body.id in sent:
+            longest = max(longest, body.start - max(sent[body.id], last.get(body.keys[0], 0)))
+            last[body.keys[0]] = body.start
+    return longest
+
+
 def interleaved(steps, pauses):
     """A workflow whose step started after another had taken its key, unless its host was frozen."""
     last = {}

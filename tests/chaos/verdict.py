@@ -84,7 +84,9 @@ def lost_calls(calls, bodies, failures, steps=()):
     finished |= {step["done"] for step in steps}
     last_start = {body.id: body.start for body in sorted(bodies, key=lambda body: body.start)}
     for call in calls:
-        if call.id not in finished and failures.get(call.id) != "LockLost":
+        # Celery fails a chain whose next step it cannot publish.
+        ends = ("LockLost", "OperationalError") if call.task == "workflow" else ("LockLost",)
+        if call.id not in finished and failures.get(call.id) not in ends:
             yield f"{call} never ran to its end; stored error: {failures.get(call.id)}"
         elif call.task == "reindex" and last_start.get(call.id, float("inf")) < call.sent_at:
             yield f"{call} was collapsed into a run that had already started"
@@ -135,10 +137,10 @@ def second_runs(bodies, faults, nodes):
 
 
 def unexpected_errors(bodies, failures):
-    """Any error but a lost lease, or a dropped tick of the singleton."""
+    """Any error but a lost lease, a dropped tick of the singleton, or a step that was not sent."""
     yield from (f"{body} raised" for body in bodies if body.outcome == "error")
     for task_id, error in failures.items():
-        if error not in ("LockLost", "DuplicateTask"):
+        if error not in ("LockLost", "DuplicateTask", "OperationalError"):
             yield f"{task_id} failed with {error}"
 
 
