@@ -96,18 +96,18 @@ def body(self, keys, length=0.0, gate=None):
         pulse("end", outcome=outcome)
 
 
-def step(self, key, sent_at, last=False):
-    """A plain task in a locked workflow."""
+def step(self, key, sent_at, number):
+    """A plain task in a locked workflow of three."""
     request = self.request
     self.app.witness.note(
         "step",
-        id=request.id,
+        number=number,
         key=key,
         sent_at=sent_at,
         token=current_lease().token,
         host=request.hostname.partition("@")[0],
         redelivered=bool(request.delivery_info["redelivered"]),
-        done=last and request.id,
+        done=number == 3 and request.id,
     )
 
 

@@ -20,6 +20,7 @@ _SHARES = {
     "metered": 5,
     "workflow": 3,
 }
+_SLOW = 0.01
 _ACCOUNTS = [f"account:{number}" for number in range(12)]
 
 
@@ -45,14 +46,14 @@ def send(app, task, keys, urgency=0, **kwargs):
 def send_any(app, dice):
     """Send one call. Keys are few, so that many calls wait."""
     (task,) = dice.choices(list(_SHARES), list(_SHARES.values()))
-    if dice.random() < 0.01:
+    if dice.random() < _SLOW:
         # These outlive their first lease, so that there is a holder for a fault to hit.
         length = dice.uniform(0.5, 2) * TTL
         return send(app, "settle", [f"slow:{dice.randrange(4)}"], length=length)
     if task == "workflow":
         key, sent_at = f"import:{dice.randrange(2)}", now()
         step = partial(app.tasks["step"].si, key, sent_at)
-        workflow = locked(step() | step() | step(last=True), key)
+        workflow = locked(step(1) | step(2) | step(3), key)
         return Call(task, [key], sent_at, workflow.delay().id, False)
     if task in ("settle", "transfer", "reader"):
         keys, longest = dice.sample(_ACCOUNTS, 2 if task == "transfer" else 1), 0.03

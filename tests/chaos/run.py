@@ -6,12 +6,13 @@ import random
 import threading
 from collections import Counter
 from contextlib import suppress
+from datetime import datetime
 
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from celery_redlock import LockUnavailable, Redlock
-from celery_redlock._base.clock import now
+from celery_redlock._base.clock import now, wall
 
 from . import load, sequences, verdict
 from .app import RETENTION, TTL, UNIQUE_TTL
@@ -149,10 +150,21 @@ class Run:
         self._faults.join()
         self._redelivering.join()
 
-    def _failures(self):
+    def _failed_results(self):
         client = self._app.backend.client
         results = (json.loads(client.get(key)) for key in client.scan_iter("celery-task-meta-*"))
-        return {r["task_id"]: r["result"]["exc_type"] for r in results if r["status"] == "FAILURE"}
+        return [result for result in results if result["status"] == "FAILURE"]
+
+    def _failures(self):
+        return {r["task_id"]: r["result"]["exc_type"] for r in self._failed_results()}
+
+    def _refusals(self):
+        """Say, by task id, when a step did not start as its workflow had lost its lock."""
+        return {
+            r["task_id"]: datetime.fromisoformat(r["date_done"]).timestamp() - wall() + now()
+            for r in self._failed_results()
+            if "this step does not start" in str(r["result"])
+        }
 
     def report(self):
         """Return lines that say what happened, and the findings by kind."""
@@ -166,7 +178,13 @@ class Run:
         overtaken = sequences.order(calls, bodies, journal.faults, nodes, gone)
         windows, exceeded = sequences.rates(bodies, journal.faults, nodes)
         ticks = sum(body.task == "report" for body in bodies)
-        failed = Counter(call.task for call in calls if failures.get(call.id) == "LockLost")
+        finished = {step["done"] for step in journal.steps}
+        failed = Counter(
+            c.task for c in calls if failures.get(c.id) == "LockLost" and c.id not in finished
+        )
+        unlocked = sequences.lost_locks(
+            calls, journal.steps, self._refusals(), journal.faults, nodes
+        )
         unsent_steps = sum(failures.get(call.id) == "OperationalError" for call in calls)
         errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
         alive = (journal.given_up - gone) & {call.id for call in calls}
@@ -186,7 +204,8 @@ class Run:
             f"{len(again['late']):,} after the {RETENTION:g} s for which a run is remembered, "
             f"{len(again['wiped']):,} after a majority was wiped",
             f"Plain steps: {len(journal.steps):,} ran; again {len(steps['redelivered']):,} after a "
-            f"redelivery, and {len(steps['resent']):,} across a restart of the broker",
+            f"redelivery, {len(steps['resent']):,} across a restart of the broker, and "
+            f"{len(steps['late']):,} in a workflow that came again after {RETENTION:g} s",
             f"Order: {sum(call.task == 'event' for call in calls):,} calls, whose keys stood "
             f"still for up to {sequences.longest_stall(calls, bodies):.0f} s; overtaken "
             f"{len(overtaken['gone']):,} times after kombu had dropped one, and "
@@ -210,6 +229,7 @@ class Run:
             "lost calls": self._lost_calls(),
             "calls out of order": overtaken["unexplained"],
             "interleaved workflows": list(sequences.interleaved(journal.steps, faults.pauses)),
+            "workflows that lost their lock": list(unlocked),
             "exceeded rates": exceeded,
             "second runs": again["unexplained"] + steps["unexplained"],
             "leftover keys": self._leftovers,

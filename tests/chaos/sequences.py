@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from .app import RATE, RATE_PERIOD
+from .app import RATE, RATE_PERIOD, RETENTION
 from .verdict import wiped
 
 #: What promise 13 allows for a process that is held up as its body is let go.
@@ -56,24 +56,42 @@ def interleaved(steps, pauses):
         last[step["key"]] = max(step["token"], last.get(step["key"], 0))
 
 
+def lost_locks(calls, steps, refusals, faults, nodes):
+    """A workflow that lost its lock between steps, though no majority of nodes lost its data.
+
+    `refusals` has, by workflow, when a step did not start. A copy of a step that comes after its
+    workflow's end is refused too, and rightly.
+    """
+    finished = {step["done"] for step in steps}
+    for call in calls:
+        if call.id in refusals and call.id not in finished:
+            if len(wiped(faults, nodes, call.sent_at, refusals[call.id])) <= len(nodes) // 2:
+                yield f"{call} had lost its lock at {refusals[call.id]:.3f}"
+
+
 def repeated_steps(steps, faults):
     """Sort the second runs of plain steps, which Celery delivers at least once.
 
-    "redelivered": it was, or a step before it, which then sent it again. "resent": the broker went
-    down during the workflow, and a publish in doubt is repeated. "unexplained" is a finding.
+    "late": the whole workflow ran again, when its first message was no longer remembered.
+    "redelivered": the step was, or one before it, which then sent it again. "resent": the broker
+    went down during the workflow, and a publish in doubt is repeated. "unexplained" is a finding.
     """
-    found, seen, redelivered = defaultdict(list), set(), set()
+    found, seen, first, redelivered = defaultdict(list), set(), {}, set()
     for step in sorted(steps, key=lambda step: step["at"]):
-        flow = step["sent_at"]  # the same for all steps of a workflow
+        flow, at = step["sent_at"], step["at"]  # all steps of a workflow have one `sent_at`
+        began = first.setdefault(flow, step)
         if step["redelivered"]:
             redelivered.add(flow)
-        if step["id"] in seen:
-            down = any(
-                f.target == "broker" and f.start < step["at"] and f.end > flow for f in faults
-            )
-            kind = "redelivered" if flow in redelivered else "resent" if down else "unexplained"
-            found[kind].append(str(step))
-        seen.add(step["id"])
+        if (name := (flow, step["number"])) not in seen:
+            seen.add(name)
+        elif step["token"] != began["token"] and at - began["at"] > RETENTION:
+            found["late"].append(str(step))
+        elif flow in redelivered:
+            found["redelivered"].append(str(step))
+        elif any(f.target == "broker" and f.start < at and f.end > flow for f in faults):
+            found["resent"].append(str(step))
+        else:
+            found["unexplained"].append(f"{step} in the workflow that began with {began}")
     return found
 
 

@@ -1,6 +1,7 @@
 """A small chaos run, so that the harness itself stays in working order."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,15 @@ from celery_redlock._quorum.rules import Rule
 Places.keep = lambda *_, **__: None
 step_guard.within = lambda _, places: [Rule(f"lock:{places[0].nonce}", 1, "own")]
 step_guard.share_token = lambda lease, places: setattr(lease, "_token", places[0].workflow.token)
+"""
+NO_RATE = """
+from celery_redlock import Rate
+from tests.chaos import app
+app._NEW_OPTIONS["metered"]["lock_key"] = Rate("{keys[0]}", 1000)
+"""
+ONLY_THOSE = """
+from tests.chaos import load
+load._SHARES, load._SLOW = {"event": 2, "workflow": 1, "metered": 1}, 0
 """
 
 
@@ -49,7 +59,10 @@ def test_a_small_run_finds_nothing_and_refuses_a_stale_write():
     assert "Stale holders: 1 provoked" in report
 
 
-def test_without_the_places_it_finds_calls_out_of_order_and_workflows_interleaved():
-    _, report = chaos("--tasks", "600", "--faults", "0", "--burst", sabotage=NO_ORDER + NO_KEEPING)
-    assert "  calls out of order: " in report
-    assert "  interleaved workflows: " in report
+def test_without_the_guards_it_finds_disorder_interleaving_and_an_exceeded_rate():
+    sabotage = NO_ORDER + NO_KEEPING + NO_RATE + ONLY_THOSE
+    code, report = chaos("--tasks", "120", "--faults", "0", "--burst", sabotage=sabotage)
+    shutil.rmtree(report.partition("\n")[0].partition(" are in ")[2])
+    assert code == 1
+    for kind in ("calls out of order", "interleaved workflows", "exceeded rates"):
+        assert f"  {kind}: " in report, report
