@@ -59,7 +59,8 @@ class Run:
                 host.is_ready()
             # A node is told for two TTLs of what it missed, and a sweep follows a lease's expiry.
             with suppress(TimeoutError):
-                pace.until(self._is_clean, "keys to expire", RETENTION + 5 * TTL)
+                patience = RETENTION + 5 * TTL + self._broker.doubt
+                pace.until(self._is_clean, "keys to expire", patience)
         except (TimeoutError, RuntimeError) as error:
             self._errors.append(str(error))
         self._stop()

@@ -194,6 +194,19 @@ def test_order_outlives_a_wiped_node(site, servers):
     assert results(calls) == started(site) == list(range(15))
 
 
+def test_an_ended_call_that_a_restart_brings_back_goes_though_nobody_waits(site, servers):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job=ORDERED).start()
+    calls = [site.job.delay(n, gate=f"go{n}") for n in range(2)]
+    site.witness.open("go0")
+    site.witness.wait("start", key=1)
+    node.restart()
+    until(lambda: node.client.keys("*:places:places"))
+    site.witness.open("go1")
+    assert results(calls) == [0, 1]
+    until(lambda: not node.client.keys("*:places:places"), 15)
+
+
 @pytest.mark.parametrize("broker", ["rabbitmq"])
 def test_ended_calls_that_restarted_nodes_bring_back_wait_for_no_killed_worker(site, servers):
     nodes = servers(3)

@@ -16,7 +16,9 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 
   local is_order = kind_of(key) == 'order'
   local place = read(id_of(is_order and first[1] or first[#first]))
   local quiet = now - math.max(place.due, place.seen)
-  if is_order and #load(key) < 2 and quiet < 600000 then  -- it holds nobody back
+  -- One that holds nobody back can wait, unless a restart may have brought it back after its end.
+  if is_order and #load(key) < 2 and quiet < 600000
+      and not is_older_than_the_server(place.ticket) then
     check_in(key, name, 600000)
   elseif quiet < QUIET_MS then
     check_in(key, name, math.max(QUIET_MS - quiet, 1000))
