@@ -33,7 +33,8 @@ class Step:
     request: Any
     context: Context
     carried: Carried
-    body_ended: bool = False
+    #: The names of the tasks that are to follow it, once its body has ended.
+    following: set[str] = field(default_factory=set)
     replacing: bool = False
     #: What it has handed on, each with when it was published and when it is due.
     published: list[tuple[Carried, float, float]] = field(default_factory=list)
@@ -46,7 +47,9 @@ class Step:
         try:
             yield
         finally:
-            self.body_ended = True
+            # Now, as some versions of Celery take the next task off the chain before they send it.
+            request = self.request
+            self.following = {UNLOCK, *_names((request.chain, request.callbacks, request.chord))}
 
     def end(self, *, over: bool) -> None:
         """End its places if the message is `over`, and will not come again."""
@@ -62,8 +65,7 @@ class Step:
         places, request = self.carried.places, self.request
         if task_id == request.id or self.replacing or self.task.name in (UNLOCK, "celery.chunks"):
             return places
-        following = request.chain, request.callbacks, request.chord
-        if self.body_ended and (name == UNLOCK or name in _names(following)):
+        if name in self.following:
             return [place for place in places if place.last != request.id]
         return []
 

@@ -347,3 +347,15 @@ def test_nor_is_one_that_a_stopping_worker_had_fetched(site):
     site.witness.open("go")
     site.start(args=["-Q", queue])
     assert results(calls) == started(site) == [0, 1]
+
+
+def test_a_call_that_ended_before_a_wipe_holds_its_successor_back_only_once(site, servers):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job=ORDERED)
+    calls = [site.job.delay(0), site.job.apply_async([1], queue="late")]
+    site.start()
+    calls[0].get(30)
+    until(lambda: first(site)[0] == calls[1].id)
+    node.restart()
+    site.start(args=["-Q", "late"])
+    assert calls[1].get(60) == 1

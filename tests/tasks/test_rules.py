@@ -63,7 +63,10 @@ def test_a_callable_that_gives_a_bad_rate_fails_the_call_and_says_why():
 def test_each_tenant_has_its_limit_and_all_have_one(site):
     site.declare(job={"lock_keys": [Limit("all", 4), Limit("{tag}", seats)]}).start(concurrency=6)
     tags = ["free1", "free2", "paid1", "paid2"]
-    results([site.job.delay(n, tag, 0.03) for tag in tags for n in range(20)])
+    calls = [site.job.delay(n, tag, 0.03, "go") for tag in tags for n in range(20)]
+    site.witness.wait("start", 4)
+    site.witness.open("go")
+    results(calls)
     assert [site.witness.peak(tag=tag) for tag in tags[:2]] == [1, 1]
     assert max(site.witness.peak(tag=tag) for tag in tags[2:]) in (2, 3)
     assert site.witness.peak(task="job") == 4

@@ -208,3 +208,11 @@ def test_it_runs_eagerly_and_refuses_bad_input():
     for bad in [(step, "k"), (step.s(), ""), (step.s(), 7), (chain(app=app), "k")]:
         with pytest.raises(ConfigurationError):
             locked(*bad)
+
+
+@pytest.mark.wide
+def test_a_step_that_keeps_its_worker_from_reporting_keeps_the_lock(site):
+    site.declare({"redlock_ttl": 2}, job=ONE_KEY).start()
+    site.start("threads", args=["-Q", "stuck"])
+    steps = site.plain.si(10, do="hold_gil").set(queue="stuck") | site.plain.s()
+    assert locked(steps, "k").delay().get(60) is True

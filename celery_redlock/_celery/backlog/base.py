@@ -78,6 +78,9 @@ class Store(abc.ABC):
     def heartbeat(self) -> None:  # noqa: B027
         """Show the broker that the process lives."""
 
+    def check_intake(self) -> None:  # noqa: B027
+        """Raise if the broker may be holding back messages that were published to it."""
+
     def is_empty(self, queue: str) -> bool:
         """Say whether a queue has no message that is ready."""
         return is_empty(self.connection, queue)

@@ -63,6 +63,11 @@ class RabbitStore(Store):
         """Return a queue's backlog."""
         return _RabbitBacklog(self, queue)
 
+    def check_intake(self) -> None:
+        """Raise under a memory or disk alarm, by publishing a message that goes to no queue."""
+        self.producer.publish(b"", exchange="", routing_key="", content_type="text/plain")
+        self.producer.channel.tx_commit()
+
     def heartbeat(self) -> None:
         """Show the broker that the process lives. Without that it takes back what we have taken."""
         self.connection.connection.send_heartbeat()

@@ -1,9 +1,11 @@
 """Whether the message that keeps a place is still coming."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from ..._quorum.inspection.lookup import Lookup
 from ..._quorum.places import Look, Sent, Sighting
 from ..context import Context
 from .base import Store
@@ -79,3 +81,30 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
     if store.shows_unacknowledged:
         workers = [each for each in workers if each not in silent]
     return Whereabouts("missing", max((each.behind for each in workers), default=0.0))
+
+
+def locate_closely(
+    context: Context,
+    store: Store | None,
+    look: Look,
+    places: Sequence[Sighting],
+    names: Sequence[str],
+) -> list[Whereabouts]:
+    """Look for messages that may be given up, and first rule out what could hide a live one.
+
+    Those are a broker that holds publishes back, a backlog whose index has been lost, and a body
+    that holds one of these keys and keeps its worker from reporting.
+    """
+    if store is not None:
+        store.check_intake()
+        for queue in {queue for place in places for queue in queues_of(context, place.sent)}:
+            store.backlog(queue).repair()
+    keys = Lookup.of(context.locker.quorum).keys(dict.fromkeys(names, ()))
+    running = {h.task_id for key in keys for h in key.holders if h.state == "running"}
+    found = [locate(context, store, look, place) for place in places]
+    return [
+        Whereabouts("running")
+        if where.missing is not None and place.sent.task_id in running
+        else where
+        for place, where in zip(places, found, strict=True)
+    ]

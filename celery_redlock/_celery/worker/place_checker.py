@@ -14,16 +14,16 @@ from celery.worker import state
 from ..._base.chance import new_name
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
-from ..._quorum.places import OWN, Workflow
+from ..._quorum.places import OWN, Place, Sent, Workflow
 from ..._quorum.rules import name_of
 from .. import events, steps
 from ..backlog import stores
-from ..backlog.whereabouts import SILENCE, locate
+from ..backlog.whereabouts import SILENCE, locate, locate_closely
 from ..calls.options import is_locked
 from ..carried import Carried
 from ..context import Context
 from .background import Background
-from .loop import Loop
+from .loop import Loop, is_stopping
 
 _INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
 _AT_ONCE = 500
@@ -44,7 +44,9 @@ class PlaceChecker:
         self._context, self._loop, self._consumer = context, loop, loop.consumer
         self._name, self._due = new_name(), 0.0
         self._queues: list[str] = []
-        self._connected_at = now()
+        self._connected_at, self._reports = now(), 0
+        #: The places of the messages that it had when it was last connected.
+        self._fetched: list[tuple[Place, Sent]] = []
         self._background: Background | None = None
         #: The requests with places, each with when it came.
         self._held: weakref.WeakKeyDictionary[Any, tuple[Carried, float]]
@@ -98,12 +100,19 @@ class PlaceChecker:
         return self._due - now()
 
     def _report(self) -> list[str]:
-        behind, held = self._behind(), []
+        behind, held, fetched = self._behind(), [], []
+        self._reports += 1
         for request, carried, came in self._requests():
-            here = not request.acknowledged or request in state.active_requests
-            due = not request.eta or request.eta.timestamp() < wall() + _SKEW
-            if here and due and now() - came > _INTERVAL / 4:
-                held += carried.pairs
+            if not request.acknowledged or request in state.active_requests:
+                fetched += carried.pairs
+                # One that is not due needs a report only on a node that has forgotten it.
+                due = not request.eta or request.eta.timestamp() < wall() + _SKEW
+                if (due or self._reports % 2) and now() - came > _INTERVAL / 4:
+                    held += carried.pairs
+        if self._loop.session is not None:
+            self._fetched = fetched
+        elif is_stopping():
+            held += self._fetched
         self._context.places.note("held", held)
         # Through a warm shutdown Celery forgets what it has fetched, and RabbitMQ does not.
         if consumer := self._loop.session and self._consumer.task_consumer:
@@ -134,13 +143,14 @@ class PlaceChecker:
             return places.release(key, own[0].ticket, Workflow(*own[0].fields[:3]))
         if not (messages and set(messages[0].sent.origin) & set(context.origin)):
             return None  # it is in another app's broker
+        names = tuple(rule[2] for place in own for rule in place.fields[2]) or (name_of(key) or "",)
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         found = [locate(context, store, look, messages[0])]
         again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
         if found[0].missing is not None or found[0].stranded:  # the same may have hit many
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL
             messages = [place for place in look.places if place.nonce != OWN]
-            found = [locate(context, store, look, place) for place in messages]
+            found = locate_closely(context, store, look, messages, names)
         if (
             key.startswith("order:")
             and len(messages) < _AT_ONCE
@@ -164,7 +174,6 @@ class PlaceChecker:
         # `chord_unlock` would poll for ever for a member that is gone.
         if own and gone and any(place.sent.task == steps.UNLOCK for place in messages):
             places.release(key, own[0].ticket, Workflow(*own[0].fields[:3]))
-        names = tuple(rule[2] for place in own for rule in place.fields[2]) or (name_of(key) or "",)
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
         return None

@@ -19,7 +19,11 @@ for i = 4, #ARGV, 2 do
     write(id, place)
   elseif patience and place.missing > 0 and now - place.missing >= patience + QUIET_MS then
     remove(key, id)
-    if not is_older_than_the_server(place.ticket) then gone[#gone + 1] = ARGV[i] end
+    if is_older_than_the_server(place.ticket) then
+      bury(id, DAY_MS)  -- or its successor's next attempt would bring it back
+    else
+      gone[#gone + 1] = ARGV[i]
+    end
   elseif (place.missing > 0) ~= (patience ~= nil) then
     place.missing = patience and now or 0
     write(id, place)
