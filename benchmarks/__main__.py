@@ -130,15 +130,15 @@ def main():
     rows = [row for _, each in sections for row in each]
     verdicts = [row.met for row in rows if row.target]
     say("", f"{sum(verdicts)} of {len(verdicts)} targets met, in {now() - began:.0f} s")
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}" + ("; nothing saved" if options.save else ""))
     if options.save:
         words = [*options.names, *["--quick"] * options.quick]
         words += ["--rounds", str(options.rounds)] if options.rounds else []
         command = shlex.join(["python", "-m", "benchmarks", *words])
         tables = report.markdown(command, setting, sections)
         (options.tables.write_text if options.tables else sys.stdout.write)(tables)
-        report.chart(options.chart, f"{command}\n{setting[0]}", rows)
+        report.chart(options.chart, setting[0], rows)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,6 @@ from statistics import median
 
 import psutil
 
-from .harness import BEST
-
 _PACKAGES = (
     *("celery-redlock", "celery", "redis", "hiredis", "gevent"),
     *(
@@ -90,31 +88,18 @@ def markdown(command, setting, sections):
 
 
 def chart(path, caption, rows):
-    """Draw every row that has a target. In both panels, further right is better."""
+    """Draw the rows that race another contender. Further right is better."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
 
-    judged = [row for row in rows if row.target]
-    races = [row for row in judged if row.target.of == BEST and row.target.sense != "at most"]
-    panels = [
-        (title, bars)
-        for title, bars in (
-            ("Speed, as a multiple of the fastest peer's", [_race(row) for row in races]),
-            ("Other targets: margin", [_margin(row) for row in judged if row not in races]),
-        )
-        if bars
-    ]
-    if not panels:
+    if not (races := [r for r in rows if r.target and r.target.of and r.target.sense != "at most"]):
         return
     # Text stays text and ids are fixed, so the file is small and changes only with the figures.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9}):
-        heights = [len(bars) + 2 for _, bars in panels]
-        canvas = Figure(figsize=(12, 0.25 * sum(heights) + 1.2), layout="constrained")
-        column = canvas.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-        for axes, (title, bars) in zip(column, panels, strict=True):
-            _draw(axes, title, bars)
+        canvas = Figure(figsize=(12, 0.25 * len(races) + 1.7), layout="constrained")
+        _draw(canvas.subplots(), races)
         keys = [Patch(color=colour, label=label) for label, colour in _COLOURS.items()]
         keys.append(Line2D([], [], color="black", marker="|", ms=11, ls="", label="target"))
         canvas.legend(handles=keys, loc="outside upper center", ncols=3, frameon=False)
@@ -123,17 +108,9 @@ def chart(path, caption, rows):
         canvas.savefig(path, metadata={"Date": None})
 
 
-def _race(row):
-    return row, row.score, row.target.bound
-
-
-def _margin(row):
-    score, bound = row.score or 1e-9, row.target.bound or 1e-9
-    return row, bound / score if row.target.sense == "at most" else score / bound, 1
-
-
-def _draw(axes, title, bars):
-    for place, (row, value, target) in enumerate(bars):
+def _draw(axes, rows):
+    for place, row in enumerate(rows):
+        value, target = row.score, row.target.bound
         colour = _COLOURS["target met" if row.met else "target missed"]
         axes.barh(place, min(max(value, 1 / 16), 16) - 1, left=1, height=0.65, color=colour)
         axes.plot(target, place, color="black", marker="|", ms=11)
@@ -144,9 +121,9 @@ def _draw(axes, title, bars):
     axes.set_xticks(
         [2.0**n for n in range(-4, 5)], ["≤1/16", "1/8", "1/4", "1/2", "1", "2", "4", "8", "≥16"]
     )
-    axes.set_yticks(range(len(bars)), [row.title for row, _, _ in bars])
-    axes.set(xlim=(1 / 16, 16), ylim=(len(bars) - 0.4, -0.6), axisbelow=True)
-    axes.set_title(title, loc="left", weight="bold")
+    axes.set_yticks(range(len(rows)), [row.title for row in rows])
+    axes.set(xlim=(1 / 16, 16), ylim=(len(rows) - 0.4, -0.6), axisbelow=True)
+    axes.set_title("Speed, as a multiple of the other's", loc="left", weight="bold")
     axes.axvline(1, color="#555555", linewidth=0.8)
     axes.grid(axis="x", color="#e4e4e4")
     axes.tick_params(length=0)
