@@ -27,6 +27,13 @@ settings.load_profile("seeded")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 _STARTS_SERVERS = {"site", "servers", "stack", "example", "nodes"}
+#: Whole programs and unusual servers, which are slow to start and to fail over.
+_WIDE_FILES = (
+    *("tests/examples/", "tests/observing/test_flower", "tests/observing/test_otel_prefork"),
+    *("tests/beat/test_processes", "tests/beat/test_django", "tests/beat/test_singleton"),
+    *("tests/lock/test_topologies", "tests/lock/test_guard_length", "tests/lock/test_refusals"),
+    *("tests/lock/test_nameless_nodes", "tests/django_app/", "tests/web/test_command"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,6 +44,8 @@ def pytest_collection_modifyitems(items):
         # RabbitMQ is slow to start, so one test process runs all that need it.
         if "rabbitmq" in item.name:
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))
+            item.add_marker(pytest.mark.wide)
+        elif item.nodeid.startswith(_WIDE_FILES):
             item.add_marker(pytest.mark.wide)
         elif _STARTS_SERVERS & set(item.fixturenames):
             if item.function in seen:
