@@ -96,6 +96,6 @@ def _checked(name: object) -> str:
     if not isinstance(name, str) or not name:
         what = "empty" if name == "" else type(name).__name__
         raise ConfigurationError(f"A lock key must be a string with some text, not {what}")
-    if len(name) > LONGEST_KEY or len(name.encode("utf-8", "surrogatepass")) > LONGEST_KEY:
+    if len(name if name.isascii() else name.encode("utf-8", "surrogatepass")) > LONGEST_KEY:
         raise ConfigurationError(f"A lock key may have at most {LONGEST_KEY} bytes")
     return name

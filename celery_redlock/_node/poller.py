@@ -19,7 +19,7 @@ def readable(filenos: Collection[int], timeout: float) -> list[int]:
     poll = select.poll()
     for fileno in filenos:
         poll.register(fileno, select.POLLIN)
-    return [fileno for fileno, _ in poll.poll(timeout * 1000)]
+    return [*dict(poll.poll(timeout * 1000))]
 
 
 def _select(filenos: list[int], timeout: float) -> list[int]:

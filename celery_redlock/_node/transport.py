@@ -92,9 +92,7 @@ class Transport(Background):
     def post(self, request: Request) -> None:
         """Send a request, and leave the rest to the I/O thread. This is safe anywhere."""
         if self._has_cut_in() or not self._serve_alone(request, read=False):
-            self._outbox.append(request)
-            self.start()
-            self.wake()
+            self._hand_over(request)
 
     def wait(self, step: Wait) -> None:
         """Sleep through one step of an operation. If it is a request, send it first."""
@@ -108,10 +106,10 @@ class Transport(Background):
                     "it has interrupted its own thread's use of them"
                 )
             step.replies = []
-            self.post(step)
+            self._hand_over(step)
             return
         if not self._serve_alone(step, read=not self._green):
-            self.post(step)
+            self._hand_over(step)
         while not step.done:
             if self.inherited:
                 raise LockUnavailable("The process forked during a request to the lock nodes")
@@ -143,6 +141,11 @@ class Transport(Background):
         for node in self.nodes.all:
             node.disconnect()
         self._close_retired()
+
+    def _hand_over(self, request: Request) -> None:
+        self._outbox.append(request)
+        self.start()
+        self._pipe.wake()
 
     def _has_cut_in(self) -> bool:
         """Say whether a signal handler or finalizer has interrupted this thread's use of links."""

@@ -10,7 +10,7 @@ from .._node.subscription import Subscription
 from .locking import RELEASE
 from .votes import Quorum, blocking, script
 
-_LINE = script("records", "backlog_line")
+_LINE = script("records", "rates", "turns", "backlog_line")
 _BATCH = 500
 
 

@@ -8,7 +8,7 @@ from .._node.request import Request
 from .locking import RELEASE
 from .votes import Quorum, script
 
-_LINE = script("records", "line")
+_LINE = script("records", "rates", "turns", "line")
 
 #: A lock key, then the waiter's serial, since when it has waited in µs, and its limit.
 Item = tuple[bytes, int, int, int]

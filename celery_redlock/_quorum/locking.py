@@ -15,9 +15,9 @@ from .owner import Holder
 from .rules import HOLD
 from .votes import Quorum, commonest, script, votes
 
-_ACQUIRE = script("records", "acquire")
-RELEASE = script("records", "release")
-_START = script("records", "start")
+_ACQUIRE = script("records", "rates", "acquire")
+RELEASE = script("records", "rates", "turns", "release")
+_START = script("records", "rates", "turns", "start")
 _RENEW = script("records", "renew")
 _FINISH = script("records", "finish")
 _FENCE = script("records", "fence")
@@ -129,11 +129,11 @@ class Locking:
         self, attempt: Attempt, place: bytes = b"", timeout: float = math.inf, *, draw: bool = False
     ) -> Operation[Grant | Refusal]:
         """Ask for the keys once. `place` is the caller's in the line. `draw` begins a `fence`."""
-        keys, terms = attempt.keys, list[Argument]()
-        for each in zip(
-            attempt.limits, attempt.slots, attempt.terms or HOLD * len(keys), strict=True
-        ):
-            terms += b"%d" % each[0], b"%d" % each[1], each[2]
+        keys = attempt.keys
+        terms: list[Argument] = []
+        for index, limit in enumerate(attempt.limits):
+            kind = attempt.terms[index] if attempt.terms else HOLD
+            terms += b"%d" % limit, b"%d" % attempt.slots[index], kind
         command = _ACQUIRE((self._state, *keys), attempt.owner, place, self._ttl_ms, *terms)
         request = last = Request(command, self._decided, timeout)
         if draw:

@@ -8,7 +8,7 @@ from .._node.request import ALWAYS, Request
 from .owner import new_owner
 from .votes import Quorum, script
 
-_PAUSE = script("records", "pause")
+_PAUSE = script("records", "rates", "turns", "pause")
 
 
 def pause(quorum: Quorum, name: str, label: bytes, lasts: float | None) -> Operation[bool]:

@@ -17,7 +17,7 @@ from .locking import RELEASE, Attempt
 from .votes import Quorum, blocking, script
 
 _TAKE, _PUT, _END, _KEEP, _CHECKS, _LOOK, _JUDGE = (
-    script("records", "places", f"place_{name}")
+    script("records", "rates", "turns", "places", f"place_{name}")
     for name in ("take", "put", "end", "keep", "checks", "look", "judge")
 )
 _PARTS = ("sequences", "places", "checks", "ended", "workers")

@@ -28,7 +28,7 @@ from .states import (
 
 _LOOK = script("records", "look")
 _PEEK = script("peek")
-_REVOKE = script("records", "revoke")
+_REVOKE = script("records", "rates", "turns", "revoke")
 
 #: The COUNT of a step of a scan, and keys in a read. Either takes Redis a millisecond or two.
 _PAGE, BATCH = 1000, 200

@@ -23,8 +23,9 @@ local kinds = {}
 
 function kinds.h(key, rows, limit, first, _, has_turn)
   local slot = free_slot(rows, limit, first)
+  if slot and (limit ~= SHARED or has_turn) then return slot end
   local firm, lowest, born = 1, nil, not slot and birth()
-  for _, row in ipairs((not slot or (limit == SHARED and not has_turn)) and rows or {}) do
+  for _, row in ipairs(rows) do
     if slot then  -- a waiting writer holds back new readers
       if row.kind == 'w' and row.limit ~= SHARED and row.owner ~= place then return nil end
     elseif row.kind ~= 'w' and row.kind ~= 'k' then

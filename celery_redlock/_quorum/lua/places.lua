@@ -1,4 +1,4 @@
--- Shared by the scripts that touch places; it follows `records.lua`.
+-- Shared by the scripts that touch places; it follows `turns.lua`.
 --
 -- A place stands for one message in one sequence: a key's ordered calls, or a workflow's steps. Its
 -- id is the sequence's digest (16 characters) and the message's nonce.

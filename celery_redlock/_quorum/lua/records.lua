@@ -73,8 +73,8 @@ local function save(key, rows, was)
   local texts = {}
   for i, row in ipairs(rows) do
     local tail = row.tail
-        or table.concat({'', row.since, row.slot, row.limit, row.owner .. '\n'}, ' ')
-    texts[i] = row.kind .. ' ' .. row.deadline .. tail
+        or string.format(' %d %d %d ', row.since, row.slot, row.limit) .. row.owner .. '\n'
+    texts[i] = string.format('%s %d', row.kind, row.deadline) .. tail
   end
   local text = table.concat(texts)
   if text == was then return end
@@ -129,118 +129,6 @@ local function free_slot(rows, limit, first, ignore_turns)
   for step = 0, capacity - 1 do
     local slot = (first + step) % capacity
     if not taken[slot] then return slot end
-  end
-end
-
-local function pause_in(rows)
-  for i, row in ipairs(rows) do
-    if row.kind == 'z' then return row, i end
-  end
-end
-
-local function logged(log, at)
-  return string.sub(log, at, at + 11) + 0, string.sub(log, at + 12, at + LOGGED - 1) + 0
-end
-
-local function was_made(log, number)
-  return math.floor(log.since / 2 ^ (log.slot - number)) % 2 == 1
-end
-
--- The number of a rate's next start, from `first` on, and in how many µs it may be made. Or nil, the
--- µs to wait, and the last starter if the log is the reason.
---
--- A node gives each number once, only when all that are `limit` or more below it have left the
--- window, and never that far below one that it has given. That rule too is about pairs, so it is
--- exact on a quorum. The lowest such number goes first, so that a split vote wastes none.
-local function next_start(key, rows, limit, first)
-  local name = string.match(key, kind_of(key) == 'rate' and '^rate:(.*)@' or ':(.*)$', #state - 4)
-  local pause = pause_in(load(string.sub(state, 1, -6) .. 'lock:' .. name))
-  if pause then return nil, (pause.deadline - now + 1) * 1000 end
-  local used, top, turns, opens, unmade, starter, log = {}, 0, 0, micros, false, nil, nil
-  for _, row in ipairs(rows) do
-    if row.kind == 't' then turns = turns + 1 end
-    if row.kind == 'l' then log = row end
-    if row.kind == 'l' or row.kind == 'p' then used[row.slot], top = true, math.max(top, row.slot) end
-  end
-  local function unused(from)
-    while used[from] or (log and from < log.slot and was_made(log, from)) do from = from + 1 end
-    return from
-  end
-  local number = unused(math.max(first, 1, top - math.min(limit, BITS) + 1))
-  local bound = number
-  for _ = 1, turns do bound = unused(bound + 1) end
-  bound = bound - limit
-  for _, row in ipairs(rows) do
-    if row.kind == 'l' then
-      local length = string.find(row.owner, ' ', 1, true) - 1
-      for at = 1, length, LOGGED do
-        local lowest, ends = logged(row.owner, at)
-        if lowest > bound then break end
-        if ends > opens then opens, starter = ends, '-' .. string.sub(row.owner, length + 1) end
-      end
-    elseif row.kind == 'p' and row.slot <= bound then
-      opens, unmade = math.max(opens, micros + row.since), true
-    elseif row.kind == 'h' and bound >= 0 then  -- a cooldown that version 0.1 began
-      opens, starter = math.max(opens, row.deadline * 1000), row.owner
-    end
-  end
-  if opens <= micros + AHEAD and not unmade and turns < limit then return number, opens - micros end
-  return nil, math.max(opens - micros - AHEAD, opens > micros and 1 or AHEAD), starter
-end
-
-local function is_first(rows, ticket)
-  for _, row in ipairs(rows) do
-    if row.kind == 'g' then return ticket + 0 <= row.since + 0 end
-  end
-  return true
-end
-
--- The slot that a waiter could take now. Or nil, and the ms to wait if only time can change that.
-local function slot_for(key, rows, waiter)
-  local kind = kind_of(key)
-  if kind == 'order' then return is_first(rows, waiter.since) and 0 or nil end
-  if kind == 'rate' or kind == 'cooldown' then
-    local number, wait = next_start(key, rows, waiter.limit, 0)
-    return number and 0, math.ceil(wait / 1000)
-  end
-  local slot = free_slot(rows, waiter.limit, 0)
-  local pause = not slot and pause_in(rows)
-  return slot, pause and pause.deadline - now + 1 or nil
-end
-
--- Take the turn from a younger waiter. Age alone decides, so nodes that gave the turn to different
--- waiters come to agree, and two waiters that each need the other's key cannot block each other.
-local function contest(key, rows, mine)
-  local youngest = mine
-  for _, row in ipairs(rows) do
-    if row.kind == 't' and row.since + 0 > youngest.since + 0 then youngest = row end
-  end
-  if mine.kind == 'w' and youngest ~= mine and not slot_for(key, rows, mine) then
-    youngest.kind = 'w'
-    youngest.deadline = now + (is_backlog(youngest.owner) and BACKLOG_MS or PLACE_MS)
-  end
-end
-
--- Give turns to the oldest waiters while a slot is free. A waiter is "<channel> <serial>", and
--- one that nobody hears for is dead, unless it belongs to `caller`.
-local function offer(key, rows, caller)
-  while true do
-    local oldest, index, since = nil, nil, math.huge
-    for i, row in ipairs(rows) do
-      if row.kind == 'w' and row.since + 0 < since then
-        oldest, index, since = row, i, row.since + 0
-      end
-    end
-    local slot = oldest and slot_for(key, rows, oldest)
-    if not slot then return end
-    if slot == 0 and kind_of(key) == 'lock' and redis.call('EXISTS', key) == 1 then return end
-    local channel, serial = string.match(oldest.owner, '^(.*) (%d+)$')
-    if redis.pcall('PUBLISH', channel, serial .. ' ' .. key) == 0 and channel ~= caller then
-      table.remove(rows, index)
-    else
-      oldest.kind, oldest.deadline = 't', now + TURN_MS
-      if slot ~= oldest.slot then oldest.slot, oldest.tail = slot, nil end
-    end
   end
 end
 
