@@ -43,10 +43,11 @@ def run():
         def loop(process, url, kind, fresh, length=0):
             terms = kind, broker.url, (url,)
             process(_send, terms, False, 0, length)
-            broker.client.delete("bench")
+            broker.client.ltrim("bench", 0, 0)  # in an empty queue, a claim's message is gone
+            before = broker.client.llen("bench")
             start, count = process(_send, terms, fresh, size(0.2, 0.1), length)
             settle([node])
-            elapsed, sent = now() - start, broker.client.llen("bench")
+            elapsed, sent = now() - start, broker.client.llen("bench") - before
             check(sent == count * fresh, f"{kind}: {sent} of {count} calls were published")
             return elapsed / count * 1e6
 
