@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from contextlib import ExitStack
@@ -33,6 +34,7 @@ _WIDE_FILES = (
     *("tests/beat/test_processes", "tests/beat/test_django", "tests/beat/test_singleton"),
     *("tests/lock/test_topologies", "tests/lock/test_guard_length", "tests/lock/test_refusals"),
     *("tests/lock/test_nameless_nodes", "tests/django_app/", "tests/web/test_command"),
+    *("tests/lock/test_forgetful_nodes", "tests/operating/test_plugin", "tests/beat/test_example"),
 )
 
 
@@ -51,6 +53,11 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker(pytest.mark.wide)
             seen.add(item.function)
+
+
+def pytest_collection_finish():
+    # A full collection of all that the suite imports holds the GIL for most of a 2 s TTL.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

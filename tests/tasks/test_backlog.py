@@ -287,7 +287,9 @@ def test_a_rejected_waiter_is_dead_lettered_by_its_own_queue(site):
 def test_the_claim_of_a_waiter_lasts_as_long_as_it_rests(site):
     conf = {"redlock_unique_ttl": 0.5, "redlock_ttl": 2}
     site.declare(conf, job={**ONE_KEY, "lock_unique": "until_start"}).start()
-    _lease, (call,) = park(site, 1)
+    site.locks.pause("k")
+    call = site.job.delay(0)
+    until(lambda: resting(site))
     throughout(4, lambda: site.job.delay(0).id == call.id)
 
 
