@@ -14,6 +14,13 @@ from celery.bin.purge import purge as celery_purge
 from .._base.errors import RedlockError
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+_interval = click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=2.0,
+    show_default=True,
+    help="Seconds between looks.",
+)
 _yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
@@ -58,13 +65,7 @@ def show(**options: Any) -> None:
 
 
 @redlock.command()
-@click.option(
-    "--interval",
-    type=click.FloatRange(0.1, 3600),
-    default=2.0,
-    show_default=True,
-    help="Seconds between looks.",
-)
+@_interval
 @click.option("--once", is_flag=True, help="Look once, as with --json or without a terminal.")
 @_json
 def top(**options: Any) -> None:
@@ -151,13 +152,7 @@ def skip(**options: Any) -> None:
     multiple=True,
     help="A host name to answer to, besides localhost and IP addresses. May be repeated.",
 )
-@click.option(
-    "--interval",
-    type=click.FloatRange(0.1, 3600),
-    default=2.0,
-    show_default=True,
-    help="Seconds between looks.",
-)
+@_interval
 @click.pass_context
 def web(context: click.Context, /, **options: Any) -> None:
     """Serve a read-only page of locks and backlogs, and /metrics for Prometheus."""
