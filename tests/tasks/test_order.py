@@ -161,6 +161,18 @@ def test_order_outlives_a_killed_worker(site):
     assert started(site) == [0, *range(20)]
 
 
+def test_so_it_does_if_the_nodes_know_nothing_of_that_worker(site):
+    """It died before its first report, or long ago."""
+    worker = site.declare({"redlock_ttl": 2}, job={**ORDERED, "acks_late": True}).start()
+    calls = [site.job.delay(n, gate="go") for n in range(3)]
+    site.witness.wait("start")
+    worker.container.kill_everything()
+    site.redis.client.delete(f"{site.app.conf.redlock_prefix}:{{v1}}:places:workers")
+    site.witness.open("go")
+    site.start()
+    assert results(calls, 30) == [0, 1, 2]
+
+
 def test_a_dead_workers_call_comes_back_under_topic_routing(site):
     name = uuid.uuid4().hex
     conf = {

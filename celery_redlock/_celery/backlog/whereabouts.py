@@ -13,7 +13,7 @@ from .base import Store
 #: For how long a worker that has gone silent is remembered. RabbitMQ has noticed by then.
 SILENCE = 300.0
 #: Workers report the messages that they hold every second.
-_QUIET = 2.0
+QUIET = 2.0
 #: Longer than the time between two looks, in which a message may have gone back to its queue.
 _WELL_AFTER = 15.0
 
@@ -24,7 +24,7 @@ class Whereabouts(NamedTuple):
     state: str
     #: If it was not found: for how many seconds some worker may have had it without saying so.
     missing: float | None = None
-    #: If a worker has died with it: the broker's name for it.
+    #: If it was fetched, and no worker has reported it for a TTL: the broker's name for it.
     stranded: str | None = None
     fetched: bool = False
 
@@ -63,23 +63,20 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
         return Whereabouts("in its queue", 0.0 if gone else None)
     if any(store.backlog(queue).keeps(place.nonce) for queue in queues):
         return Whereabouts("in the backlog")
-    if place.unseen_for < min(_QUIET, place.due_for):
+    if place.unseen_for < min(QUIET, place.due_for):
         return Whereabouts("in a worker")
     # Its queue has moved past it if one that was sent well after it has come by the same route.
     if look.routes.get(sent.route, quiet) > quiet - _WELL_AFTER and not all(
         map(store.is_empty, queues)
     ):
         return Whereabouts("in its queue")
-    workers = [each for each in look.workers if set(each.queues) & set(queues)]
-    silent = [
-        each for each in workers if SILENCE - each.remembered_for > context.locker.settings.ttl
-    ]
+    ttl = context.locker.settings.ttl
     if (tag := store.unacknowledged(place.nonce)) is not None:
-        dead = silent and place.unseen_for > context.locker.settings.ttl
-        state = "in a worker" if place.unseen_for < _QUIET else "in a dead worker"
-        return Whereabouts(state, stranded=tag if dead else None, fetched=True)
-    if store.shows_unacknowledged:
-        workers = [each for each in workers if each not in silent]
+        state = "in a worker" if place.unseen_for < QUIET else "in a dead worker"
+        return Whereabouts(state, stranded=tag if place.unseen_for > ttl else None, fetched=True)
+    workers = [each for each in look.workers if set(each.queues) & set(queues)]
+    if store.shows_unacknowledged:  # then a worker that has gone silent hides nothing
+        workers = [each for each in workers if SILENCE - each.remembered_for <= ttl]
     return Whereabouts("missing", max((each.behind for each in workers), default=0.0))
 
 

@@ -14,11 +14,11 @@ from celery.worker import state
 from ..._base.chance import new_name
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
-from ..._quorum.places import OWN, Place, Sent, Workflow
+from ..._quorum.places import OWN, Look, Place, Sent, Sighting, Workflow
 from ..._quorum.rules import name_of
 from .. import events, steps
 from ..backlog import stores
-from ..backlog.whereabouts import SILENCE, locate, locate_closely
+from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_closely
 from ..calls.options import is_locked
 from ..carried import Carried
 from ..context import Context
@@ -43,7 +43,10 @@ class PlaceChecker:
     def __init__(self, context: Context, loop: Loop) -> None:
         self._context, self._loop, self._consumer = context, loop, loop.consumer
         self._name, self._due = new_name(), 0.0
-        self._queues: list[str] = []
+        # From the first report on, which comes before the connection and may be the last.
+        self._queues: list[str] = list(context.app.amqp.queues.consume_from)
+        #: By nonce, when each first place's message was first found out of its queue.
+        self._found_fetched: dict[str, float] = {}
         self._connected_at, self._reports = now(), 0
         #: The places of the messages that it had when it was last connected.
         self._fetched: list[tuple[Place, Sent]] = []
@@ -137,43 +140,58 @@ class PlaceChecker:
     def _check(self, key: str) -> None:
         context, places = self._context, self._context.places
         look = places.look(key, 2)
-        own = [place for place in look.places if place.nonce == OWN]
-        messages = [place for place in look.places if place.nonce != OWN][:1]
+        own = next((place for place in look.places if place.nonce == OWN), None)
+        messages = _messages(look)[:1]
         if own and not messages:  # its last step was given up, or died before it could release
-            return places.release(key, own[0].ticket, Workflow(*own[0].fields[:3]))
+            self._release(key, own)
         if not (messages and set(messages[0].sent.origin) & set(context.origin)):
-            return None  # it is in another app's broker
-        names = tuple(rule[2] for place in own for rule in place.fields[2]) or (name_of(key) or "",)
+            return  # it is in another app's broker
+        names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         found = [locate(context, store, look, messages[0])]
         again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
-        if found[0].missing is not None or found[0].stranded:  # the same may have hit many
+        stranded = self._is_stranded(messages[0], found[0])
+        if found[0].missing is not None or stranded:  # the same may have hit many
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL
-            messages = [place for place in look.places if place.nonce != OWN]
+            messages = _messages(look)
             found = locate_closely(context, store, look, messages, names)
-        if (
-            key.startswith("order:")
-            and len(messages) < _AT_ONCE
-            and any(where.missing for where in found)
-        ):
-            # A restarted node may bring back a call that has ended. What a majority lacks keeps no
-            # order, but such places on different nodes stop the key. So they wait for no worker.
-            agreed = {place.nonce for place in places.look(key, _AT_ONCE, agreed=True).places}
-            found = [
-                where._replace(missing=0.0)
-                if where.missing and place.nonce not in agreed
-                else where
-                for place, where in zip(messages, found, strict=True)
-            ]
         pairs = list(zip(messages, found, strict=True))
-        for place, where in reversed(pairs):  # each goes to the front of its queue
+        for place, where in reversed(pairs) if stranded else ():  # each goes to its queue's front
             # Only a locked task is safe from running twice, should that worker be merely paused.
             if store and where.stranded and is_locked(context.app.tasks.get(place.sent.task)):
                 store.restore(where.stranded)
-        gone = places.judge(key, {place.nonce: where.verdict for place, where in pairs}, again_in)
+        gone = places.judge(key, self._verdicts(key, pairs), again_in)
         # `chord_unlock` would poll for ever for a member that is gone.
         if own and gone and any(place.sent.task == steps.UNLOCK for place in messages):
-            places.release(key, own[0].ticket, Workflow(*own[0].fields[:3]))
+            self._release(key, own)
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
-        return None
+
+    def _is_stranded(self, place: Sighting, where: Whereabouts) -> bool:
+        """Say whether a message's worker has died. A live one reports it soon after the fetch."""
+        since = self._found_fetched
+        while since and next(iter(since.values())) < now() - SILENCE:
+            del since[next(iter(since))]
+        if not where.fetched:
+            since.pop(place.nonce, None)
+            return False
+        return since.setdefault(place.nonce, now()) < now() - QUIET and bool(where.stranded)
+
+    def _verdicts(
+        self, key: str, pairs: list[tuple[Sighting, Whereabouts]]
+    ) -> dict[str, float | str]:
+        verdicts = {place.nonce: where.verdict for place, where in pairs}
+        doubted = {place.nonce for place, where in pairs if where.missing}
+        if doubted and key.startswith("order:") and len(pairs) < _AT_ONCE:
+            # A restarted node may bring back a call that has ended. What a majority lacks keeps no
+            # order, but such places on different nodes stop the key. So they wait for no worker.
+            agreed = self._context.places.look(key, _AT_ONCE, agreed=True).places
+            verdicts |= dict.fromkeys(doubted - {place.nonce for place in agreed}, 0.0)
+        return verdicts
+
+    def _release(self, key: str, own: Sighting) -> None:
+        self._context.places.release(key, own.ticket, Workflow(*own.fields[:3]))
+
+
+def _messages(look: Look) -> list[Sighting]:
+    return [place for place in look.places if place.nonce != OWN]
