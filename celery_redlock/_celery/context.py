@@ -15,11 +15,14 @@ from .._quorum.places import Places
 from .calls.options import is_locked
 from .calls.scope import Scopes
 from .config import locker_for, setting, unique_ttl
+from .header import MessageName
 
 if TYPE_CHECKING:
     from celery import Celery
 
 _DEFAULT_VISIBILITY_TIMEOUT = 3600
+#: The note of a mark whose message has left another under a name of its own.
+_SHARED = "+"
 
 
 class Context:
@@ -82,13 +85,19 @@ class Context:
         facts = self.app.main, (broker.hostname, broker.port, broker.virtual_host)
         return [sha256(repr(fact).encode()).hexdigest()[:8] for fact in facts]
 
-    def mark_done(self, message: str, wait: bool = False) -> None:
+    def mark_done(self, message: MessageName, wait: bool = False) -> None:
         """Record that a message has run, for as long as a copy of it could still come."""
         lasts = self.visibility_timeout + self.unique_ttl
-        self.marks.write(self.key("done", message), "", lasts, wait=wait)
+        if message.shared:
+            self.marks.write(self.key("done", message.shared), _SHARED, lasts)
+        self.marks.write(self.key("done", message.own), "", lasts, wait=wait)
 
-    def progress(self, message: str, timeout: float = math.inf) -> str:
+    def progress(self, message: MessageName, timeout: float = math.inf) -> str:
         """Say whether some copy of a message is "done" or "running", or else ""."""
-        keys = self.key("done", message), self.key("message", message)
+        keys = self.key("done", message.own), self.key("message", message.widest)
         reading = self.marks.read(*keys, timeout=timeout)
+        if message.shared and not reading.marks:
+            shared = self.marks.read(self.key("done", message.shared), timeout=timeout)
+            if any(note != _SHARED for _, note in shared.marks):
+                return "done"
         return "done" if reading.marks else "running" if reading.held else ""

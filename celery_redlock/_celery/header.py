@@ -30,7 +30,7 @@ class Header(NamedTuple):
     stamp: int = 0
     #: When it first had to wait, in seconds since 1970.
     since: float = 0.0
-    #: Set if the nonce is only a digest of the message, which an equal new message would share.
+    #: Set if it has a `digest`, and is known to be no copy: it comes for the first time.
     ambiguous: bool = False
     #: Set by the scheduler, whose repeated send must keep both the task id and the nonce.
     tick: bool = False
@@ -42,6 +42,8 @@ class Header(NamedTuple):
     also: list[Any] | None = None
     #: Set if it has come back to its queue only to be rejected from there.
     rejected: bool = False
+    #: If it was sent by name to RabbitMQ: the nonce that a redelivery of the original would get.
+    digest: str = ""
 
     @classmethod
     def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> "Header | None":
@@ -62,6 +64,7 @@ class Header(NamedTuple):
         return (
             all(map(isinstance, self, _TYPES))
             and bool(_NONCE.fullmatch(self.nonce))
+            and (not self.digest or self.digest.isalnum())
             and 0 <= self.stamp < 2**53
             and 0 <= self.since < 2**53
             and list(map(type, self.route or "")) in ([], [str, str])
@@ -80,7 +83,7 @@ class Header(NamedTuple):
 
 _TYPES = (
     *(str, str, bool | None, str, int, int | float),
-    *(bool, bool, str | None, list | None, list | None, bool),
+    *(bool, bool, str | None, list | None, list | None, bool, str),
 )
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))
@@ -89,3 +92,17 @@ _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))
 def message_name(task_id: str, retries: int, nonce: str) -> str:
     """Name a message so that all its copies, and no other message, have that name."""
     return f"{task_id}:{retries}:{nonce}"
+
+
+class MessageName(NamedTuple):
+    """Names a message, so that its copies can tell that it has run."""
+
+    #: The same for all its copies, and for no other message.
+    own: str
+    #: A name that other messages may have too, and that some of its copies go by.
+    shared: str = ""
+
+    @property
+    def widest(self) -> str:
+        """The name that its run holds."""
+        return self.shared or self.own

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._base.clock import now
+from . import exposure
 from .context import Context
-from .header import Header
+from .header import Header, MessageName
 
 #: Where it rides in `request.properties`, which Celery does not pass on to retries.
 _PROPERTY = "redlock_message"
@@ -17,8 +18,7 @@ class Message(NamedTuple):
 
     #: Names this delivery of it in the main process.
     serial: int
-    #: The same for every copy of one message.
-    name: str
+    name: MessageName
     header: Header
     #: From this moment on, by `clock.now`, the broker may have handed out another copy.
     exposed_at: float
@@ -33,17 +33,20 @@ class Message(NamedTuple):
         if (fields := (request.get("properties") or {}).get(_PROPERTY)) is None:
             return None
         serial, name, header, *rest = fields
-        return Message(serial, name, Header._make(header), *rest)
+        return Message(serial, MessageName._make(name), Header._make(header), *rest)
 
     def added_to(self, properties: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of a request's properties with the message in it."""
         # Plain tuples, since the main process pickles a class by looking it up each time.
-        return {**properties, _PROPERTY: (*self[:2], tuple(self.header), *self[3:])}
+        return {
+            **properties,
+            _PROPERTY: (self.serial, tuple(self.name), tuple(self.header), *self[3:]),
+        }
 
     @property
     def exposed(self) -> bool:
         """Whether another copy of it may be about."""
-        return now() >= self.exposed_at
+        return now() >= self.exposed_at or exposure.is_exposed(self.serial)
 
     def end_claim(self, context: Context, *, wait: bool, timeout: float = math.inf) -> None:
         """End its claim. By the header, since in a rolling deploy our options may be older."""

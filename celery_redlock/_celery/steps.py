@@ -17,12 +17,13 @@ from celery.utils.time import maybe_iso8601
 from .._base.clock import now, wall
 from .._base.errors import RedlockError
 from .._quorum.places import Place, Sent
+from .calls.scope import Route
 from .carried import NAME, Carried
 from .context import Context
 
 #: Workers do not look for a message until twice this long after its place was taken.
 SLOW_PUBLISH = 1.0
-UNLOCK = "celery.chord_unlock"
+UNLOCK, ENTRY = "celery.chord_unlock", "celery_redlock.locked"
 
 
 @dataclass
@@ -33,8 +34,9 @@ class Step:
     request: Any
     context: Context
     carried: Carried
-    #: The names of the tasks that are to follow it, once its body has ended.
+    #: The names of the tasks that are to follow it. What its body sends does not.
     following: set[str] = field(default_factory=set)
+    in_body: bool = False
     replacing: bool = False
     #: What it has handed on, each with when it was published and when it is due.
     published: list[tuple[Carried, float, float]] = field(default_factory=list)
@@ -44,12 +46,11 @@ class Step:
         """Surround the body."""
         if brief := [place for place in self.carried.places if place.brief]:
             self.context.places.end(brief)
+        self.in_body = True
         try:
             yield
         finally:
-            # Now, as some versions of Celery take the next task off the chain before they send it.
-            request = self.request
-            self.following = {UNLOCK, *_names((request.chain, request.callbacks, request.chord))}
+            self.in_body, self.following = False, _following(self.request)
 
     def end(self, *, over: bool) -> None:
         """End its places if the message is `over`, and will not come again."""
@@ -65,7 +66,7 @@ class Step:
         places, request = self.carried.places, self.request
         if task_id == request.id or self.replacing or self.task.name in (UNLOCK, "celery.chunks"):
             return places
-        if name in self.following:
+        if name in self.following and not self.in_body:
             return [place for place in places if place.last != request.id]
         return []
 
@@ -88,20 +89,26 @@ def inherited(name: str, task_id: str) -> list[Place]:
 
 def end(context: Context, carried: Carried | None) -> None:
     """End a message's places. A node that is down is told later, or a worker finds them."""
-    if carried:
+    if carried and carried.places:
         with suppress(RedlockError):
             context.places.end(carried.places)
 
 
-def begin(task: Any) -> Step | None:
-    """Return a step for the task's request, if that has places and has none yet."""
-    request, step = task.request, current.get()
-    if NAME not in vars(request) or (step and step.request is request):
-        return None
-    if not (carried := carried_by(request)):
-        return None
-    current.set(step := Step(task, request, Context.of(task.app), carried))
-    return step
+def begin(task: Any, **_: Any) -> None:
+    """Hear `task_prerun`. A body may run in a copy of the context, which the tracer never sees."""
+    if (request := task.request).is_eager:
+        return
+    carried = carried_by(request) if NAME in vars(request) else None
+    if carried is None and task.name == ENTRY:  # its body gives it a place
+        route, origin = Route.of_delivery(request.delivery_info), Context.of(task.app).origin
+        carried = Carried(Sent(task.name, request.id, *route.address, route.priority, origin), [])
+    current.set(carried and Step(task, request, Context.of(task.app), carried, _following(request)))
+
+
+def entering(task: Any) -> Step | None:
+    """Return the step whose body this call of the task is, if any."""
+    step = current.get()
+    return step if step and step.task is task and not step.in_body else None
 
 
 def hand_on(
@@ -129,6 +136,11 @@ def hand_on(
     due = maybe_iso8601(headers["eta"]).timestamp() if headers.get("eta") else 0.0
     step.context.places.note("sent", carried.pairs, max(due - wall(), 0))
     step.published.append((carried, now(), due))
+
+
+def _following(request: Any) -> set[str]:
+    # In advance, as some versions of Celery take the next task off the chain before they send it.
+    return {UNLOCK, *_names((request.chain, request.callbacks, request.chord))}
 
 
 def _names(signatures: Any) -> Iterator[str]:

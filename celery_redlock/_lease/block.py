@@ -63,11 +63,11 @@ class Block:
         frame, who = sys._getframe().f_back, caller()
         lifetime, visits = self._own_exit(frame) if frame else (None, self._visits)
         leases = self._locker.leases()
-        lease, target = reentry.reenter(leases, who, self._target)
-        if lease is not None and not target.names:
-            visits.append((who, lease, False))
+        outer, target = reentry.reenter(leases, who, self._target)
+        if outer and not target.names:
+            visits.append((who, lease := reentry.joint(self._target, outer), False))
             return lease
-        outer, lease = lease, leases.transport.run(self._acquire(target, lifetime, on_loop=False))
+        lease = leases.transport.run(self._acquire(target, lifetime, on_loop=False))
         lease._outer = outer
         code = frame and frame.f_code
         if frame and lifetime and code and not (code.co_flags & SUSPENDS or code is _ENTER_CONTEXT):
@@ -86,13 +86,12 @@ class Block:
 
     async def __aenter__(self) -> Lease:
         who, leases = caller(), self._locker.leases()
-        lease, target = reentry.reenter(leases, who, self._target)
-        if lease is not None:
+        outer, target = reentry.reenter(leases, who, self._target)
+        for lease in outer:
             await leases.transport.run_async(lease._await_token())
-        if lease is not None and not target.names:
-            self._visits.append((who, lease, False))
+        if outer and not target.names:
+            self._visits.append((who, lease := reentry.joint(self._target, outer), False))
             return lease
-        outer = lease
         lease = await leases.transport.run_async(self._acquire(target, None, on_loop=True))
         lease._outer = outer
         return self._begin(who, lease, self._visits, bounded=True)

@@ -36,8 +36,8 @@ class Lease:
         self, leases: Leases, target: Target, entry: Entry, lifetime: Lifetime | None, on_loop: bool
     ) -> None:
         self.target, self._entry, self._token = target, entry, 0
-        #: The lease that has the rest of the keys that were asked for, if some were held already.
-        self._outer: Lease | None = None
+        #: The leases that have the rest of the keys that were asked for, the latest first.
+        self._outer: Sequence[Lease] = ()
         # These two may refer back to the lease, so nothing else of ours may keep them.
         self._entrances: list[Entrance] | None = None
         self._on_lost: Callable[[Lease], object] | None = None
@@ -57,7 +57,7 @@ class Lease:
     ) -> None:
         if not transactions.keep(self):
             self._end(wait=False)
-        if kind is None and self._open.lost:
+        if kind is None and self.lost:
             self.check()
 
     @property
@@ -68,12 +68,13 @@ class Lease:
     @property
     def held(self) -> bool:
         """Whether the lease is still ours. Asks no node, and once false it stays false."""
-        return not (self._open.lost or self._open.releasing) and self._entry.live
+        own = not (self._open.lost or self._open.releasing) and self._entry.live
+        return own and all(lease.held for lease in self._outer)
 
     @property
     def lost(self) -> bool:
         """Whether the lease ended before it was released."""
-        return self._open.lost
+        return self._open.lost or (bool(self._outer) and any(each.lost for each in self._outer))
 
     @property
     def token(self) -> int:
@@ -82,9 +83,7 @@ class Lease:
         The first read asks the nodes, and raises `LockLost` if the lease ends before they agree.
         Under `async with`, and in an `async def` task, it has been drawn already.
         """
-        if not self._has_token and self._outer is not None:
-            return self._outer.token
-        if not self._has_token:
+        if not (self._token or self._has_token or any(each._has_token for each in self._outer)):
             raise ConfigurationError(
                 "A lock with a limit above 1, or only rates or shared keys, has no fencing token"
             )
@@ -96,6 +95,8 @@ class Lease:
         """Raise `LockLost` unless the lease is held."""
         if self.held:
             return
+        for lease in self._outer:
+            lease.check()
         if not self.lost:
             raise LockLost(f"The lock on {self.target} has been released")
         if now() >= self._entry.hold_until:
@@ -119,11 +120,18 @@ class Lease:
 
     def _draw_token(self, drawn: Sequence[int] = ()) -> Operation[bool]:
         """Try once. Say whether reading `token` will ask no node from now on."""
-        if self._has_token and not self._token:
+        if self._token:
+            return True
+        if self._has_token:
             token = yield from self._open.leases.locking.fence(self._entry.attempt, drawn)
-            if token is None or not self.held:
-                return False
-            self._token = self._token or token
+        elif latest := next((lease for lease in self._outer if lease._has_token), None):
+            # It was taken after the others, so its token is above their keys' earlier ones too.
+            token = latest._token if (yield from latest._draw_token()) else None
+        else:
+            return True
+        if token is None or not self.held:
+            return False
+        self._token = self._token or token
         return True
 
     def _await_token(self) -> Operation[None]:
@@ -141,19 +149,51 @@ class Lease:
         if self._open.is_ours:
             self._entry.arm(armed, killable)
 
-    def _finish(self) -> None:
+    def _finish(self, until: float | None = 0.0) -> None:
+        """Stop counting as a running holder. `until` is as for `_await_end`; None never waits."""
         if self._open.is_ours:
             self._entry.finish()
-            self._open.send(self._open.leases.locking.finish(self._entry.attempt))
+            leases = self._open.leases
+            if until is None or self._open.on_loop:
+                leases.transport.post(leases.locking.finish(self._entry.attempt, awaited=False))
+            else:
+                leases.transport.run(self._await_end(until))
 
-    def _await_end(self) -> Operation[None]:
-        """Wait for what `_end` or `_finish` has not waited for on an event loop."""
-        locking, attempt = self._open.leases.locking, self._entry.attempt
+    def _await_end(self, until: float) -> Operation[None]:
+        """Wait for a majority to know of `_end` or `_finish`.
+
+        Other processes may reach nodes that we cannot. So a finish is repeated `until` that moment,
+        for as long as they could take us for running.
+        """
+        locking, entry = self._open.leases.locking, self._entry
         if self._open.releasing:
-            yield locking.release(attempt, awaited=True)
-        elif self._entry.finished:
-            yield locking.finish(attempt)
+            yield locking.release(entry.attempt, awaited=True)
+        while entry.finished and not self._open.releasing:
+            yield (request := locking.finish(entry.attempt))
+            ends = min(until, entry.valid_until + locking.settings.ttl - locking.validity)
+            if self._open.leases.quorum.answered(request.replies) or now() >= ends:
+                break
+            yield pause(locking.settings.poll_interval)
 
     def _end(self, wait: bool) -> None:
         self._open.release(wait)
         self._entrances = None
+
+
+class JointLease(Lease):
+    """Stands for several leases that a block enters at once. It holds nothing of its own."""
+
+    __slots__ = ()
+    _has_token = False
+
+    def __init__(self, target: Target, parts: Sequence[Lease]) -> None:
+        self.target, self._outer, self._token = target, parts, 0
+        self._entry, self._open = parts[0]._entry, parts[0]._open
+        self._entrances = self._on_lost = None
+
+    def _arm(self, *, armed: bool, killable: bool = False) -> None:
+        """Leave the ledger to the bodies that took the parts."""
+
+    def _end(self, wait: bool) -> None:
+        for lease in self._outer:
+            lease._end(wait)

@@ -6,17 +6,20 @@ from functools import cache
 from .._base.errors import ConfigurationError
 from .._base.threads import log
 from .._quorum.rules import SHARED, Rule
-from .lease import Lease
+from .lease import JointLease, Lease
 from .leases import Leases
 from .nesting import is_inside
 from .target import Target
 
 
-def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[Lease | None, Target]:
-    """Return a lease on the target whose block the caller is inside, and what is left to take."""
+def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease], Target]:
+    """Return the leases on the target whose blocks the caller is inside, and what is left to take.
+
+    The latest lease comes first.
+    """
     if not (leases.entered and any((who, key) in leases.entered for key in target.keys)):
-        return None, target
-    outer, left = None, []
+        return [], target
+    outer, left = set(), []
     for key, rule in zip(target.keys, target.rules, strict=True):
         lease = _enclosing(leases, who, key)
         if lease is not None and lease.lost:
@@ -25,12 +28,18 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[Lease | None
             left.append(rule)
         else:
             refuse_upgrade(rule, lease.target.enterable[key])
-            outer = outer or lease
-    if outer is not None and outer._open.kept and outer._token:
-        # Its transaction may have stamped the same rows with a later lease's token since.
-        mine = (state.lease() for (each, _), state in leases.entered.copy().items() if each == who)
-        outer._token = max(lease._token for lease in (outer, *mine) if lease)
-    return outer, Target(target.root, left)
+            outer.add(lease)
+    for lease in outer:
+        if lease._open.kept and lease._token:
+            # Its transaction may have stamped the same rows with a later lease's token since.
+            mine = (state.lease() for (by, _), state in leases.entered.copy().items() if by == who)
+            lease._token = max(each._token for each in (lease, *mine) if each)
+    return sorted(outer, key=lambda each: -each._entry.attempt.began), Target(target.root, left)
+
+
+def joint(target: Target, outer: list[Lease]) -> Lease:
+    """Return one lease for a target that these cover."""
+    return JointLease(target, outer) if outer[1:] else outer[0]
 
 
 def refuse_upgrade(wanted: Rule, held_limit: int) -> None:

@@ -156,11 +156,11 @@ class Transport(Background):
         nodes = self.nodes
         if nodes.pending or self._outbox:
             return False
-        self.start()
         with self._mutex:
             if nodes.pending or self._outbox:
                 return False
             smooth = nodes.send((request,))
+        self.start()  # only now, or the thread might find nothing to do and end
         if read and smooth and not request.done:
             self._read_by_caller = request
             self._read_alone(request)

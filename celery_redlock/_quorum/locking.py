@@ -172,9 +172,10 @@ class Locking:
         command = RELEASE((self._state, *attempt.keys), *names)
         return Request(command, self._quorum.answered, awaited=awaited, owed_since=attempt.began)
 
-    def finish(self, attempt: Attempt) -> Request:
+    def finish(self, attempt: Attempt, awaited: bool = True) -> Request:
         """Make sure that no majority shows this holder as running."""
-        return Request(_FINISH((self._state, *attempt.keys), attempt.owner), self._quorum.answered)
+        command = _FINISH((self._state, *attempt.keys), attempt.owner)
+        return Request(command, self._quorum.answered, awaited=awaited, owed_since=attempt.began)
 
     def renew(self, leases: Sequence[Renewable]) -> Operation[bool]:
         """Extend leases, or end those that are lost. Say whether the nodes decided them all."""
@@ -184,6 +185,10 @@ class Locking:
         if lacking := [lease for lease in lacking if lease.live]:
             undecided += (yield from self._renew(lacking, refill=True))[1]
         return not undecided
+
+    def refill(self, lease: Renewable) -> Request:
+        """Put a lease on the nodes that lack it. Only for its holder, whose release follows."""
+        return Request(self._renewal([lease], refill=True), awaited=False)
 
     def fence(self, attempt: Attempt, drawn: Sequence[int] = ()) -> Operation[int | None]:
         """Return a token above that of every earlier holder, or None without a majority."""
@@ -217,10 +222,7 @@ class Locking:
         yield (request := Request(command, lambda got: len(_tokens(got)) >= self._majority))
         return _tokens(request.replies)
 
-    def _renew(
-        self, leases: Sequence[Renewable], *, refill: bool
-    ) -> Operation[tuple[list[Renewable], int]]:
-        """Return the leases that some node lacks, and how many of the rest are undecided."""
+    def _renewal(self, leases: Sequence[Renewable], *, refill: bool) -> bytes:
         keys, items, moment = [self._state], [], self._now()
         for lease in leases:
             attempt = lease.attempt
@@ -231,8 +233,14 @@ class Locking:
                 items.append(
                     b"%b %d %d %d %b" % (kind, slot, attempt.limits[index], age, attempt.owner)
                 )
-        all_kept = b"k" * (len(keys) - 1)
-        command = _RENEW(keys, self._ttl_ms, *items)
+        return _RENEW(keys, self._ttl_ms, *items)
+
+    def _renew(
+        self, leases: Sequence[Renewable], *, refill: bool
+    ) -> Operation[tuple[list[Renewable], int]]:
+        """Return the leases that some node lacks, and how many of the rest are undecided."""
+        command = self._renewal(leases, refill=refill)
+        all_kept = b"k" * sum(len(lease.attempt.keys) for lease in leases)
 
         def agreed(replies: list[Any]) -> bool:
             return replies.count(all_kept) >= self._majority

@@ -158,12 +158,12 @@ class Places:
 
     @blocking
     def keep(self, lease: Attempt, place: Place, *, again: bool = False) -> Operation[None]:
-        """Have a workflow hold what its lease holds; `again`, on nodes that have forgotten it."""
+        """Have a workflow hold what its lease holds; `again`, without waiting for that."""
         assert place.workflow  # noqa: S101
         own = self._names(place._replace(nonce=OWN))
         command = _KEEP(
             [*self._keys, *self._held(place.workflow)],
-            *(lease.owner, place.workflow.owner, int(again)),
+            *(lease.owner, place.workflow.owner),
             *(*own, place.ticket, json.dumps(place.workflow)),
         )
         majority = self._quorum.majority

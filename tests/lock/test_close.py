@@ -108,3 +108,27 @@ def replicated(stack):
     replica = stack.enter_context(RedisServer(f"replicaof 127.0.0.1 {primary.port}"))
     until(lambda: in_sync(replica) and primary.client.info()["slave0"]["state"] == "online")
     return primary
+
+
+def test_a_close_in_another_thread_strands_no_request(steady, connect, monkeypatch):
+    locks = connect(steady[:1])
+    transport = locks._locker.quorum.transport()
+    start, paused, closed = transport.start, threading.Event(), threading.Event()
+
+    def start_and_lose_the_cpu():
+        start()
+        if threading.current_thread() is caller and not paused.is_set():
+            paused.set()
+            closed.wait(10)
+
+    caller = threading.Thread(target=granted, args=[locks], daemon=True)
+    until(lambda: not transport._is_busy())
+    monkeypatch.setattr(transport, "start", start_and_lose_the_cpu)
+    caller.start()
+    assert paused.wait(5)
+    locks.close()
+    closed.set()
+    caller.join(8)  # four node timeouts
+    stuck = caller.is_alive()
+    start()
+    assert not stuck

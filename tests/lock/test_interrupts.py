@@ -63,7 +63,7 @@ def test_a_time_limit_at_any_moment_of_a_body_leaves_no_lease_and_a_sound_ledger
                 job(n)
             signal.setitimer(signal.ITIMER_REAL, 0)
             assert not any(ledger.live())
-        assert all(len(set(cells)) == len(cells) for cells in ledger._free.values())
+        assert len(set(ledger._cells.values())) == len(ledger._cells)
 
     in_a_child(child)
 

@@ -10,7 +10,8 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from celery_redlock import LockTimeout
+from celery_redlock import LockLost, LockTimeout
+from celery_redlock.inspect import Inspector
 
 from ..support.looking import granted
 from ..support.waiting import until
@@ -200,3 +201,27 @@ def test_one_block_object_may_be_nested_in_itself(lock):
             assert inner is outer
         assert outer.held
     assert not outer.held
+
+
+def test_a_block_that_enters_two_leases_has_a_token_for_both(steady, connect):
+    locks = connect(steady[:1])
+    with locks.lock("a") as outer:
+        assert outer.token
+        with locks.try_lock("b") as earlier:
+            seen = earlier.token
+        with locks.lock("b"), locks.lock(["a", "b"]) as both:
+            assert both.token > seen
+
+
+@pytest.mark.parametrize("held", [["a"], ["a", "b"]])
+def test_a_block_is_lost_with_any_key_that_it_entered(steady, connect, held):
+    locks = connect(steady[:1], ttl=2)
+    with suppress(LockLost), ExitStack() as stack:
+        first, *_ = [stack.enter_context(locks.lock(key)) for key in held]
+        both = stack.enter_context(locks.lock(["a", "b"]))
+        Inspector(locks).release("a")
+        until(lambda: first.lost)
+        assert both.lost
+        assert not both.held
+        with pytest.raises(LockLost):
+            _ = both.token

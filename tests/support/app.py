@@ -1,5 +1,6 @@
 """The app under test, built from a plain description in both the test and its workers."""
 
+import contextvars
 import ctypes
 import os
 import signal
@@ -57,7 +58,33 @@ class Swallowing(Renaming):
             return super().__call__(*args, **kwargs)
 
 
+class Hesitant(Task):
+    """Retries the first call once, before its body."""
+
+    def before_start(self, task_id, args, kwargs):
+        if args[0] == 0 and not self.request.retries:
+            raise self.retry(countdown=1)
+
+
+class HesitantLocked(Hesitant, LockedTask):
+    pass
+
+
+class InOwnContext(Task):
+    def __call__(self, *args, **kwargs):
+        return contextvars.copy_context().run(self.run, *args, **kwargs)
+
+
+class Cached(Task):
+    def __call__(self, *args, **kwargs):
+        return "cached"
+
+
 BASES = {
+    "hesitant": Hesitant,
+    "hesitant, locked": HesitantLocked,
+    "in own context": InOwnContext,
+    "cached": Cached,
     "swallowing": Swallowing,
     "renaming": Renaming,
     "locked": LockedTask,

@@ -16,9 +16,10 @@ from celery_redlock.inspect import Inspector
 from ..operating.command import celery, redlock
 from ..support import sqs
 from ..support.processes import ROOT
+from ..support.proxy import Proxy
 from ..support.site import results
 from ..support.waiting import throughout, until
-from .test_waiting import ONE_KEY, park, resting
+from .test_waiting import ONE_KEY, park, resting, waiters
 
 BY_TAG = {"lock_key": "{tag}"}
 QUORUM = {"task_default_queue_type": "quorum"}
@@ -429,3 +430,27 @@ def test_the_way_back_with_a_backlog_at_rest(site, released):
     lease.release()
     site.start(package=released)
     assert results(calls) == sorted(started(site)) == list(range(10))
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_call_stored_in_an_outage_does_not_wait_for_another_keys_run(site, servers, stack):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port, visible=True))
+    site.declare({"redlock_nodes": proxy.url}, job={**BY_TAG, "acks_late": True}).start()
+    with site.locks.lock("long"):
+        long = site.job.delay(0, "long", gate="go")
+        until(lambda: resting(site) == 1)
+    site.witness.wait("start")
+    until(lambda: not resting(site))
+    throughout(0.5, lambda: started(site) == [0])
+    proxy.refusing = True
+    proxy.cut()
+    other = site.job.delay(1, "other")
+    until(lambda: other.id in waiters(site))
+    throughout(2, lambda: started(site) == [0])
+    proxy.heal()
+    try:
+        until(lambda: started(site) == [0, 1], 35)  # three surveys
+    finally:
+        site.witness.open("go")
+        assert results([long, other]) == [0, 1]

@@ -519,6 +519,8 @@ def test_a_lease_does_not_inherit_the_deadline_of_its_cells_last_one(tmp_path):
     first = ledger.add(attempt)
     first.valid_until = 1.0
     first.close()
+    cell = first._at
+    del first
     second = ledger.add(attempt)
     second.grant(30.0, math.inf)
-    assert (second._at, second.valid_until) == (first._at, 30.0)
+    assert (second._at, second.valid_until) == (cell, 30.0)

@@ -371,3 +371,18 @@ def test_a_call_that_ended_before_a_wipe_holds_its_successor_back_only_once(site
     node.restart()
     site.start(args=["-Q", "late"])
     assert calls[1].get(60) == 1
+
+
+def test_a_retry_from_before_start_keeps_its_place(site):
+    site.declare(job={**ORDERED, "base": "hesitant, locked"})
+    calls = [site.job.delay(n) for n in range(3)]
+    site.start()
+    assert results(calls) == started(site) == [0, 1, 2]
+
+
+def test_a_retry_that_is_revoked_lets_the_next_go_before_its_countdown_ends(site):
+    worker = site.declare(job={**ORDERED, "autoretry_for": (ValueError,)}).start()
+    failing, behind = site.job.delay(0, do="fail"), site.job.delay(1)
+    until(lambda: worker.logs().count(f"{failing.id}] received") == 2)
+    site.app.control.revoke(failing.id, reply=True, limit=1, timeout=10)
+    assert behind.get(30) == 1

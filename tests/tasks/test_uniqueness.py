@@ -415,3 +415,25 @@ def test_a_call_sent_from_a_nested_task_is_not_collapsed_into_the_outer_run(site
     site.declare(job=UNIQUE, inner={}).start()
     site.job.delay(do="queue_through_inner").get(30)
     site.witness.wait("start", 2, task="job")
+
+
+def test_a_run_that_ends_cut_off_from_the_nodes_swallows_no_call(site, servers, stack):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    site.declare({"redlock_nodes": proxy.url, "redlock_ttl": 4}, job=UNIQUE).start(concurrency=1)
+    conf = {**site.app.conf.changes, "redlock_nodes": node.url}
+    job = build(site.folder, conf, {"job": UNIQUE}).tasks["job"]
+    first = site.job.delay(7, gate="go")
+    site.witness.wait("start")
+    assert job.delay(7).id == first.id
+    proxy.refusing = True
+    proxy.cut()
+    site.witness.open("go")
+    until(first.ready)
+    assert not job.delay(7).deduplicated
+
+
+def test_a_call_is_collapsed_only_into_one_that_was_given_as_long(site):
+    site.declare(job=UNIQUE)
+    sent = [site.job.apply_async([7], expires=seconds) for seconds in (60, 60, 30, 3600, 3600)]
+    assert [call.deduplicated for call in sent] == [False, True, True, False, True]

@@ -216,3 +216,53 @@ def test_a_step_that_keeps_its_worker_from_reporting_keeps_the_lock(site):
     site.start("threads", args=["-Q", "stuck"])
     steps = site.plain.si(10, do="hold_gil").set(queue="stuck") | site.plain.s()
     assert locked(steps, "k").delay().get(60) is True
+
+
+@pytest.mark.parametrize("base", ["in own context", "cached", "hesitant"])
+def test_the_lock_outlasts_a_step_whatever_its_class_does_around_the_body(site, base):
+    site.declare(job=ONE_KEY, step={"base": base}).start()
+    call = locked(site.step.si(0) | site.plain.si(2, gate="go"), "k").delay()
+    site.witness.wait("start", key=2)
+    throughout(0.5, lambda: not site.is_free("k"))
+    site.witness.open("go")
+    assert call.get(30) == 2
+    until(lambda: site.is_free("k") and not places_left(site))
+    assert not site.witness.events("vanished")
+
+
+def test_a_revoked_step_frees_the_key_before_its_countdown_ends(site):
+    worker = site.declare(job=ONE_KEY).start()
+    second = site.plain.si(2).set(task_id="second", countdown=600)
+    locked(site.plain.si(1) | second | site.plain.si(3), "k").delay()
+    worker.assert_log_exists("second] received")
+    site.app.control.revoke("second", reply=True, limit=1, timeout=10)
+    until(lambda: site.is_free("k"))
+
+
+def test_a_wipe_while_a_step_runs_fails_no_other_step(site, servers):
+    (node,) = servers(1)
+    site.declare({"redlock_nodes": node.url}, job=ONE_KEY).start()
+    late = f"{site.app.conf.task_default_queue}-late"
+    call = locked(group(site.plain.si(1, gate="go"), site.plain.si(2).set(queue=late)), "k").delay()
+    site.witness.wait("start")
+    node.restart()
+    site.start(args=["-Q", late])
+    site.witness.wait("start", key=2)
+    site.witness.open("go")
+    assert call.get(30) == [1, 2]
+
+
+def test_a_workflow_that_began_on_a_bare_majority_outlives_one_of_those_nodes(site, servers):
+    nodes = servers(3)
+    site.declare({"redlock_nodes": [node.url for node in nodes]}, job=ONE_KEY).start()
+    key = f"{site.app.conf.redlock_prefix}:{{v1}}:lock:k"
+    nodes[2].client.set(key, "a release that is late")
+    call = locked(chain(site.plain.si(n, gate=f"go{n}") for n in range(3)), "k").delay()
+    site.witness.wait("start")
+    nodes[2].client.delete(key)
+    site.witness.open("go0")
+    site.witness.wait("start", key=1)
+    nodes[0].kill()
+    site.witness.open("go1")
+    site.witness.open("go2")
+    assert call.get(20) == 2

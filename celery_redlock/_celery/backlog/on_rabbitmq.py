@@ -105,6 +105,9 @@ class _RabbitBacklog(Backlog):
         #: How many side queues are known to exist. They are made in order.
         self._known = 0
         self._hasty_until = 0.0
+        #: Whether the first side queue has messages of ours that the index lacks.
+        self._unindexed = False
+        self._taken_before: set[bytes] = set()
 
     def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
         ids = []
@@ -113,6 +116,7 @@ class _RabbitBacklog(Backlog):
                 ids.append(self._add(entry, sides=_SIDES, taken=True))
             except LockUnavailable:  # `repair` will find it
                 ids.append(entry.id() + "000")
+                self._unindexed = True
         taken = [Taken(id_, *waiter) for id_, waiter in zip(ids, waiters, strict=True)]
         try:
             self._declare(max(int(id_[-3:]) for id_ in ids))
@@ -160,13 +164,18 @@ class _RabbitBacklog(Backlog):
             *parts, queues = self._keys
             self._rabbit.tell_stand_ins("DEL", *parts)
             self._rabbit.tell_stand_ins("HDEL", queues, self.queue)
+        # A message that has been taken since the last repair is not ready, and would hide another.
+        taken = set(self._store.command("ZRANGE", self._stem + b"taken", 0, -1))
+        running = Counter(int(id_[-3:]) for id_ in taken & self._taken_before)
         for side, length in enumerate(ready):
-            if length > max(before[side], after[side]):
+            resting = max(before[side], after[side]) - running[side]
+            if length > resting or (self._unindexed and not side):
                 with self._search(side) as messages:
                     for message in messages:
                         id_, _, described = str(message.headers.get(_HEADER, "")).partition(" ")
                         if described:
                             self._add(Entry.loads(described), id_=id_)
+        self._unindexed, self._taken_before = False, taken
 
     def _fetch(self, id_: str, entry: Entry, _data: bytes) -> Taken | None:
         if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn

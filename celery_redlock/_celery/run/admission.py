@@ -94,8 +94,9 @@ class Admission:
                 request,
                 outcome,
                 fresh=True,
-                message=attempt.message,
+                message=self._message,
                 waited=attempt.waited,
+                deadline=self._deadline,
             )
         raise (
             self._drop(request, attempt, outcome)
@@ -123,6 +124,11 @@ class Admission:
         """Have the message acknowledged, since its body is about to start."""
         outcomes.announce_start(self._message.serial)
 
+    def refused_for_good(self) -> None:
+        """Keep a copy from running, now that the call's failure is stored."""
+        if self._message.exposed:
+            self._context.mark_done(self._message.name)
+
     def abandon(self) -> None:
         """Release a lease that no run has taken over."""
         if isinstance(self.outcome, Lease):
@@ -131,13 +137,14 @@ class Admission:
 
     def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Attempt:
         task, request, header = self._task, self._request, self._message.header
-        call, name = "", self._message.name if self._message.exposed else ""
+        call, name = "", self._message.name if self._message.exposed else None
         # Nobody may collapse into a run that will not store the result they expect.
         if self._options.unique == "until_done" and (
             task.ignore_result or not request.get("ignore_result")
         ):
             call = header.call or call_name(task, args, kwargs, self._scope(queued=True))
-        target = target_of(task, args, kwargs, call, name, self._also or (), self._places)
+        held = name.widest if name else ""
+        target = target_of(task, args, kwargs, call, held, self._also or (), self._places)
         scope = self._scope(queued=False) if self._options.scoped else ""
         return Attempt(task, request, header, target, scope, name, self._deadline)
 

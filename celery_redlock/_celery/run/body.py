@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from celery.exceptions import Ignore, Retry, TaskPredicate
+from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded, TaskPredicate
 
 from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
@@ -18,6 +18,7 @@ from ..._lease.leases import OpenLease, opened
 from .. import events
 from ..calls.options import is_locked
 from ..declared import DeclaredTask
+from ..message import Message
 
 current_run: "ContextVar[Run | None]" = ContextVar("current_run", default=None)
 
@@ -44,10 +45,14 @@ class Run:
         lease: Lease,
         *,
         fresh: bool,
-        message: str = "",
+        message: Message | None = None,
         waited: float = 0.0,
+        deadline: float = 0.0,
     ) -> None:
-        """Begin. Without `fresh` the lease is an enclosing run's; `message` gets a done mark."""
+        """Begin. Without `fresh` the lease is an enclosing run's; `message` gets a done mark.
+
+        A worker's run has a `deadline`: when its hard time limit ends.
+        """
         self.task, self.request, self.lease = task, request, lease
         # A plain task has a run as a step of a locked workflow.
         options = task._options if is_locked(task) else None
@@ -55,7 +60,7 @@ class Run:
         self._rivalled = options.rivalled if options else False
         self.task_id: str | None = request.id if request else None
         self.body_started = self.body_ended = self._finished = self._reported = False
-        self._fresh, self._message = fresh, message
+        self._fresh, self._message, self._deadline = fresh, message, deadline
         self._pid, self._caller, self._outer = os.getpid(), caller(), current_run.get()
         self._began = now()
         #: Publishes the retry that the broker would not take.
@@ -112,7 +117,7 @@ class Run:
 
     def postpone(self) -> None:
         """Note that the message goes back to wait, and so has not had its run."""
-        self._message = ""
+        self._message = None
 
     def send_retry(self) -> None:
         """Wait for the broker, if a retry is left to publish. Only after the body has ended."""
@@ -135,7 +140,17 @@ class Run:
         """Stop counting as a running holder. Celery stores the result before `after_return`."""
         if self._fresh and not self._finished and self.request and self._rivalled:
             self._finished = True
-            self.lease._finish()
+            task, request = self.task, self.request
+            unread = task.ignore_result and request.ignore_result and not request.is_eager
+            with suppress(SoftTimeLimitExceeded):  # it is meant for the body, which has ended
+                self.lease._finish(
+                    None if unread and not task.store_errors_even_if_ignored else self.finish_by
+                )
+
+    @property
+    def finish_by(self) -> float:
+        """Until when an outage may hold its result back. A time limit must not fail it for that."""
+        return (now() + self._deadline) / 2
 
     def end(self, *, done: bool) -> None:
         """Release. `done` says that the message has had its run, and no copy should."""
@@ -161,10 +176,10 @@ class Run:
 
     def _release(self, *, done: bool) -> None:
         task, lease = self.task, self.lease
-        if done and self._message:
+        if done and self._message and self._message.exposed:
             # A copy can win the lock once one node has our release, and then read the mark from
             # a majority that leaves that node out. So a majority must have the mark first.
-            task._context.mark_done(self._message, task._context.locker.quorum.size > 1)
+            task._context.mark_done(self._message.name, task._context.locker.quorum.size > 1)
         lease._open.forbid(self._caller)
         # Nothing marks a direct call as finishing, so its caller must see the release done.
         lease._end(wait=self.request is None and self._rivalled)

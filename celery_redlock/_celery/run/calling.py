@@ -178,7 +178,7 @@ async def _on_loop(start: Start) -> AsyncIterator[None]:
             lease._open.forbid(me)
         lease._open.on_loop = was_on_loop
         if start.task._options.rivalled and not closed:
-            await lease._open.leases.transport.run_async(lease._await_end())
+            await lease._open.leases.transport.run_async(lease._await_end(start.run.finish_by))
 
 
 @contextmanager

@@ -108,7 +108,7 @@ def _admit(start: Start, args: Any, kwargs: Any) -> Run:
         return task._context.locker.quorum.run(admitting(task, start.request, args, kwargs))
     _admission.set(None)
     # A key of the user's own code may depend on what `task_prerun` has just set up.
-    doubtful = task._options.calls_user and signals.task_prerun.receivers
+    doubtful = task._options.calls_user and len(signals.task_prerun.receivers) > 1  # one is ours
     if admission.outcome is None or (doubtful and not admission.is_for(args, kwargs)):
         task._keys_need_prerun = True
         admission.decide(args, kwargs)
@@ -138,7 +138,8 @@ def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_:
         raise
     if (start := starting.get()) and start.request is task.request:
         starting.set(start.outer)
-    steps.begin(task)  # it may have ended before its body
+        if start.admission and start.refusal and not start.run and _is_final(task, state):
+            start.admission.refused_for_good()
     if (step := steps.current.get()) and step.request is task.request:
         again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
         step.end(over=state is not None and not again)

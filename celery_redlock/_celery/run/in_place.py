@@ -13,7 +13,7 @@ from ..._base.operations import Operation, in_thread
 from ..._base.threads import caller
 from ..._lease.lease import Lease
 from ..._lease.leases import Lifetime
-from ..._lease.reentry import reenter
+from ..._lease.reentry import joint, reenter
 from ..._lease.target import Target
 from ..._lease.waiting import acquire
 from ..._lease.watchdog import supervisor
@@ -44,9 +44,10 @@ def admitting(
     """Wait for the call's lock, or a `target` that is part of it. Direct calls lack a `request`."""
     options, locker = task._options, task._context.locker
     task_id = request.id if request else None
-    outer, target = reenter(locker.leases(), caller(), target or target_of(task, args, kwargs))
-    if outer is not None and not target.names:
-        return Run(task, request, outer, fresh=False)
+    wanted = target or target_of(task, args, kwargs)
+    outer, target = reenter(locker.leases(), caller(), wanted)
+    if outer and not target.names:
+        return Run(task, request, joint(wanted, outer), fresh=False)
     scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
     member = options.drop and (is_errback(args) or _in_chunk(task) or internals.in_eager_workflow())
     attempt = policies.Attempt(task, request or {}, Header("", "", member), target, scope)

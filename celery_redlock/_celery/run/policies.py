@@ -16,7 +16,7 @@ from ..._quorum.marks import Reading
 from ..._quorum.rules import RATE
 from ..._quorum.votes import Kind
 from ..declared import DeclaredTask
-from ..header import Header
+from ..header import Header, MessageName
 from .outcomes import Dropped, Repeated, Wait, Waiting
 
 #: The notes of a burst's mark: its first call has been dropped, or one of its calls has run.
@@ -35,7 +35,7 @@ class Attempt:
     #: Its scope, where that decides whom it may be dropped for.
     scope: str = ""
     #: The message's name, if a copy of it may be about.
-    message: str = ""
+    message: MessageName | None = None
     #: When its hard time limit ends.
     deadline: float = math.inf
     #: The nodes' answer, once they have refused.
@@ -91,8 +91,8 @@ def copy_has_run(attempt: Attempt) -> Exception | None:
 def copy_is_about(attempt: Attempt) -> Exception | None:
     """Also wait for a copy that is running."""
     progress = _progress(attempt)
-    if progress == "running":
-        key = attempt.task._context.key("message", attempt.message)
+    if attempt.message and progress == "running":
+        key = attempt.task._context.key("message", attempt.message.widest)
         return Waiting(Wait(attempt.target, attempt.target.keys.index(key)))
     return Repeated() if progress == "done" else None
 

@@ -15,6 +15,7 @@ from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.lease import Lease
 from ..._lease.target import Target
 from ..._quorum.owner import Holder
+from ..._quorum.places import Place
 from .. import steps
 from ..call import share_token, within
 from ..calls.options import is_locked
@@ -27,11 +28,11 @@ def install(task: Any) -> bool:
     """Wrap `run` and `on_replace` on the instance. Say whether that was still to do."""
     if "_redlock_guarded" in vars(task):
         return False
-    _follow_publishes()
+    _follow_steps()
     run, on_replace = task.run, task.on_replace
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if (step := steps.begin(task)) is None:
+        if (step := steps.entering(task)) is None:
             return run(*args, **kwargs)
         with _running(step, Alarm):
             return run(*args, **kwargs)
@@ -41,7 +42,7 @@ def install(task: Any) -> bool:
             return await run(*args, **kwargs)
 
     async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-        step = steps.begin(task)
+        step = steps.entering(task)
         return await (Interruptible(awaited(step, args, kwargs)) if step else run(*args, **kwargs))
 
     def replacing(signature: Any) -> Any:
@@ -63,7 +64,8 @@ def lost_workflow(target: Target, key_index: int) -> LockLost:
 
 
 @functools.cache
-def _follow_publishes() -> None:
+def _follow_steps() -> None:
+    signals.task_prerun.connect(steps.begin)
     signals.before_task_publish.connect(steps.hand_on)
 
 
@@ -77,14 +79,23 @@ def _running(step: steps.Step, alarm: type[Alarm]) -> Iterator[None]:
         if workflows and step.task.name != steps.UNLOCK:
             own = Run(step.task, step.request, _enter(step), fresh=True)
     try:
+        _restore(step, workflows)
         with step.body(), own.body(alarm) if own else nullcontext():
             yield
     finally:
-        if (run := current_run.get()) and run.lease.held:
-            for place in workflows:
-                step.context.places.keep(run.lease._entry.attempt, place, again=True)
+        _restore(step, workflows)
         if own:
             own.end(done=False)
+
+
+def _restore(step: steps.Step, workflows: list[Place]) -> None:
+    """Give the workflows' keys to the nodes that were outvoted, or have forgotten them."""
+    if workflows and (run := current_run.get()) and run.lease.held:
+        locker, entry = step.context.locker, run.lease._entry
+        if locker.quorum.size > 1:
+            locker.quorum.transport().post(locker.locking.refill(entry))
+        for place in workflows:
+            step.context.places.keep(entry.attempt, place, again=True)
 
 
 def _enter(step: steps.Step) -> Lease:

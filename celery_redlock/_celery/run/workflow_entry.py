@@ -14,14 +14,12 @@ from ..._base.errors import LockLost
 from ..._base.rules import Key, Limit, Rate, Shared
 from ..._lease.lease import Lease
 from ..._quorum.owner import new_owner
-from ..._quorum.places import Place, Sent, Workflow
+from ..._quorum.places import Place, Workflow
 from ..._quorum.rules import HOLD
 from .. import steps
-from ..calls.scope import Route
-from ..carried import Carried
 from .body import current_lease
 
-NAME = "celery_redlock.locked"
+NAME = steps.ENTRY
 _KINDS = {kind.__name__: kind for kind in (Limit, Rate, Shared)}
 
 
@@ -38,8 +36,7 @@ def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **
         return self.replace(_with_one_result(workflow))
     if not _ends_in_group(workflow):
         return self.replace(workflow)
-    if step:  # `replace` would make a chord of it, which these backends cannot run
-        step.replacing = True
+    step.replacing = True  # `replace` would make a chord of it, which these backends cannot run
     workflow.delay()
     raise Ignore
 
@@ -93,9 +90,10 @@ def _ends_in_group(workflow: Any) -> bool:
     return bool(last.get("subtask_type") == "group")
 
 
-def _hand_over(task: Any, lease: Lease) -> steps.Step | None:
+def _hand_over(task: Any, lease: Lease) -> steps.Step:
     context, request, attempt = task._context, task.request, lease._entry.attempt
     step = steps.current.get()
+    assert step  # noqa: S101
     if not (rules := [rule for rule in lease.target.rules if rule.kind == HOLD and rule.name]):
         return step
     # The token is a moment by the nodes' clocks too, and dates the workflow's places.
@@ -112,13 +110,9 @@ def _hand_over(task: Any, lease: Lease) -> steps.Step | None:
         request.id,
         workflow=Workflow(owner, token, rules),
     )
-    route = Route.of_delivery(request.delivery_info)
-    sent = Sent(task.name, request.id, *route.address, route.priority, context.origin)
-    if step is None:
-        steps.current.set(step := steps.Step(task, request, context, Carried(sent, [])))
     # It has a place itself, or a first step that ends before the second is sent would end it all.
     step.carried.places.append(place)
-    context.places.note("known", [(place, sent)])
+    context.places.note("known", [(place, step.carried.sent)])
     context.places.keep(attempt, place)
     lease.check()
     return step

@@ -28,13 +28,15 @@ from ..call import call_name
 from ..calls.scope import Route
 from ..carried import Carried
 from ..declared import DeclaredTask
-from ..header import Header, message_name
+from ..header import Header, MessageName, message_name
 from ..run.body import current_run
 from . import broker
 
 _WORKFLOW_OPTIONS = ("link", "link_error", "chord", "parent_id")
 #: A worker that has fetched a message shortens its claim within this time.
 _FETCHED_WITHIN, _IN_TRANSIT = 2.0, 0.05
+#: The nonce of a claim that may expire ends with this, and the seconds that its call was given.
+_LIVES_FOR = "+"
 
 
 class Sending:
@@ -158,6 +160,8 @@ class Sending:
         # A retry is the same call still, whatever arguments it goes on with.
         same = self._retry and task._options.unique == "until_done"
         call = (same and self._inherited_call) or self._call_name()
+        if self._expires is not None and not self._tick:
+            self._nonce = f"{new_name()}{_LIVES_FOR}{self._lifetime():.1f}"
         claim = Claim(call, self._nonce, self._task_id)
         if self._options.get("ignore_result") is False and task.ignore_result:
             self._collapsible = False
@@ -178,29 +182,35 @@ class Sending:
         if self._expires is None:
             context.claims.keep(claim, lasts)
         else:
-            context.claims.keep(claim, min(lasts, self._moment(self._expires) - wall()), EXPIRING)
+            context.claims.keep(claim, min(lasts, self._lifetime()), EXPIRING)
         return result
 
     def _claim(self, claim: Claim, due: float) -> int | Rival | None:
         claims, run = self._task._context.claims, current_run.get()
         sender = run.sender_id() if run else "-"
-        outcome = claims.take(claim, due, sender, wait=self._collapsible)
-        if isinstance(outcome, Rival) and self._is_unreliable(outcome):
-            return claims.take(claim, due, sender, outcome.nonce, wait=self._collapsible)
+        take = partial(claims.take, claim, due, sender, wait=self._collapsible)
+        outcome = take()
         if self._collapsible and self._is_unattended(outcome):
             if broker.is_empty(self._task.app, self._route):
                 # Its message has gone, unless a worker is fetching it at this moment.
                 time.sleep(_IN_TRANSIT)
-                outcome = claims.take(claim, due, sender)
-                if isinstance(outcome, Rival) and self._is_unattended(outcome):
-                    return claims.take(claim, due, sender, outcome.nonce)
-        return outcome
+                if isinstance(outcome := take(), Rival) and self._is_unattended(outcome):
+                    outcome = take(outcome.nonce)
+        if isinstance(outcome, Rival) and self._is_unreliable(outcome):
+            outcome = take(outcome.nonce)
+        return None if isinstance(outcome, Rival) and self._is_unreliable(outcome) else outcome
 
     def _is_unreliable(self, rival: Rival) -> bool:
         if rival.kind == EXPIRING:  # it might take a call that must run with it
-            return self._expires is None
+            if self._expires is None:
+                return True
+            theirs = rival.nonce.partition(_LIVES_FOR)[2]
+            return self._lifetime() > float(theirs) + 0.5 if theirs else not self._tick
         # The worker that ran the replacement may know nothing of claims.
         return rival.kind == DELEGATED and self._task.AsyncResult(rival.task_id).ready()
+
+    def _lifetime(self) -> float:
+        return self._moment(self._expires) - wall()
 
     def _is_unattended(self, outcome: int | Rival | None) -> bool:
         """Say whether it is the claim of a call that is due, and that no worker has fetched."""
@@ -214,7 +224,11 @@ class Sending:
     def _has_run(self) -> bool:
         """Say whether this tick was sent before and has started. Then it must claim nothing."""
         with suppress(RedlockError):
-            return bool(self._task._context.progress(message_name(self._task_id, 0, self._nonce)))
+            return bool(
+                self._task._context.progress(
+                    MessageName(message_name(self._task_id, 0, self._nonce))
+                )
+            )
         return False
 
     def _collapse(self, rival: Rival) -> Any:

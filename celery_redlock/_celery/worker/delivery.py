@@ -28,12 +28,12 @@ from ..._base.threads import outlive
 from ..._quorum.claims import EXPIRING, QUEUED
 from ..._quorum.owner import Holder
 from ..._quorum.rules import ORDER, SHARED, STEP
-from .. import internals
+from .. import exposure, internals
 from ..backlog.entry import Entry, digest
 from ..backlog.stored import Stored
 from ..carried import Carried
 from ..context import Context
-from ..header import Header, message_name
+from ..header import Header, MessageName, message_name
 from ..message import Message
 from ..run.outcomes import Wait
 from .background import Background
@@ -71,7 +71,7 @@ class Deliveries:
         #: The requests that are only received, by serial. Celery may discard them.
         self.received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: When each of the latest messages that will leave no mark was acknowledged.
-        self.unmarked: deque[tuple[float, str]] = deque(maxlen=256)
+        self.unmarked: deque[tuple[float, MessageName]] = deque(maxlen=256)
         self._claims_due = 0.0
 
     def started(self, serial: int) -> None:
@@ -89,12 +89,14 @@ class Deliveries:
 
     def connection_ends(self) -> None:
         """Prepare for the copies that the broker will now hand out."""
+        # First: a run whose start we do not hear of now will then leave a mark itself.
+        exposure.expose_up_to(next(_serials))
+        self.loop.hear()
+        self.loop.close()
         while self.unmarked:
             moment, name = self.unmarked.pop()
             if now() - moment < (1.0 if is_stopping() else _DOUBT):
                 self.context.mark_done(name)
-        for delivery in self._unstarted():  # some pools will still run these
-            delivery.expose()
 
     def _unstarted(self) -> list["Delivery"]:
         requests = (reference() for reference in self.received.valuerefs())
@@ -116,19 +118,13 @@ class Delivery:
             else internals.queue_of(shared.consumer, raw.delivery_info)
         )
         declared = shared.consumer.app.amqp.queues.get(self.queue)
-        fanout = bool(declared and declared.exchange and declared.exchange.type == "fanout")
-        self._broadcast = fanout and is_transient(declared, shared.transport)
+        self._broadcast = bool(declared and is_transient(declared, shared.transport))
 
         carried = Carried.read(raw.headers, request.id)
         self.places = carried.places if carried else []
         header = Header.read(raw.headers, request.id) or self._missing_header()
-        if request.delivery_info["redelivered"]:
-            header = header._replace(ambiguous=False)
         if header.route:
             request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
-        name = message_name(request.id, request.request_dict.get("retries") or 0, header.nonce)
-        if fanout:  # each queue has a copy that is its own to run
-            name += f":{request.hostname}"
         place = self._held.place if self._held else shared.taking.place(self.queue)
         limit = (
             request.time_limits[0]
@@ -137,9 +133,11 @@ class Delivery:
         )
         # Celery passes on whatever the sender wrote.
         limit = limit if isinstance(limit, int | float) and limit > 0 else math.inf
-        self._send_along(
-            Message(next(_serials), name, header, self._exposed_at(header), place, limit)
+        self.message = Message(
+            next(_serials), self._name(header), header, self._exposed_at(header), place, limit
         )
+        fields = request.request_dict
+        fields["properties"] = self.message.added_to(fields["properties"])
         shared.received[self.message.serial] = request
         # A producer's own confirmation of the claim may come just after ours.
         self._claim_due = math.inf if self._held else 0.0
@@ -154,7 +152,7 @@ class Delivery:
             outlive(
                 request.acknowledge
             )  # after a reconnect it may raise, and must not fail the task
-            if not self.message.exposed:
+            if now() < self.message.exposed_at:
                 # The run will leave no mark. If its acknowledgement is in doubt, we leave one.
                 if self._session is self._shared.loop.session:
                     self._shared.unmarked.append((now(), self.message.name))
@@ -183,9 +181,8 @@ class Delivery:
             route=[info["exchange"] or "", info["routing_key"] or ""],
             also=wait.also or header.also,
             rejected=False,
+            ambiguous=False,
         )
-        if header.ambiguous:  # from here on its copies can be told from an equal message
-            header = header._replace(nonce=new_name(), ambiguous=False)
         stored = Stored.of(request.message, header)
         held = (
             replace(self._held, stored=stored)
@@ -243,10 +240,6 @@ class Delivery:
         """Whether the connection that it came by is still there."""
         return self._session is self._shared.loop.session
 
-    def expose(self) -> None:
-        """Note that the broker may hand out another copy."""
-        self._send_along(self.message._replace(exposed_at=0.0))
-
     def keep_claim(self, again_in: float | None = None) -> None:
         """Prolong its claim for one TTL, if that is due."""
         if self.message.header.call and now() >= self._claim_due and self.state is State.RECEIVED:
@@ -276,9 +269,18 @@ class Delivery:
         if how != "keep":
             self._shared.loop.post(settle)
 
-    def _send_along(self, message: Message) -> None:
-        self.message, fields = message, self._request.request_dict
-        fields["properties"] = message.added_to(fields["properties"])
+    def _name(self, header: Header) -> MessageName:
+        """An exchange may feed several queues, and each has a message that is its own to run."""
+        request = self._request
+        named = partial(message_name, request.id, request.request_dict.get("retries") or 0)
+        if self._broadcast:
+            return MessageName(f"{named(header.digest or header.nonce)}:{request.hostname}")
+        own = named(header.nonce)
+        if header.digest:
+            return MessageName(own, named(header.digest) if header.digest != header.nonce else "")
+        if request.delivery_info["exchange"]:
+            return MessageName(f"{own}:{self.queue}", own)
+        return MessageName(own)
 
     def _exposed_at(self, header: Header) -> float:
         request, transport = self._request, self._shared.transport
@@ -345,8 +347,11 @@ class Delivery:
             return Header(request.id, received["message_id"])
         if self._shared.transport != "amqp":
             return Header(request.id, str(raw.delivery_tag))
-        content = repr((request.eta, raw.body)).encode()
-        return Header(request.id, hashlib.sha256(content).hexdigest()[:24], ambiguous=True)
+        fed = (self.queue,) if request.delivery_info["exchange"] and not self._broadcast else ()
+        digest = hashlib.sha256(repr((request.eta, raw.body, *fed)).encode()).hexdigest()[:24]
+        if request.delivery_info["redelivered"]:
+            return Header(request.id, digest, digest=digest)
+        return Header(request.id, new_name(), ambiguous=True, digest=digest)
 
 
 def withdraw(request: Any) -> None:

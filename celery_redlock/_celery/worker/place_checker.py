@@ -104,6 +104,8 @@ class PlaceChecker:
 
     def _report(self) -> list[str]:
         behind, held, fetched = self._behind(), [], []
+        if self._held:
+            self._loop.post(self._end_revoked)
         self._reports += 1
         for request, carried, came in self._requests():
             if not request.acknowledged or request in state.active_requests:
@@ -122,6 +124,12 @@ class PlaceChecker:
             self._queues, self._connected_at = [queue.name for queue in consumer.queues], now()
         behind = max(behind, now() - self._connected_at)
         return self._context.places.report(self._name, SILENCE, behind, self._queues)
+
+    def _end_revoked(self) -> None:
+        """Celery looks at a revoke or an expiry only when the countdown is over."""
+        for request, *_ in self._requests():
+            if request.eta and request.eta.timestamp() > wall() + _INTERVAL:
+                request.revoked()
 
     def _behind(self) -> float:
         """Say how long a message may have lain unread in the connection."""

@@ -13,7 +13,7 @@ from celery.concurrency import get_implementation
 
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
-from .. import internals, order
+from .. import exposure, internals, order
 from ..calls.options import check_task, is_locked
 from ..context import Context
 from ..header import Header
@@ -49,6 +49,7 @@ def prepare(worker: Any, *, starting: bool = False) -> None:
         _refuse_unshared_memory(worker)
     folder = supervisor.make_folder()
     Pipe.of(folder)
+    exposure.highest(folder)
     if locker.settings.in_memory:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     else:

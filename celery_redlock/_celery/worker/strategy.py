@@ -111,8 +111,6 @@ def _close(deliveries: Deliveries) -> None:
     loop, background = deliveries.loop, deliveries.background
     if loop.session is None:
         return
-    loop.hear()
-    loop.close()
     deliveries.connection_ends()
     background.submit(deliveries.waiting.in_memory.give_back)
     background.submit(deliveries.taking.give_back_unstarted)

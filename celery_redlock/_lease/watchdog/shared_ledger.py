@@ -8,13 +8,16 @@ a header, the pickled settings, and then cells, which are reused but never moved
 
     SIZE, LENGTH   the cell's words, and the payload's bytes
     CHECKSUM       of the payload and serial, so that a reader can tell a half-written cell
-    STATE          the serial of the cell's present use, and its flags; written last
+    STATE          the serial of the cell's present use, and whether it is live; written last
+    ALARM          what a body wants done at the deadline
+    FINISHED       1 once its body has ended
     GRANTED_UNTIL  the deadline as granted
     HOLD_UNTIL     when `lock_max_hold` ends the lease, or 0
     RENEWED        a serial and its deadline as renewed; the only word that the watchdog writes
     PAYLOAD...     the attempt
 
 The serial is there because the watchdog may finish renewing a lease after its cell has been reused.
+The holder reuses a cell only when its entry has gone, so none of its threads can write there late.
 """
 
 import fcntl
@@ -37,12 +40,14 @@ from ..._quorum.locking import Attempt
 from .ledger import Entry, Ledger
 
 #: The first word. Change it with the layout: an upgraded package can meet a running worker.
-VERSION = int.from_bytes(b"ledger02", "little")
+VERSION = int.from_bytes(b"ledger03", "little")
 _VERSION, _PID, _HEARTBEAT, _FIRST_CELL, _END, _SETTINGS = range(6)
-_SIZE, _LENGTH, _CHECKSUM, _STATE, _GRANTED_UNTIL, _HOLD_UNTIL, _RENEWED, _PAYLOAD = range(8)
-#: It is renewed; a body wants a signal when it ends; the process may then be killed; its body has
-#: ended; it need not be released if the process dies.
-_LIVE, _ARMED, _KILLABLE, _FINISHED, _FORGOTTEN = 1, 2, 4, 8, 16
+_SIZE, _LENGTH, _CHECKSUM, _STATE, _ALARM, _FINISHED = range(6)
+_GRANTED_UNTIL, _HOLD_UNTIL, _RENEWED, _PAYLOAD = range(6, 10)
+#: The states: it is not renewed; it is; it need not even be released if the process dies.
+_IDLE, _LIVE, _FORGOTTEN = range(3)
+#: The alarms: none; a signal; a signal, and then a kill.
+_SILENT, _SIGNAL, _KILL = range(3)
 #: A word with a serial in it is `number * _SERIALS + serial`.
 _SERIALS = 2**24
 _WORD, _FIRST_MAP = 8, 64 * 1024
@@ -55,27 +60,24 @@ class UnknownLedger(OSError):
 class SharedEntry(Entry):
     """One use of a cell, as the holder or the watchdog sees it."""
 
-    def __init__(
-        self, words: memoryview, at: int, serial: int, attempt: Attempt, free: list[int] | None
-    ) -> None:
-        """The holder gives the list of `free` cells that this one is to go back to."""
-        self._words, self._at, self._serial, self._free = words, at, serial, free
+    def __init__(self, words: memoryview, at: int, serial: int, attempt: Attempt) -> None:
+        self._words, self._at, self._serial = words, at, serial
         self.attempt, self.granted_until = attempt, 0.0
 
     @property
     def live(self) -> bool:  # type: ignore[override]
         """Whether the lease is granted and not yet released."""
-        return bool(self._read(_STATE) & _LIVE)
+        return self._read(_STATE) == _LIVE
 
     @property
     def finished(self) -> bool:  # type: ignore[override]
         """Whether its body has ended."""
-        return bool(self._read(_STATE) & _FINISHED)
+        return bool(self._read(_FINISHED))
 
     @property
     def killable(self) -> bool:
         """Whether the process may be killed to stop the body."""
-        return bool(self._read(_STATE) & _KILLABLE)
+        return self._read(_ALARM) == _KILL
 
     @property
     def valid_until(self) -> float:
@@ -95,19 +97,15 @@ class SharedEntry(Entry):
 
     def arm(self, armed: bool, killable: bool) -> None:
         """Tell the watchdog whether to signal the body at the deadline, and then kill it."""
-        others = self._read(_STATE) & ~(_ARMED | _KILLABLE)
-        self._write(_STATE, others | _ARMED * armed | _KILLABLE * killable)
+        self._write(_ALARM, (_KILL if killable else _SIGNAL) if armed else _SILENT)
 
     def finish(self) -> None:
         """Note that the body has ended."""
-        self._write(_STATE, self._read(_STATE) | _FINISHED)
+        self._write(_FINISHED, 1)
 
     def close(self, forget: bool = False) -> None:
         """Stop renewal. The attempt stays readable, in case the process dies before its release."""
-        if (free := self._free) is not None:  # a cell must never be freed twice
-            self._write(_STATE, _FORGOTTEN * forget)
-            self._free = None
-            free.append(self._at)
+        self._write(_STATE, _FORGOTTEN if forget else _IDLE)
 
     def _read(self, field: int) -> int:
         """Return the number in a word that has a serial, or 0 if that is another use's."""
@@ -126,7 +124,9 @@ class SharedLedger(Ledger):
         weakref.finalize(self, os.close, fd).atexit = False
         #: Every map stays open: entries point into it, and closing it would drop the file's lock.
         self._maps: list[mmap.mmap] = []
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        #: The cell of each entry, and by size the entries that have gone.
+        self._cells: dict[weakref.ref[SharedEntry], int] = {}
+        self._gone: defaultdict[int, list[weakref.ref[SharedEntry]]] = defaultdict(list)
         self._growing = threading.RLock()
         self._map()
 
@@ -158,18 +158,21 @@ class SharedLedger(Ledger):
         fields = (attempt.owner, attempt.keys, attempt.limits, attempt.slots, attempt.began)
         payload = marshal.dumps(fields)
         size = 1 << (_PAYLOAD + len(payload) // _WORD).bit_length()
-        free = self._free[size]
+        gone = self._gone[size]
         try:
-            at = free.pop()
+            at = self._cells.pop(gone.pop())
         except IndexError:
             at = self._new_cell(size)
         words, start = self._words, (at + _PAYLOAD) * _WORD
         serial = (words[at + _STATE] + 1) % _SERIALS
         self._maps[-1][start : start + len(payload)] = payload
         words[at + _LENGTH], words[at + _CHECKSUM] = len(payload), zlib.crc32(payload, serial)
-        words[at + _RENEWED] = 0  # serials wrap round
+        words[at + _RENEWED] = words[at + _ALARM] = words[at + _FINISHED] = 0  # serials wrap round
         words[at + _STATE] = serial
-        return SharedEntry(words, at, serial, attempt, free)
+        entry = SharedEntry(words, at, serial, attempt)
+        # The callback runs no Python code, and so can swallow no interrupt.
+        self._cells[weakref.ref(entry, gone.append)] = at
+        return entry
 
     def unattended_for(self) -> float:
         """Say how long ago a watchdog process last looked."""
@@ -224,20 +227,20 @@ class SharedLedger(Ledger):
 
     def live(self) -> Iterator[SharedEntry]:
         """Go through the leases that are granted and not released. Nothing is kept of them."""
-        return self._entries(_LIVE)
+        return self._entries({_LIVE})
 
     def armed(self) -> Iterator[SharedEntry]:
         """Go through the leases whose bodies want a signal."""
-        return self._entries(_ARMED)
+        return self._entries({_LIVE}, armed=True)
 
     def close_all(self) -> list[Attempt]:
         """Stop renewal for a holder that has died. List all that may have reached a node."""
-        entries = list(self._entries(0))
+        entries = list(self._entries({_IDLE, _LIVE}))
         for entry in entries:
-            entry._write(_STATE, 0)
+            entry.close()
         return [entry.attempt for entry in entries]
 
-    def _entries(self, wanted: int) -> Iterator[SharedEntry]:
+    def _entries(self, states: set[int], *, armed: bool = False) -> Iterator[SharedEntry]:
         if self._words[_VERSION] != VERSION:
             return
         at, end = self._words[_FIRST_CELL], self._words[_END]
@@ -245,9 +248,10 @@ class SharedLedger(Ledger):
             self._map()
         words = self._words
         while at < end:
-            flags, serial = divmod(words[at + _STATE], _SERIALS)
-            if flags & (wanted | _FORGOTTEN) == wanted and (entry := self._entry(at, serial)):
-                yield entry
+            state, serial = divmod(words[at + _STATE], _SERIALS)
+            if state in states and (not armed or words[at + _ALARM] // _SERIALS != _SILENT):
+                if entry := self._entry(at, serial):
+                    yield entry
             at += words[at + _SIZE]
 
     def _entry(self, at: int, serial: int) -> SharedEntry | None:
@@ -255,7 +259,7 @@ class SharedLedger(Ledger):
         payload = self._maps[-1][start : start + words[at + _LENGTH]]
         if not payload or zlib.crc32(payload, serial) != words[at + _CHECKSUM]:
             return None  # the holder is rewriting the cell
-        entry = SharedEntry(words, at, serial, Attempt(*marshal.loads(payload)), None)  # noqa: S302
+        entry = SharedEntry(words, at, serial, Attempt(*marshal.loads(payload)))  # noqa: S302
         entry.granted_until = words[at + _GRANTED_UNTIL] / 1000
         entry.hold_until = words[at + _HOLD_UNTIL] / 1000 or math.inf
         return entry if words[at + _STATE] % _SERIALS == serial else None

@@ -54,7 +54,9 @@ end
 
 function kinds.s(_, rows, _, _, workflow)
   for _, row in ipairs(rows) do
-    if row.kind == 'k' and string.sub(row.owner, 1, #workflow) == workflow then return row.slot end
+    -- After a wipe only the lease of a running step is put back. Its owner begins alike.
+    if string.find('khrf', row.kind) and string.sub(row.owner, 1, 12) == string.sub(workflow, 1, 12)
+    then return row.slot end
   end
   return nil, 2
 end

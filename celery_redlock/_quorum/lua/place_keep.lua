@@ -1,11 +1,10 @@
 -- Have a workflow hold the keys that one of its leases holds, until it is released.
 --
 -- KEYS[7..]  the lock keys
--- ARGV       the lease's owner; the workflow's owner; 1 to do it only if this server may have
---            forgotten the workflow; its sequence's key; its own place's id, ticket and JSON
+-- ARGV       the lease's owner; the workflow's owner; its sequence's key; its own place's id,
+--            ticket and JSON
 -- Returns    1 if done, else 0
 clock()
-if ARGV[3] == '1' and not is_older_than_the_server(ARGV[6]) then return 0 end
 local records = {}
 for i = 7, #KEYS do
   local rows = load(KEYS[i])
@@ -18,6 +17,6 @@ for i = 7, #KEYS do
   records[i] = rows
 end
 -- Its own place comes first in its sequence, and is how a worker finds a workflow that has died.
-if not put(ARGV[4], ARGV[5], ARGV[6], ARGV[7], 0) then return 0 end
+if not put(ARGV[3], ARGV[4], ARGV[5], ARGV[6], 0) then return 0 end
 for i, rows in pairs(records) do save(KEYS[i], rows) end
 return 1

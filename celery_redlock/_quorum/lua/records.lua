@@ -73,8 +73,8 @@ local function save(key, rows, was)
   local texts = {}
   for i, row in ipairs(rows) do
     local tail = row.tail
-        or string.format(' %d %d %d ', row.since, row.slot, row.limit) .. row.owner .. '\n'
-    texts[i] = string.format('%s %d', row.kind, row.deadline) .. tail
+        or string.format(' %.0f %.0f %d ', row.since, row.slot, row.limit) .. row.owner .. '\n'
+    texts[i] = string.format('%s %.0f', row.kind, row.deadline) .. tail
   end
   local text = table.concat(texts)
   if text == was then return end

@@ -95,7 +95,7 @@ end
 local function set_due(id, ms)
   local entry = redis.call('HGET', entries, id)
   if entry then
-    local due = ms == '' and '0' or string.format('%d', now + ms)
+    local due = ms == '' and '0' or string.format('%.0f', now + ms)
     redis.call('HSET', entries, id, due .. string.match(entry, '^%d+(.*)$'))
   end
 end

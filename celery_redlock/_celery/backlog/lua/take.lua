@@ -19,7 +19,7 @@ redis.call('ZREM', waiting, id)  -- first: it lets the writes through when out o
 redis.call('ZREM', timers, id)
 redis.call('ZADD', taken, now + ARGV[2], id)
 if ARGV[3] ~= '0' then
-  redis.call('HSET', trying, digest, string.format('%d %s', now + ARGV[3], id), id, digest)
+  redis.call('HSET', trying, digest, string.format('%.0f %s', now + ARGV[3], id), id, digest)
 end
 regroup(id, digest ~= '')
 local _, _, described = parse(id)

@@ -1,0 +1,138 @@
+"""Promise 9 under routing, calls by name and lost connections: which messages are copies."""
+
+from urllib.parse import urlparse
+
+import pytest
+from kombu import Exchange, Queue
+
+from celery_redlock import LockTimeout
+
+from ..support.proxy import Proxy
+from ..support.site import results
+from ..support.waiting import throughout, until
+from .test_backlog import DIE_AT, started
+from .test_waiting import ONE_KEY, resting
+
+on_rabbitmq = pytest.mark.parametrize("broker", ["rabbitmq"])
+
+FIRST_BY_PROXY = """
+import sys
+if "w0@test" in sys.argv:
+    conf["broker_url"] = {url!r}
+"""
+SLOW_PRERUN = """
+    from celery.signals import task_prerun
+    from tests.support.waiting import until
+    @task_prerun.connect(weak=False)
+    def linger(**_):
+        app.witness.note("prerun")
+        until(lambda: app.witness.is_open("prerun"), 60)
+"""
+
+
+def proxied(site, stack):
+    port = urlparse(site.broker_url).port
+    proxy = stack.enter_context(Proxy(port))
+    return proxy, FIRST_BY_PROXY.format(url=site.broker_url.replace(f":{port}", f":{proxy.port}"))
+
+
+def cut_off(proxy):
+    proxy.refusing = True
+    proxy.cut()
+
+
+@on_rabbitmq
+def test_a_call_that_is_stored_and_not_acknowledged_runs_once(site):
+    first = site.declare({}, DIE_AT.format(step="put", after=True), job=ONE_KEY).start()
+    with site.locks.lock("k"):
+        call = site.app.send_task("job", [1])
+        site.witness.open("fetched")
+        first.container.exit_code()
+        site.start()
+        until(lambda: resting(site) == 2)
+    assert call.get(30) == 1
+    until(lambda: not resting(site))
+    throughout(1, lambda: started(site) == [1])
+
+
+@on_rabbitmq
+def test_a_warm_shutdown_repeats_no_call_of_send_task(site):
+    first = site.declare(job=ONE_KEY).start()
+    with site.locks.lock("k"):
+        first.container.kill("SIGSTOP")
+        calls = [site.app.send_task("job", [n]) for n in range(150)]
+        first.container.kill("SIGCONT")
+        site.witness.wait("waiting", 30)
+        first.container.kill("SIGTERM")
+        first.container.exit_code()
+        site.start()
+    results(calls)
+    until(lambda: not resting(site))
+    throughout(1, lambda: len(started(site)) >= 150)
+    assert len(started(site)) == 150
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_each_queue_that_a_topic_feeds_runs_its_own_copy(site, prefix):
+    topic = Exchange(prefix, "topic")
+    queues = [Queue(f"{prefix}-{name}", topic, "event.#") for name in "ab"]
+    site.declare({"task_queues": queues}, job=ONE_KEY)
+    for queue in queues:
+        site.start(concurrency=1, args=("-Q", queue.name))
+
+    def send(n):
+        site.job.apply_async([n], queue=queues[0], routing_key="event.x")
+
+    send(0)
+    until(lambda: started(site) == [0, 0])  # with a free key, both run
+    with site.locks.lock("k"):
+        send(1)
+        until(lambda: resting(site) == 2)
+    until(lambda: not resting(site))
+    until(lambda: started(site) == [0, 0, 1, 1], 5)
+
+
+@on_rabbitmq
+def test_a_copy_in_a_queue_that_workers_share_does_not_run(site, stack, prefix):
+    proxy, sabotage = proxied(site, stack)
+    queue = Queue(prefix, Exchange(prefix, "fanout"), "x")
+    site.declare({"task_queues": [queue]}, sabotage, job={**ONE_KEY, "acks_late": True}).start()
+    call = site.job.apply_async([1], {"gate": "go"}, queue=queue)
+    site.witness.wait("start")
+    site.start()
+    cut_off(proxy)
+    until(lambda: resting(site) == 1)
+    site.witness.open("go")
+    assert call.get(30) == 1
+    until(lambda: not resting(site))
+    throughout(1, lambda: started(site) == [1])
+
+
+@on_rabbitmq
+def test_a_body_that_starts_after_the_connection_is_known_lost_runs_once(site, stack):
+    proxy, sabotage = proxied(site, stack)
+    first = site.declare({}, sabotage + SLOW_PRERUN, job=ONE_KEY).start()
+    call = site.job.delay(1)
+    site.witness.wait("prerun")
+    site.start()
+    cut_off(proxy)
+    first.assert_log_exists("Cannot connect to")
+    until(lambda: resting(site) == 1)
+    site.witness.open("prerun")
+    assert call.get(30) == 1
+    until(lambda: not resting(site))
+    throughout(1, lambda: started(site) == [1])
+
+
+def test_a_copy_of_a_call_that_has_timed_out_waiting_does_not_run(site):
+    site.declare(job={**ONE_KEY, "acks_late": True, "lock_max_wait": 0.3})
+    call = site.job.delay(1)
+    client, queue = site.redis.client, site.app.conf.task_default_queue
+    message = client.lpop(queue)
+    site.start()
+    with site.locks.lock("k"):
+        client.lpush(queue, message)
+        with pytest.raises(LockTimeout):
+            call.get(30)
+    client.lpush(queue, message)
+    throughout(2, lambda: not started(site))
