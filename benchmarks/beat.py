@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 from contextlib import ExitStack
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
@@ -145,7 +145,7 @@ def serve():
 def send_burst(kind, url, count, lead):
     """Have hourly entries fall due in `lead` seconds, and send them. Say when the work began."""
     due = time.time() + lead
-    last = datetime.fromtimestamp(due - 3600, timezone.utc)
+    last = datetime.fromtimestamp(due - 3600, UTC)
     entry = {"task": "job", "schedule": 3600, "last_run_at": last}
     app = _app(kind, url, uuid.uuid4().hex, {f"entry-{n}": entry for n in range(count)})
     service = Service(app, scheduler_cls=app.conf.beat_scheduler)

@@ -23,7 +23,7 @@ from ._quorum.owner import Holder
 if TYPE_CHECKING:
     from celery import Celery
 
-Keys = Key | Iterable[Key]
+type Keys = Key | Iterable[Key]
 
 
 class Redlock:
@@ -58,7 +58,7 @@ class Redlock:
         )
 
     @classmethod
-    def for_app(cls, app: "Celery") -> "Redlock":
+    def for_app(cls, app: "Celery") -> Redlock:
         """Return the locks that the app's tasks use."""
         locks = cls.__new__(cls)
         locks._locker = locker_for(app)

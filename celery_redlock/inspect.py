@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from celery import Celery
 
@@ -49,8 +49,6 @@ __all__ = [
     "Report",
     "WaiterState",
 ]
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -215,7 +213,7 @@ class Inspector:
         self._locker.target(key)
         return next(self._lookup.keys({key: [f"cooldown:{key}", *more]}))
 
-    def _in_broker(self, look: Callable[[Context, Any], T], what: object) -> T | None:
+    def _in_broker[T](self, look: Callable[[Context, Any], T], what: object) -> T | None:
         """Look at the backlogs. A broker that is down must not hide who holds a key."""
         if isinstance(self._source, Redlock) or self._source.conf.task_always_eager:
             return None

@@ -27,9 +27,9 @@ __all__ = ["instrument", "uninstrument"]
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)
 _FLUSH_MILLISECONDS = 2000
 
-_recorder: "_Recorder | None" = None
+_recorder: _Recorder | None = None
 #: By provider. The SDK keeps only the first callback that it is given for a counter's name.
-_meters_of: dict[metrics.MeterProvider | None, "_Meters"] = {}
+_meters_of: dict[metrics.MeterProvider | None, _Meters] = {}
 
 
 def instrument(

@@ -1,5 +1,5 @@
 # The build context is the project's top folder.
-FROM python:3.13-slim
+FROM python:3.15-slim
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY celery_redlock /src/celery_redlock

@@ -1,5 +1,5 @@
 x-redis: &redis
-  image: redis:7-alpine
+  image: redis:8-alpine
   user: redis
   restart: unless-stopped
   healthcheck:

@@ -8,9 +8,7 @@ that it is `inherited`. Both go by the process id, because uWSGI forks from C an
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Owned:
@@ -28,7 +26,7 @@ class Owned:
         """Close a child's copies of the parent's sockets. It must take no lock."""
 
 
-class PerProcess(Generic[T]):
+class PerProcess[T]:
     """Call it for this process's value, which is made at first use."""
 
     def __init__(self, make: Callable[[], T]) -> None:
@@ -56,7 +54,7 @@ class PerProcess(Generic[T]):
                 value.disown()
 
 
-_all: "weakref.WeakSet[PerProcess[Any]]" = weakref.WeakSet()
+_all: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
 
 
 def _after_fork() -> None:

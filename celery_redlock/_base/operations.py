@@ -10,15 +10,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent import futures
-from typing import TYPE_CHECKING, TypeVar
+lazy import asyncio  # slow to import, and only its users need it
 
 from .clock import now
 from .threads import spawn
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop, Future
-
-T = TypeVar("T")
 
 
 class Wait:
@@ -48,8 +43,6 @@ class Wait:
 
     async def suspend(self) -> None:
         """Sleep through it in this asyncio task."""
-        import asyncio  # noqa: PLC0415  # slow to import, and only its users come here
-
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         waker = _wakers.get(loop) or _wakers.setdefault(loop, _LoopWaker())
@@ -64,7 +57,7 @@ class Wait:
                 timer.cancel()
 
 
-Operation = Generator[Wait, None, T]
+type Operation[T] = Generator[Wait, None, T]
 
 
 def pause(seconds: float) -> Wait:
@@ -72,7 +65,7 @@ def pause(seconds: float) -> Wait:
     return Wait(now() + seconds)
 
 
-def in_thread(function: Callable[[], T]) -> Operation[T]:
+def in_thread[T](function: Callable[[], T]) -> Operation[T]:
     """Call a function that may block, and keep it off the caller's event loop."""
     outcome: futures.Future[T] = futures.Future()
     over = Wait()
@@ -93,10 +86,10 @@ class _LoopWaker:
     """Wakes a loop once for all the replies that arrive before it runs."""
 
     def __init__(self) -> None:
-        self._futures: deque[Future[None]] = deque()
+        self._futures: deque[asyncio.Future[None]] = deque()
         self._scheduled = False
 
-    def wake(self, loop: "AbstractEventLoop", future: "Future[None]") -> None:
+    def wake(self, loop: asyncio.AbstractEventLoop, future: asyncio.Future[None]) -> None:
         self._futures.append(future)
         if not self._scheduled:
             self._scheduled = True
@@ -112,9 +105,11 @@ class _LoopWaker:
             _resolve(self._futures.popleft())
 
 
-def _resolve(future: "Future[None]") -> None:
+def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
 
 
-_wakers: "weakref.WeakKeyDictionary[AbstractEventLoop, _LoopWaker]" = weakref.WeakKeyDictionary()
+_wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopWaker] = (
+    weakref.WeakKeyDictionary()
+)

@@ -12,7 +12,7 @@ from .values import Duration, count, seconds
 MOST_HOLDERS, MOST_STARTS = 1000, 10**9
 
 #: Celery's `rate_limit`, such as `"100/m"`, or a count and a duration.
-RateForm = str | float | tuple[int, Duration]
+type RateForm = str | float | tuple[int, Duration]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Shared:
     key: Any
 
 
-Key = str | Limit | Rate | Shared
+Ruled = Limit | Rate | Shared
+type Key = str | Ruled
 
 
 def holders(limit: object) -> int:
@@ -63,7 +64,7 @@ def starts(rate: Any) -> tuple[int, float]:
         period = re.sub(r"^\s*(?=[a-z])", "1", rest[0]) if rest else 1
     try:
         number, period = float(str(number)), seconds("period", period, least=0.001)
-    except (ConfigurationError, ValueError):
+    except ConfigurationError, ValueError:
         number = math.nan
     if not 1 / MOST_STARTS <= number <= MOST_STARTS:
         raise ConfigurationError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import ConfigurationError
 
-Duration = float | timedelta | str
+type Duration = float | timedelta | str
 
 #: Ten years. Redis refuses expiry times that overflow, and nobody means them.
 _LONGEST = 315_360_000
@@ -35,7 +35,7 @@ def seconds(name: str, value: Any, *, least: float = 0.0) -> float:
             number = float(parts[1]) * _UNITS.get(parts[2], math.nan)
         else:
             number = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         number = math.nan
     if isinstance(value, bool) or not least <= number <= _LONGEST:
         raise ConfigurationError(

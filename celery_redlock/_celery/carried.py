@@ -17,14 +17,14 @@ class Carried(NamedTuple):
     places: list[Place]
 
     @classmethod
-    def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> "Carried | None":
+    def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> Carried | None:
         """Return the header, if there is a sound one for this task id."""
         if not (headers and NAME in headers):
             return None
         try:
             sent, places, *_ = json.loads(headers[NAME])
             carried = cls(_typed(Sent, sent, str, str, str, str, int, list), [*map(_place, places)])
-        except (RecursionError, TypeError, ValueError, LookupError):
+        except RecursionError, TypeError, ValueError, LookupError:
             return None
         return carried if carried.sent.task_id == task_id else None
 
@@ -50,6 +50,6 @@ def _place(fields: Any) -> Place:
 
 def _typed(kind: Any, fields: Any, *types: type) -> Any:
     value = kind._make(fields[: len(kind._fields)])
-    if not all(map(isinstance, value, types)):
+    if not all(map(isinstance, value, types, strict=False)):
         raise TypeError("a field has the wrong type")
     return value

@@ -6,15 +6,14 @@ import ssl
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from celery import Celery  # the lock alone loads no Celery
 
 from .._base.errors import ConfigurationError
 from .._base.values import refuse_unknown, seconds
 from .._lease.locker import Locker
 from .._node.settings import Settings
-
-if TYPE_CHECKING:
-    from celery import Celery
 
 _LOCK_SETTINGS = ("nodes", "ttl", "prefix", "restart_guard", "node_timeout", "node_options")
 _SETTINGS = [f"redlock_{name}" for name in (*_LOCK_SETTINGS, "unique_ttl", "scope")]
@@ -23,12 +22,12 @@ _REDIS_SCHEMES = ("redis://", "rediss://", "redis+socket://", "sentinel://")
 _AMQP_OPTIONS = ("connect_timeout=", "heartbeat=", "insist=", "login_method=")
 
 #: A URL, and the connection options that go with it.
-_Name = tuple[str, dict[str, Any]]
+type _Name = tuple[str, dict[str, Any]]
 
-_lockers: "weakref.WeakKeyDictionary[Celery, Locker]" = weakref.WeakKeyDictionary()
+_lockers: weakref.WeakKeyDictionary[Celery, Locker] = weakref.WeakKeyDictionary()
 
 
-def locker_for(app: "Celery") -> Locker:
+def locker_for(app: Celery) -> Locker:
     """Return the locker of the app's tasks. The settings are read once, at first use."""
     try:
         return _lockers[app]
@@ -36,19 +35,19 @@ def locker_for(app: "Celery") -> Locker:
         return _lockers.setdefault(app, Locker.of(_settings(app)))
 
 
-def unique_ttl(app: "Celery") -> float:
+def unique_ttl(app: Celery) -> float:
     """Say how long a queued call keeps equal ones out, beyond its countdown."""
     value = setting(app, "redlock_unique_ttl")
     return seconds("redlock_unique_ttl", 600 if value is None else value, least=0.1)
 
 
-def setting(app: "Celery", name: str) -> Any:
+def setting(app: Celery, name: str) -> Any:
     """Read a setting, also as spelt in capitals or under a namespace such as Django's."""
     value = app.conf.get(name)
     return app.conf.get(name.upper()) if value is None else value
 
 
-def _settings(app: "Celery") -> Settings:
+def _settings(app: Celery) -> Settings:
     namespace = f"{app.namespace or ''}_".lower()
     names = (str(name).lower().removeprefix(namespace) for name in app.conf)
     refuse_unknown("setting", (name for name in names if name.startswith("redlock_")), _SETTINGS)
@@ -67,7 +66,7 @@ def _settings(app: "Celery") -> Settings:
     return settings
 
 
-def _with_default_node(app: "Celery", given: dict[str, Any]) -> Settings:
+def _with_default_node(app: Celery, given: dict[str, Any]) -> Settings:
     """Take the broker's Redis as the only node, or else the result backend's."""
     names, transport = _broker_names(app.conf), app.conf.broker_transport_options or {}
     if not names:
@@ -141,7 +140,7 @@ def _as_kombu_reads(url: str, conf: Any) -> _Name:
     return f"{scheme}://{place}?{'&'.join(pairs)}".removesuffix("?"), options
 
 
-def _backend_names(app: "Celery") -> list[_Name]:
+def _backend_names(app: Celery) -> list[_Name]:
     conf, url = app.conf, app.backend_cls or app.conf.result_backend
     if not (isinstance(url, str) and _is_redis(url)):
         return []

@@ -5,7 +5,9 @@ import math
 import weakref
 from contextlib import suppress
 from hashlib import sha256
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
+
+from celery import Celery
 
 from .._base.errors import ConfigurationError
 from .._quorum.cancellations import Cancellations
@@ -17,9 +19,6 @@ from .calls.scope import Scopes
 from .config import locker_for, setting, unique_ttl
 from .header import MessageName
 
-if TYPE_CHECKING:
-    from celery import Celery
-
 _DEFAULT_VISIBILITY_TIMEOUT = 3600
 #: The note of a mark whose message has left another under a name of its own.
 _SHARED = "+"
@@ -28,23 +27,23 @@ _SHARED = "+"
 class Context:
     """Made at first use, after the app's settings are complete."""
 
-    _all: ClassVar["weakref.WeakKeyDictionary[Celery, Context]"] = weakref.WeakKeyDictionary()
+    _all: ClassVar[weakref.WeakKeyDictionary[Celery, Context]] = weakref.WeakKeyDictionary()
 
     #: Set once the program has imported `locked`. Any app with lock nodes may then be sent one.
     has_workflows: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, app: "Celery") -> "Context":
+    def of(cls, app: Celery) -> Context:
         """Return the app's context."""
         return cls._all.get(app) or cls._all.setdefault(app, cls(app))
 
     @classmethod
-    def in_use(cls, app: "Celery") -> "Context | None":
+    def in_use(cls, app: Celery) -> Context | None:
         """Return the app's context, unless this process has no use for locks."""
         return cls._all.get(app)
 
     @classmethod
-    def is_wanted(cls, app: "Celery") -> bool:
+    def is_wanted(cls, app: Celery) -> bool:
         """Say whether the app shows any sign of using locks."""
         if cls.has_workflows:
             with suppress(ConfigurationError):
@@ -55,7 +54,7 @@ class Context:
             or any(map(is_locked, app.tasks.values()))
         )
 
-    def __init__(self, app: "Celery") -> None:
+    def __init__(self, app: Celery) -> None:
         self._app, self.locker = weakref.ref(app), locker_for(app)
         self.key = self.locker.quorum.key
         self.claims = Claims(self.locker.quorum)
@@ -69,7 +68,7 @@ class Context:
         )
 
     @property
-    def app(self) -> "Celery":
+    def app(self) -> Celery:
         """The app, which its context must not keep alive."""
         return self._app()
 

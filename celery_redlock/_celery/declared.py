@@ -11,10 +11,10 @@ from .._base.values import Duration
 from .calls.options import Options
 from .context import Context
 
-KeyForm = Key | Callable[..., Any] | Sequence[Key | Callable[..., Any]]
-Conflict = Literal["retry", "drop"]
-Unique = Literal["until_start", "until_done"]
-Lost = Literal["interrupt", "continue"]
+type KeyForm = Key | Callable[..., Any] | Sequence[Key | Callable[..., Any]]
+type Conflict = Literal["retry", "drop"]
+type Unique = Literal["until_start", "until_done"]
+type Lost = Literal["interrupt", "continue"]
 
 
 class DeclaredTask(Task):  # type: ignore[misc]

@@ -2,38 +2,31 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, Literal, Unpack, overload
 
-from celery import shared_task
+from celery import Celery, shared_task
 
 from .._base.errors import ConfigurationError
 from .task import LockedTask
 from .typed import TaskOptions
 
-if TYPE_CHECKING:
-    from celery import Celery
-    from typing_extensions import Unpack
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 @overload
-def locked_task(
-    app: "Celery[Any] | None" = None,
+def locked_task[**P, R](
+    app: Celery[Any] | None = None,
     *,
     base: type[LockedTask] = LockedTask,
     bind: Literal[False] = False,
-    **options: "Unpack[TaskOptions]",
-) -> "Callable[[Callable[P, R]], LockedTask[P, R]]": ...
+    **options: Unpack[TaskOptions],
+) -> Callable[[Callable[P, R]], LockedTask[P, R]]: ...
 @overload
-def locked_task(
-    app: "Celery[Any] | None" = None,
+def locked_task[**P, R](
+    app: Celery[Any] | None = None,
     *,
     base: type[LockedTask] = LockedTask,
     bind: Literal[True],
-    **options: "Unpack[TaskOptions]",
-) -> "Callable[[Callable[Concatenate[Any, P], R]], LockedTask[P, R]]": ...
+    **options: Unpack[TaskOptions],
+) -> Callable[[Callable[Concatenate[Any, P], R]], LockedTask[P, R]]: ...
 def locked_task(app: Any = None, *, base: Any = LockedTask, **options: Any) -> Any:
     """Declare a task as `app.task(base=LockedTask, ...)` does, or with no app as `shared_task`.
 

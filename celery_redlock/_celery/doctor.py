@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery
 
 from .._base.errors import ConfigurationError, LockUnavailable
-from .._base.rules import Limit, Rate, Shared
+from .._base.rules import Ruled
 from .._quorum.inspection.health import Fault, Finding, Health, NodeHealth, sentence
 from .._quorum.votes import Quorum
 from .backlog import stores
@@ -98,7 +98,7 @@ def _plain(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, list | tuple | set):
         return [_plain(item) for item in value]
-    if isinstance(value, Limit | Rate | Shared):
+    if isinstance(value, Ruled):
         return f"{type(value).__name__}({', '.join(str(_plain(p)) for p in vars(value).values())})"
     # Not the repr: that of a partial would show the values bound in it.
     return (

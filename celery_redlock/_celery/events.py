@@ -10,7 +10,7 @@ from .._base.threads import log
 from .._lease.lease import Lease
 from .._quorum.owner import Holder
 
-Names = tuple[str, ...]
+type Names = tuple[str, ...]
 
 
 def _signal(name: str, *more: str) -> Signal:

@@ -46,7 +46,7 @@ class Header(NamedTuple):
     digest: str = ""
 
     @classmethod
-    def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> "Header | None":
+    def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> Header | None:
         """Return the header, if there is a sound one for this task id."""
         try:
             fields = json.loads((headers or {})[NAME])
@@ -56,13 +56,13 @@ class Header(NamedTuple):
             header = (
                 header._replace(also=[*map(Rule.loads, header.also)]) if header.also else header
             )
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        except AttributeError, KeyError, RecursionError, TypeError, ValueError:
             return None
         return header if header.task_id == task_id and header._is_sound() else None
 
     def _is_sound(self) -> bool:
         return (
-            all(map(isinstance, self, _TYPES))
+            all(map(isinstance, self, _TYPES, strict=False))
             and bool(_NONCE.fullmatch(self.nonce))
             and (not self.digest or self.digest.isalnum())
             and 0 <= self.stamp < 2**53
@@ -72,7 +72,9 @@ class Header(NamedTuple):
 
     def added_to(self, headers: Mapping[str, Any] | None) -> dict[str, Any]:
         """Return a copy of `headers` with this one in it."""
-        fields = dict(compress(zip(self._fields, self, strict=True), map(ne, self, _DEFAULTS)))
+        fields = dict(
+            compress(zip(self._fields, self, strict=True), map(ne, self, _DEFAULTS, strict=False))
+        )
         return {**(headers or {}), NAME: json.dumps({"v": _VERSION, **fields})}
 
     @property

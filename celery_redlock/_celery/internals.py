@@ -1,22 +1,27 @@
 """Every private name of Celery, kombu and billiard that the library uses. `check` looks for them.
 
-A producer imports this too, so the worker's modules are imported only where they are needed.
+A producer imports this too, so the worker's modules are imported lazily.
 """
-
-# ruff: noqa: PLC0415
 
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import celery
 import kombu
 from celery import canvas
+lazy from celery.app.trace import build_tracer
+lazy from celery.concurrency.asynpool import AsynPool
+lazy from celery.worker.consumer import Tasks
+lazy from celery.worker.consumer.consumer import Evloop
+lazy from celery.worker.control import Panel
+lazy from celery.worker.request import Request
+lazy from kombu.messaging import Consumer
+lazy from kombu.transport import virtual
+lazy from kombu.utils.limits import TokenBucket
 
 from .._base.errors import ConfigurationError
-
-_Class = TypeVar("_Class", bound=type)
 
 # Tasks and results.
 
@@ -32,13 +37,13 @@ def validates_models(function: Callable[..., Any]) -> bool:
     return code is not None and "task_signature" in code.co_freevars
 
 
-def with_tracer_inside(wrapper: Callable[..., Any]) -> Callable[[_Class], _Class]:
+def with_tracer_inside[C: type](wrapper: Callable[..., Any]) -> Callable[[C], C]:
     """Decorate a task class, so that a worker calls `wrapper(task, tracer, *its arguments)`."""
 
     def store(task: Any, tracer: Any) -> None:
         vars(task)["__trace__"] = tracer and functools.partial(wrapper, task, tracer)
 
-    def decorate(task_class: _Class) -> _Class:
+    def decorate(task_class: C) -> C:
         task_class.__trace__ = property(lambda task: vars(task).get("__trace__"), store)  # type: ignore[attr-defined]
         return task_class
 
@@ -47,8 +52,6 @@ def with_tracer_inside(wrapper: Callable[..., Any]) -> Callable[[_Class], _Class
 
 def rebuild_tracer(task: Any) -> None:
     """Have a spawned child see a change to the task's methods."""
-    from celery.app.trace import build_tracer
-
     task.__trace__ = build_tracer(task.name, task, task.app.loader, app=task.app)
 
 
@@ -67,18 +70,11 @@ def in_eager_workflow() -> bool:
     return False
 
 
-def share_result(result: Any) -> None:
-    """Let a second object wait for one id. Before 5.7, Celery tells only the first."""
-    if celery.VERSION < (5, 7) and (first := result.backend._pending_results[0].get(result.id)):
-        first.on_ready.then(lambda ready: result._maybe_set_cache(ready._cache))
-
-
 # The worker's requests.
 
 
 def request_base() -> type:
     """Make a base for a `Request`, which hears of revokes as `on_revoked(terminated, expired)`."""
-    from celery.worker.request import Request
 
     class Base(Request):  # type: ignore[misc]
         def _announce_revoked(
@@ -113,8 +109,6 @@ def hear_dead_children() -> None:
     It skips that for a child that dies while it reaps another, and so takes a started task for
     unsent. The body would run twice, or meet a held lock with its message acknowledged.
     """
-    from celery.concurrency.asynpool import AsynPool
-
     give_to_another = AsynPool.on_partial_read
 
     @functools.wraps(give_to_another)
@@ -135,8 +129,6 @@ def follow_connections(
 
     No bootstep does this, because the first locked task may come with a reload, when all have run.
     """
-    from celery.worker.consumer import Tasks
-    from celery.worker.consumer.consumer import Evloop
 
     def after(first: Callable[[], object], method: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def both(consumer: Any) -> Any:
@@ -157,7 +149,6 @@ def follow_connections(
 @functools.cache
 def follow_commands(names: Iterable[str], around: Callable[..., Any]) -> None:
     """Have these remote commands run inside `around(consumer, arguments)`."""
-    from celery.worker.control import Panel
 
     def following(command: Callable[..., Any], first: str) -> Callable[..., Any]:
         @functools.wraps(command)
@@ -207,12 +198,6 @@ def survive_crash(channel: Any) -> None:
 
 def check() -> None:
     """Raise unless the installed versions have all that a worker is about to use."""
-    from celery.concurrency.asynpool import AsynPool
-    from celery.worker.request import Request
-    from kombu.messaging import Consumer
-    from kombu.transport import virtual
-    from kombu.utils.limits import TokenBucket
-
     needed = {
         celery.Task: ["__trace__"],
         canvas: ["_chain", "_chord"],

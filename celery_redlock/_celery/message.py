@@ -28,7 +28,7 @@ class Message(NamedTuple):
     time_limit: float
 
     @staticmethod
-    def of(request: Mapping[str, Any]) -> "Message | None":
+    def of(request: Mapping[str, Any]) -> Message | None:
         """Return the message of a tracer's request. Only a worker's have one."""
         if (fields := (request.get("properties") or {}).get(_PROPERTY)) is None:
             return None

@@ -33,7 +33,7 @@ class LockedTask(TypedTask[P, R]):
         if cls.run is not Task.run:
             Options.of(cls)
 
-    def __new__(cls, *_args: Any, **_kwargs: Any) -> "LockedTask":
+    def __new__(cls, *_args: Any, **_kwargs: Any) -> LockedTask:
         app_class.adopt(cls, LockedTask)
         self: LockedTask = super().__new__(cls)
         hooks.install(self)

@@ -6,7 +6,7 @@ function's signature on to the task. `locked_task` does both.
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar
 
 from .._base.values import Duration
 from .declared import Conflict, DeclaredTask, KeyForm, Lost, Unique
@@ -14,7 +14,6 @@ from .declared import Conflict, DeclaredTask, KeyForm, Lost, Unique
 if TYPE_CHECKING:
     from celery.canvas import Signature
     from celery.result import AsyncResult, EagerResult
-    from typing_extensions import ParamSpec, TypeVar
 
     P = ParamSpec("P", default=...)
     R = TypeVar("R", default=Any, covariant=True)  # noqa: PLC0105

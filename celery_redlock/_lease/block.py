@@ -20,11 +20,11 @@ from .target import Target
 from .waiting import acquire
 
 #: Who has entered, with which lease, and whether it was taken for that.
-_Visit = tuple[Hashable, Lease, bool]
+type _Visit = tuple[Hashable, Lease, bool]
 
 _ENTER_CONTEXT = ExitStack.enter_context.__code__
-#: The `__exit__` that each running `ExitStack.enter_context` has fetched, by its frame.
-_for_stacks: "weakref.WeakValueDictionary[int, partial[None]]" = weakref.WeakValueDictionary()
+#: The modules through which `ExitStack.enter_context` fetches `__exit__`.
+_FETCHERS = ("contextlib", "inspect")
 
 
 class _ExitOfItsOwn:
@@ -34,16 +34,22 @@ class _ExitOfItsOwn:
     running. No traceback refers to it. So the lease is made to last no longer.
     """
 
-    def __get__(self, block: "Block | None", _kind: type) -> Callable[..., None]:
+    def __get__(self, block: Block | None, _kind: type) -> Callable[..., None]:
+        if block is None:
+            return partial(_leave, [])
         frame = sys._getframe(1)
-        if block is not None:
-            leave = partial(_leave, [], block)
-            block._fetched[frame.f_code, id(frame), frame.f_lineno] = weakref.ref(leave)
-        else:
-            leave = partial(_leave, [])
+        while frame.f_globals.get("__name__") in _FETCHERS and frame.f_back:
             if frame.f_code is _ENTER_CONTEXT:
-                _for_stacks[id(frame)] = leave
+                break
+            frame = frame.f_back
+        leave = partial(_leave, [], block)
+        block._fetched[_statement(frame)] = weakref.ref(leave)
         return leave
+
+
+def _statement(frame: FrameType) -> Hashable:
+    """Name the `with` statement or the `enter_context` call that this frame is running."""
+    return frame.f_code, id(frame), frame.f_code is _ENTER_CONTEXT or frame.f_lineno
 
 
 class Block:
@@ -101,11 +107,8 @@ class Block:
 
     def _own_exit(self, frame: FrameType) -> tuple[Lifetime | None, list[_Visit]]:
         """Return the lifetime of the `__exit__` that this frame has fetched, and its visits."""
-        if frame.f_code is _ENTER_CONTEXT:
-            leave = _for_stacks.pop(id(frame), None)
-        else:
-            reference = self._fetched.pop((frame.f_code, id(frame), frame.f_lineno), None)
-            leave = reference() if reference else None
+        reference = self._fetched.pop(_statement(frame), None)
+        leave = reference() if reference else None
         return (weakref.ref(leave), leave.args[0]) if leave else (None, self._visits)
 
     def _acquire(

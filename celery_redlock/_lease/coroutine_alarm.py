@@ -4,22 +4,20 @@ import asyncio
 from collections.abc import Coroutine, Generator
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .._base.errors import LockLost
 from .alarm import Alarm
 from .lease import Lease
 
-T = TypeVar("T")
-
-_innermost: "ContextVar[Interruptible[Any]]" = ContextVar("interruptible")
+_innermost: ContextVar[Interruptible[Any]] = ContextVar("interruptible")
 
 
 class _LostWhileSuspended(LockLost, asyncio.CancelledError):
     """Users catch the first. asyncio's locks and queues tidy up only after the second."""
 
 
-class Interruptible(Generic[T]):
+class Interruptible[T]:
     """Awaits a coroutine in which a `CoroutineAlarm` may be armed."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
@@ -56,8 +54,7 @@ class Interruptible(Generic[T]):
         if not self._interrupted:
             return error
         self._interrupted = False
-        others = self.task.uncancel() if hasattr(self.task, "uncancel") else 0
-        return error if others else _LostWhileSuspended()
+        return error if self.task.uncancel() else _LostWhileSuspended()
 
 
 class CoroutineAlarm(Alarm):

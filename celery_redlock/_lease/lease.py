@@ -6,6 +6,7 @@ from types import TracebackType
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._base.operations import Operation, pause
+from .._quorum.locking import drift
 from . import transactions
 from .leases import Leases, Lifetime, OpenLease
 from .nesting import Entrance
@@ -46,7 +47,7 @@ class Lease:
     def __repr__(self) -> str:
         return f"<Lease {self.target}: {'held' if self.held else 'not held'}>"
 
-    def __enter__(self) -> "Lease":
+    def __enter__(self) -> Lease:
         return self
 
     def __exit__(
@@ -163,14 +164,16 @@ class Lease:
         """Wait for a majority to know of `_end` or `_finish`.
 
         Other processes may reach nodes that we cannot. So a finish is repeated `until` that moment,
-        for as long as they could take us for running.
+        for as long as they could take us for running. That counts from the last renewal that can
+        have reached a node, whether or not its reply came back.
         """
         locking, entry = self._open.leases.locking, self._entry
         if self._open.releasing:
             yield locking.release(entry.attempt, awaited=True)
+        ttl = locking.settings.ttl
+        ends = min(until, min(now(), entry.valid_until) + ttl + drift(ttl))
         while entry.finished and not self._open.releasing:
             yield (request := locking.finish(entry.attempt))
-            ends = min(until, entry.valid_until + locking.settings.ttl - locking.validity)
             if self._open.leases.quorum.answered(request.replies) or now() >= ends:
                 break
             yield pause(locking.settings.poll_interval)

@@ -30,10 +30,10 @@ from .watchdog.renewal import Renewal
 from .watchdog.shared_ledger import SharedLedger
 
 #: Gives a true value for as long as the code that took a lease can still release it.
-Lifetime = Callable[[], object]
+type Lifetime = Callable[[], object]
 
 #: The leases that a task's body, or its admission, has opened and not released. They end with it.
-opened: "ContextVar[dict[OpenLease, None] | None]" = ContextVar("opened", default=None)
+opened: ContextVar[dict[OpenLease, None] | None] = ContextVar("opened", default=None)
 
 _SWEEP_INTERVAL = 0.5
 _FIRST_COLLECTION = 2.0
@@ -50,7 +50,7 @@ class OpenLease:
 
     def __init__(
         self,
-        leases: "Leases",
+        leases: Leases,
         lease: Any,
         target: Target,
         entry: Entry,

@@ -30,10 +30,10 @@ _YEARS = 1e8
 class Locker:
     """Takes leases. `Locker.of` gives the one for some settings."""
 
-    _all: ClassVar["weakref.WeakValueDictionary[Settings, Locker]"] = weakref.WeakValueDictionary()
+    _all: ClassVar[weakref.WeakValueDictionary[Settings, Locker]] = weakref.WeakValueDictionary()
 
     @classmethod
-    def of(cls, settings: Settings) -> "Locker":
+    def of(cls, settings: Settings) -> Locker:
         """Return the locker for these settings."""
         return cls._all.get(settings) or cls._all.setdefault(settings, cls(settings))
 

@@ -10,7 +10,7 @@ from .._base.forks import PerProcess
 from .._base.threads import outlive, spawn
 from .lease import Lease
 
-OnLost = Callable[[Lease], object]
+type OnLost = Callable[[Lease], object]
 
 _LINGER = 30.0
 

@@ -15,12 +15,11 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 _ENTERING = frozenset({"__enter__", "__aenter__", "enter_context", "enter_async_context"})
-_COMPREHENSIONS = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
-#: The instruction that begins a `with`, from Python 3.10 to 3.14, and those that may follow it
-#: before the context manager is entered.
-_WITH = frozenset({"SETUP_WITH", "BEFORE_WITH", "BEFORE_ASYNC_WITH", "LOAD_SPECIAL"})
+#: The instruction that begins a `with`, and those that may follow it before the context manager
+#: is entered.
+_WITH = "LOAD_SPECIAL"
 _AFTER_WITH = frozenset(
-    {"CALL", "EXTENDED_ARG", "GET_AWAITABLE", "LOAD_CONST", "SEND", "YIELD_FROM"}
+    {"CALL", "EXTENDED_ARG", "GET_AWAITABLE", "LOAD_COMMON_CONSTANT", "PUSH_NULL", "SEND"}
 )
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -43,7 +42,7 @@ def entrances(frame: FrameType | None) -> list[Entrance]:
     while frame is not None:
         if called in _ENTERING:
             by_name = called in frame.f_code.co_names
-            while frame.f_code.co_name in _COMPREHENSIONS and frame.f_back:
+            while frame.f_code.co_name == "<genexpr>" and frame.f_back:
                 frame = frame.f_back
             found.append(Entrance(frame, _position(frame, by_name), by_name, stack))
         called = frame.f_code.co_name
@@ -82,4 +81,4 @@ def _callers() -> Iterator[FrameType]:
 @functools.lru_cache(maxsize=1024)
 def _is_with(code: CodeType, position: int) -> bool:
     steps = [step.opname for step in dis.get_instructions(code) if step.offset <= position]
-    return next((name for name in reversed(steps) if name not in _AFTER_WITH), "") in _WITH
+    return next((name for name in reversed(steps) if name not in _AFTER_WITH), "") == _WITH

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._base.errors import ConfigurationError
-from .._base.rules import MOST_HOLDERS, Limit, Rate, Shared, holders, starts
+from .._base.rules import MOST_HOLDERS, Limit, Rate, Ruled, holders, starts
 from .._base.values import count
 from .._quorum.rules import HOLD, ORDER, RATE, SHARED, STEP, Rule
 
@@ -81,7 +81,7 @@ def rate_rule(key: str, number: int, period: float, name: str = "") -> Rule:
 
 
 def _rule(key: object, limit: int) -> Rule:
-    if isinstance(key, str) or not isinstance(key, Limit | Rate | Shared):
+    if isinstance(key, str) or not isinstance(key, Ruled):
         return Rule(f"lock:{(name := _checked(key))}", limit, name)
     if any(map(callable, vars(key).values())):
         raise ConfigurationError(f"Only a task's own {type(key).__name__} may take a callable")

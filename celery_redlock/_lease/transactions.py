@@ -131,5 +131,5 @@ def _is_open(connection: Any) -> bool:
     return not (closed or connection.autocommit)
 
 
-def _any_is_open(connections: "list[weakref.ref[Any]]") -> bool:
+def _any_is_open(connections: list[weakref.ref[Any]]) -> bool:
     return any((connection := each()) is not None and _is_open(connection) for each in connections)

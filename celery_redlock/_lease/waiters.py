@@ -44,7 +44,7 @@ class Waiter:
         #: For each key that it is in line for, the nodes that have given it the turn.
         self.turns: dict[bytes, set[int]] = {}
 
-    def __lt__(self, other: "Waiter") -> bool:
+    def __lt__(self, other: Waiter) -> bool:
         return (self.since, self.serial) < (other.since, other.serial)
 
     def item(self, key: bytes) -> Item:

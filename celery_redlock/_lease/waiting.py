@@ -19,7 +19,7 @@ from .target import Target
 from .waiters import Waiter
 
 #: Makes one attempt, from a place in the line or from none.
-TryOnce = Callable[[bytes], Operation[Lease | Refusal]]
+type TryOnce = Callable[[bytes], Operation[Lease | Refusal]]
 
 
 def acquire(
@@ -41,7 +41,7 @@ def acquire(
         explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
     try:
-        # Not `while condition`: from Python 3.12 its jump back can lie outside the `try`.
+        # Not `while condition`: its jump back can lie outside the `try`.
         while True:
             if isinstance(outcome, Lease):
                 return outcome

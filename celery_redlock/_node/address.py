@@ -15,7 +15,7 @@ from redis.connection import AbstractConnection, parse_url
 from .._base.errors import ConfigurationError
 from .._base.values import refuse_unknown
 
-Endpoint = tuple[str, int]
+type Endpoint = tuple[str, int]
 
 # Our scheme: the kind of node, and the scheme by which redis-py reads the rest.
 _SCHEMES = {
@@ -56,7 +56,7 @@ class Address:
     service: str = ""
     sentinel_options: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
     #: The rest of a broker's failover list. They count only as further names of this server.
-    fallbacks: tuple["Address", ...] = ()
+    fallbacks: tuple[Address, ...] = ()
 
     def __str__(self) -> str:
         if self.kind == "memory":

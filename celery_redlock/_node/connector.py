@@ -48,7 +48,7 @@ class Connector(Owned):
         """Whether the node has something left to answer, or a proof is about to ask it."""
         return self._node.is_busy or (self.working and self._node.link is not None)
 
-    def step(self, moment: float, peers: Sequence["Connector"]) -> None:
+    def step(self, moment: float, peers: Sequence[Connector]) -> None:
         """Begin whatever is due. The caller holds the mutex."""
         node = self._node
         if not self.working and (node.needs_link(moment) or node.needs_proof(moment)):
@@ -67,7 +67,7 @@ class Connector(Owned):
             self.working = False
         self._wake()
 
-    def _dial(self, peers: Sequence["Connector"]) -> None:
+    def _dial(self, peers: Sequence[Connector]) -> None:
         node = self._node
         try:
             link, proof = self.dialer.dial(node.was_just_used)

@@ -30,7 +30,7 @@ _VOUCH = Script(__package__, "vouch")
 _HEALTHY_LAG = 2
 
 #: Sends a command on the node's link and waits for the reply. It returns an error if there is none.
-OnLink = Callable[[bytes], Any]
+type OnLink = Callable[[bytes], Any]
 
 #: The nodes that this process, or the one that forked it, has used. Their settings were right
 #: once, so whatever such a node refuses later is an outage.
@@ -190,7 +190,7 @@ class Dialer:
             try:
                 connection, server = self._connect(other, other.endpoints[0])
                 vouched = call(connection, "HGET", self._settings.state_key, self._name_field)
-            except (redis.RedisError, OSError):
+            except redis.RedisError, OSError:
                 continue
             if server.is_same(self.server) or (
                 server.named and vouched == server.identity.encode()

@@ -48,7 +48,7 @@ class Link:
                 self._judge(error)
         return not self.unsent and self.failure is None
 
-    def receive(self, deliver: Callable[["Link", Any], None]) -> bool:
+    def receive(self, deliver: Callable[[Link, Any], None]) -> bool:
         """Pass on the replies that have arrived. Say whether anything had, and the link lives."""
         if self.failure is not None:
             return False

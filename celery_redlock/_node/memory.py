@@ -19,7 +19,7 @@ _mutex = threading.RLock()
 os.register_at_fork(
     before=_mutex.acquire, after_in_parent=_mutex.release, after_in_child=_mutex.release
 )
-_links: "weakref.WeakSet[MemoryLink]" = weakref.WeakSet()
+_links: weakref.WeakSet[MemoryLink] = weakref.WeakSet()
 
 
 def info(name: str) -> dict[str, str]:

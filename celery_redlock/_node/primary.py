@@ -63,7 +63,7 @@ class Locator:
         for witness in others:
             try:
                 return self._ask(witness)
-            except (redis.RedisError, OSError):
+            except redis.RedisError, OSError:
                 continue
         return self._ask(last)
 

@@ -7,7 +7,7 @@ from typing import Any
 from .._base.operations import Wait
 
 #: Given the replies so far, with None for those still out: is the outcome certain?
-Decided = Callable[[list[Any]], bool]
+type Decided = Callable[[list[Any]], bool]
 #: As `owed_since`: to every node, however long it has been down.
 ALWAYS = -math.inf
 
@@ -29,7 +29,7 @@ class Request(Wait):
         awaited: bool = True,
         owed_since: float = math.inf,
         owed_for: float = 0.0,
-        ahead: "Request | None" = None,
+        ahead: Request | None = None,
     ) -> None:
         """Describe it.
 
@@ -49,7 +49,7 @@ class Request(Wait):
         self.awaited, self.owed_since, self.owed_for = awaited, owed_since, owed_for
         self.ahead = ahead
 
-    def begin(self, nodes: int, moment: float, pending: dict["Request", None]) -> None:
+    def begin(self, nodes: int, moment: float, pending: dict[Request, None]) -> None:
         """Start the clock. An awaited request stays in `pending` until it is done."""
         #: No vote in `replies` is older than `since`, so a lease is timed from it.
         self.since = self.sent_at = moment

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import hiredis
 
-Argument = bytes | str | int
+type Argument = bytes | str | int
 
 
 def pack(command: tuple[Argument, ...]) -> bytes:

@@ -89,7 +89,7 @@ class Server:
         match = re.match(r"calls=(\d+)", self.info.get(f"cmdstat_{command}", ""))
         return int(match[1]) if match else 0
 
-    def is_same(self, other: "Server | None") -> bool:
+    def is_same(self, other: Server | None) -> bool:
         """Say whether the two are known to be one process."""
         return bool(other and self.named and self.info["run_id"] == other.info.get("run_id"))
 
@@ -137,7 +137,7 @@ def is_local(connection: AbstractConnection, info: dict[str, str]) -> bool:
             return True
         protected = call(connection, "CONFIG", "GET", "protected-mode")[1] == b"yes"
         no_tcp = info.get("tcp_port") == "0"
-    except (redis.ResponseError, IndexError):
+    except redis.ResponseError, IndexError:
         return False
     # A password turns protected mode off. Before Redis 7, so does any `bind`.
     lifted = connection.password or (binds and info.get("redis_version", "").startswith("6."))

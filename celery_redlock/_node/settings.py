@@ -37,7 +37,7 @@ class Settings:
         restart_guard: bool | Duration = True,
         node_timeout: Duration | None = None,
         node_options: Mapping[str, Any] | None = None,
-    ) -> "Settings":
+    ) -> Settings:
         """Check and clean what the user gave."""
         ttl = seconds("ttl", ttl, least=0.1)
         if not isinstance(prefix, str) or not prefix.strip() or "{}" in prefix:

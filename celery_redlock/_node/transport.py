@@ -20,7 +20,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, TypeVar
+from typing import Any
 
 from .._base.background import Background
 from .._base.clock import now
@@ -32,8 +32,6 @@ from .nodes import TICK, Nodes
 from .poller import WakePipe, readable
 from .request import Request
 from .settings import Settings
-
-T = TypeVar("T")
 
 #: For how long a caller reads for itself. With a slower node a change of thread is no burden.
 _READ_ALONE = 0.002
@@ -65,7 +63,7 @@ class Transport(Background):
         """How many links there have been. A rise means that a node may have restarted."""
         return sum(node.links_opened for node in self.nodes.all)
 
-    def run(self, operation: Operation[T]) -> T:
+    def run[T](self, operation: Operation[T]) -> T:
         """Run an operation in this thread or greenlet."""
         try:
             while True:
@@ -75,7 +73,7 @@ class Transport(Background):
         finally:
             operation.close()
 
-    async def run_async(self, operation: Operation[T]) -> T:
+    async def run_async[T](self, operation: Operation[T]) -> T:
         """Run an operation in this asyncio task."""
         try:
             while True:
@@ -244,7 +242,7 @@ class Transport(Background):
                 node.retired.pop().close()
 
 
-everyone: "weakref.WeakSet[Transport]" = weakref.WeakSet()
+everyone: weakref.WeakSet[Transport] = weakref.WeakSet()
 
 
 @atexit.register

@@ -11,9 +11,9 @@ from .votes import Quorum, script
 _LINE = script("records", "rates", "turns", "line")
 
 #: A lock key, then the waiter's serial, since when it has waited in µs, and its limit.
-Item = tuple[bytes, int, int, int]
+type Item = tuple[bytes, int, int, int]
 #: A node, the serial that it gave a turn to, and the key.
-Turn = tuple[int, int, bytes]
+type Turn = tuple[int, int, bytes]
 
 
 class Line:

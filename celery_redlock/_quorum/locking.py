@@ -44,7 +44,7 @@ class Attempt:
     #: For each key, its rule's kind and term. Empty if all are simply held.
     terms: tuple[str, ...] = ()
 
-    def part(self, kinds: str, slots: tuple[int, ...]) -> "Attempt":
+    def part(self, kinds: str, slots: tuple[int, ...]) -> Attempt:
         """Keep the keys of these kinds of rule, with the slots that were won."""
         terms = self.terms or (HOLD,) * len(self.keys)
         kept = [term[0] in kinds for term in terms]

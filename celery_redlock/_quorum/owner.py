@@ -33,7 +33,7 @@ class Holder(NamedTuple):
         return f"[{quoted(host)}, {os.getpid()}, {quoted(task)}, {quoted(task_id)}{more}]".encode()
 
     @classmethod
-    def of(cls, owner: bytes) -> "Holder":
+    def of(cls, owner: bytes) -> Holder:
         """Read the description in an owner."""
         return cls(*json.loads(owner.partition(b" ")[2])[: len(cls._fields)])
 

@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     term: int | str = ""
 
     @classmethod
-    def loads(cls, fields: Any) -> "Rule":
+    def loads(cls, fields: Any) -> Rule:
         """Read one from a message. Raises `TypeError` if it is unsound."""
         rule = cls._make(fields)
         term = {HOLD: str, STEP: str, RATE: int, ORDER: int}.get(str(rule.kind))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal
 
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.forks import PerProcess
@@ -13,12 +13,8 @@ from .._node.script import Script, pack
 from .._node.settings import Settings
 from .._node.transport import Transport
 
-P = ParamSpec("P")
-S = TypeVar("S")
-T = TypeVar("T")
-
 #: Every kind of key but the state hash. docs/architecture.md says what each holds.
-Kind = Literal[
+type Kind = Literal[
     "lock", "run", "message", "cooldown", "claim", "revoked",
     "done", "latest", "began", "beat", "backlog", "places", "burst",
 ]  # fmt: skip
@@ -39,7 +35,7 @@ def commonest(answers: list[Any]) -> int:
     return max(map(answers.count, answers), default=0)
 
 
-def blocking(
+def blocking[S, **P, T](
     method: Callable[Concatenate[S, P], Operation[T]],
 ) -> Callable[Concatenate[S, P], T]:
     """Have a method that is an operation run in its caller's thread, on `self._quorum`."""
@@ -67,7 +63,7 @@ class Quorum:
         """Name a Redis key."""
         return self.root + f"{kind}:{name}".encode("utf-8", "surrogatepass")
 
-    def run(self, operation: Operation[T]) -> T:
+    def run[T](self, operation: Operation[T]) -> T:
         """Run an operation in this thread or greenlet."""
         return self.transport().run(operation)
 

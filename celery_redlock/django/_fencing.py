@@ -1,14 +1,12 @@
 """Rows that refuse a write from a holder whom a later one has overtaken."""
 
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from django.db import models, router, transaction
 
 from .._base.errors import LockLost
 from .._celery.run.body import current_lease
 from .._lease.lease import Lease
-
-_Row = TypeVar("_Row", bound="FencedModel")
 
 
 class FencedModel(models.Model):  # type: ignore[misc]
@@ -25,8 +23,8 @@ class FencedModel(models.Model):  # type: ignore[misc]
 
     @classmethod
     def fenced(
-        cls: type[_Row], lease: Lease | None = None, /, *, using: str | None = None, **lookup: Any
-    ) -> _Row:
+        cls, lease: Lease | None = None, /, *, using: str | None = None, **lookup: Any
+    ) -> Self:
         """Stamp one row with the lease's token, and then read it.
 
         Its `save` and `delete` raise `LockLost`, and change nothing, once a later holder has
@@ -48,7 +46,7 @@ class FencedModel(models.Model):  # type: ignore[misc]
         # By primary key, or a lookup that matches too much would stamp other holders' rows.
         rows = rows.filter(pk=rows.values_list("pk", flat=True).get(**lookup))
         rows.filter(fence__lt=lease.token).update(fence=lease.token)
-        row: _Row = rows.get(**lookup)
+        row: Self = rows.get(**lookup)
         if row.fence != lease.token:
             raise row._overtaken()
         row._token = lease.token

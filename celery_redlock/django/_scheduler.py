@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from contextlib import nullcontext
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import Any
 
 from django.conf import settings
@@ -17,7 +17,7 @@ from .._base.threads import log
 from .._celery.beat.scheduling import Plan, RedlockSchedulerMixin
 from .._celery.beat.timetable import Timetable, micros
 
-_NEVER = micros(datetime(9000, 1, 1, tzinfo=timezone.utc))
+_NEVER = micros(datetime(9000, 1, 1, tzinfo=UTC))
 
 
 class _Once(Timetable):
@@ -99,7 +99,7 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
                 by_run[run].append(plan)
         try:
             for run, plans in by_run.items():
-                moment = plans[0].timetable.local(run).astimezone(timezone.utc)
+                moment = plans[0].timetable.local(run).astimezone(UTC)
                 rows.filter(pk__in=[plan.entry.model.pk for plan in plans]).update(
                     last_run_at=moment if settings.USE_TZ else moment.replace(tzinfo=None),
                     total_run_count=F("total_run_count") + 1,
@@ -115,7 +115,7 @@ class DatabaseScheduler(RedlockSchedulerMixin, schedulers.DatabaseScheduler):  #
             ]
             if any(spent):
                 PeriodicTasks.update_changed()
-        except (DatabaseError, InterfaceError):
+        except DatabaseError, InterfaceError:
             log.exception("Beat could not note its latest runs in the database")
 
 

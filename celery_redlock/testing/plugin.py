@@ -20,7 +20,7 @@ def redlock_nodes() -> Iterator[list[str]]:
 
 
 @pytest.fixture
-def redlock_servers() -> Iterator[Callable[..., list["testing.RedisServer"]]]:
+def redlock_servers() -> Iterator[Callable[..., list[testing.RedisServer]]]:
     """Start servers that this test may break: `redlock_servers(count, *config_lines)`."""
     with ExitStack() as stack:
         yield lambda count, *config: [
@@ -41,11 +41,11 @@ def redlock_isolate(request: pytest.FixtureRequest) -> Iterator[Callable[..., No
 
 
 @pytest.fixture
-def redlock_hold() -> Iterator[Callable[..., "Lease"]]:
+def redlock_hold() -> Iterator[Callable[..., Lease]]:
     """Hold a call's lock until it is released or the test ends: `redlock_hold(task, *args)`."""
     with ExitStack() as stack:
 
-        def hold(task: Any, /, *args: Any, **kwargs: Any) -> "Lease":
+        def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:
             lease = testing.hold(task, *args, **kwargs)
             stack.callback(lease.release)
             return lease

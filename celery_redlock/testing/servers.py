@@ -65,7 +65,7 @@ class RedisServer:
         self._command = [program, str(file), *(["--sentinel"] if sentinel else [])]
         self._process: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> "RedisServer":
+    def __enter__(self) -> RedisServer:
         with self._cleanup:
             self._cleanup.callback(self.client.close)
             self._cleanup.callback(self.kill)

@@ -8,7 +8,7 @@ from .._quorum.inspection.states import standing
 from ..inspect import HolderState, KeyState, NodeHealth
 from .text import duration, number, period
 
-Tone = Literal["good", "busy", "warn", "bad", "idle"]
+type Tone = Literal["good", "busy", "warn", "bad", "idle"]
 
 
 class Reason(NamedTuple):

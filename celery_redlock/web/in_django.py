@@ -6,6 +6,7 @@ from typing import Any
 
 from celery import Celery
 from werkzeug.test import EnvironBuilder, run_wsgi_app
+lazy from django.http import HttpResponse  # Django is optional
 
 from .app import create_app
 
@@ -17,8 +18,6 @@ def django_view(
 
     `ALLOWED_HOSTS` checks the Host header. The arguments are those of `create_app`.
     """
-    from django.http import HttpResponse  # noqa: PLC0415  # Django is optional
-
     web = create_app(app, hosts=["*"], interval=interval, app_name=app_name)
 
     def view(request: Any, path: str = "") -> Any:

@@ -3,13 +3,10 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from .._base.clock import now
 from .._base.threads import spawn
 from .survey import Answer, attempt
-
-T = TypeVar("T")
 
 #: Seconds for which a page waits. A server that hangs must not hang the page.
 _PATIENCE = 0.25
@@ -19,14 +16,14 @@ _UNANSWERED = "The look-up has no answer yet. The page will ask again."
 
 
 @dataclass
-class _Lookup(Generic[T]):
+class _Lookup[T]:
     answer: Answer[T]
     #: When the answer came.
     at: float = 0.0
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Lookups(Generic[T]):
+class Lookups[T]:
     """Keeps an answer for an interval from when it came, so the next refresh gets a slow one."""
 
     def __init__(self, look: Callable[[str], T], interval: float) -> None:

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from .._base.clock import now
 from .._base.errors import RedlockError
 from .._base.threads import log
 from .._quorum.inspection.lookup import Pattern
 from ..inspect import Finding, HolderState, Inspector, KeyState, NodeHealth, QueueState
-
-T = TypeVar("T")
 
 #: Seconds for which the doctor's findings stand while no node changes. It imports all tasks.
 _FINDINGS_LAST = 60.0
@@ -19,14 +16,14 @@ _LATE = 10.0
 
 
 @dataclass(frozen=True)
-class Answer(Generic[T]):
+class Answer[T]:
     """What a look-up gave, or why it gave nothing."""
 
     value: T | None = None
     error: str | None = None
 
 
-def attempt(look: Callable[[], T]) -> Answer[T]:
+def attempt[T](look: Callable[[], T]) -> Answer[T]:
     """Run a look-up. Only the library's own errors are known to hold no password."""
     try:
         return Answer(look())
@@ -63,7 +60,7 @@ class Survey:
     examined: float
 
     @classmethod
-    def take(cls, inspector: Inspector, interval: float, last: "Survey | None") -> "Survey":
+    def take(cls, inspector: Inspector, interval: float, last: Survey | None) -> Survey:
         """Look at the broker and the nodes."""
         began = now()
         queues = attempt(inspector.queues)

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 from celery import Celery
@@ -11,7 +11,7 @@ from celery_redlock.beat import Scheduler
 
 from ..support.waiting import until
 
-START = datetime(2030, 6, 3, 11, 59, 30, tzinfo=timezone.utc)
+START = datetime(2030, 6, 3, 11, 59, 30, tzinfo=UTC)
 
 
 def every(schedule, **more):

@@ -116,7 +116,7 @@ class Run:
     def _send(self):
         try:
             self._calls.append(load.send_any(self._app, self._dice))
-        except (LockUnavailable, OperationalError):  # no place in the order, or no broker
+        except LockUnavailable, OperationalError:  # no place in the order, or no broker
             self._unsent += 1
             return False
         return True

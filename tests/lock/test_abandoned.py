@@ -207,7 +207,7 @@ def test_a_waiter_that_is_interrupted_at_any_call_leaves_the_line(locks, steady,
                     interrupt_call(number)
                     with locks.lock("k", wait=0.005):
                         pass
-                except (Stop, RedlockError):
+                except Stop, RedlockError:
                     pass
                 sys.setprofile(None)
             until(lambda: in_line(steady[0], prefix) == 0, SOON)

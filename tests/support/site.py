@@ -91,5 +91,5 @@ class Site:
 
 
 def results(calls, timeout=60):
-    """Poll: with many results pending, the subscription of Celery 5.5 can miss one and hang."""
+    """Poll: with many results pending, Celery's subscription can miss one and hang."""
     return [until(call.ready, timeout) and call.get(timeout=timeout) for call in calls]

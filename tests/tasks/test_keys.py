@@ -96,7 +96,7 @@ def test_a_list_of_names_is_scoped_to_the_task():
     assert key_of(pay, lock_key=[])(7) == "shop.pay"
 
 
-class Colour(str, enum.Enum):
+class Colour(enum.StrEnum):
     RED = "red"
 
 
@@ -153,6 +153,16 @@ def test_pydantic_models_and_their_dicts_share_a_key():
     assert key({"id": order.id, "secret": "a"}) != key({"id": order.id, "secret": "b"})
     by_id = key_of(place, pydantic=True, lock_key="order:{order.id}")
     assert by_id(order) == by_id({"id": str(order.id)}) == f"order:{order.id}"
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def settle(account: Unimported, order: Order = None) -> Unimported:  # noqa: F821
+        pass
+
+    def key(account: Unimported) -> Unimported:  # noqa: F821
+        return f"account:{account}"
+
+    assert key_of(settle, lock_key=key)(7) == key_of(settle, lock_key="account:{account}")(7)
 
 
 @dataclasses.dataclass

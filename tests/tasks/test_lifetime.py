@@ -8,7 +8,6 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import celery
 import psutil
 import pytest
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
@@ -249,8 +248,6 @@ CHURN = {
 @pytest.mark.parametrize(("conf", "args"), CHURN.values(), ids=CHURN)
 @pytest.mark.wide
 def test_new_children_are_watched_too(site, conf, args):
-    if "worker_pool_start_method" in conf and celery.VERSION < (5, 7):
-        pytest.skip("spawn came with Celery 5.7")
     site.declare({**SHORT, **conf}, job=ONE_KEY).start(concurrency=2, args=args)
     assert [site.job.delay(n).get(60) for n in range(3)] == [0, 1, 2]
     calls = [site.job.delay(3, do="hold_gil"), site.job.delay(4)]

@@ -121,7 +121,7 @@ def test_a_copy_after_a_broker_reconnect_does_not_run(site, stack, send):
     port = int(site.broker_url.rstrip("/").rpartition(":")[2])
     proxy = stack.enter_context(Proxy(port))
     conf = {"broker_url": site.broker_url.replace(str(port), str(proxy.port))}
-    worker = site.declare(conf, job=LATE).start("threads")  # 5.5's prefork would wait for the body
+    worker = site.declare(conf, job=LATE).start("threads")
     body = {"gate": "go"}
     call = site.job.delay(**body) if send == "delay" else site.app.send_task("job", (), body)
     site.witness.wait("start")

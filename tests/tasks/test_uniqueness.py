@@ -159,7 +159,6 @@ def test_a_call_that_ends_in_a_long_outage_leaves_no_claim(site, servers, stack,
         site.app.control.add_consumer(site.app.conf.task_default_queue)
     else:
         assert site.app.control.revoke(call.id, reply=True, limit=1, timeout=30)
-        site.app.backend.mark_as_revoked(call.id)  # as Celery does itself from 5.6
     with pytest.raises(end):
         call.get(30)
     throughout(7, lambda: node.client.keys(stem))  # a release would be given up after two TTLs

@@ -79,7 +79,7 @@ def test_a_task_that_has_waited_is_the_same_task(site):
     queue = f"{site.app.conf.task_default_queue}-other"
     site.start(args=["-Q", queue])
     lease = site.locks.try_lock("k")
-    expires = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(hours=1)
+    expires = datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=1)
     first = site.job.s({1}, do="describe").set(
         serializer="pickle",
         compression="gzip",

@@ -4,11 +4,10 @@ Each `type: ignore` marks a mistake. Both checkers fail if they find no error on
 """
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, assert_type
 
 from celery import Celery, Task, chain, shared_task
 from celery.result import AsyncResult
-from typing_extensions import assert_type
 
 from celery_redlock import Lease, LockedTask, Redlock, SingletonTask, current_lease, locked_task
 

@@ -64,7 +64,7 @@ class Store(abc.ABC):
         self.context, self.connection = context, connection
 
     @abc.abstractmethod
-    def backlog(self, queue: str) -> "Backlog":
+    def backlog(self, queue: str) -> Backlog:
         """Return a queue's backlog."""
 
     @abc.abstractmethod

@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     places: list[str] | None = None
 
     @classmethod
-    def loads(cls, text: bytes | str) -> "Entry":
+    def loads(cls, text: bytes | str) -> Entry:
         """Undo `dumps`."""
         return cls._make(json.loads(text)[: len(cls._fields)])
 
@@ -70,7 +70,7 @@ class Line(NamedTuple):
     limit: int
 
     @classmethod
-    def loads(cls, row: bytes) -> "Line":
+    def loads(cls, row: bytes) -> Line:
         """Read a row of the hash `keys`."""
         length, since, limit, key = row.split(b" ", 3)
         return cls(key.decode(errors="surrogatepass"), int(length), int(since), int(limit))

@@ -15,7 +15,7 @@ from .base import Taken
 from .entry import Line
 from .whereabouts import locate, queues_of
 
-Matcher = Callable[[str], object]
+type Matcher = Callable[[str], object]
 
 
 @dataclass(frozen=True)

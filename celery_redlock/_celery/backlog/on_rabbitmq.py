@@ -212,7 +212,7 @@ class _RabbitBacklog(Backlog):
         return None
 
     @contextmanager
-    def _search(self, side: int) -> Iterator["_Search"]:
+    def _search(self, side: int) -> Iterator[_Search]:
         search = _Search(self._rabbit.channel, self._side(side))
         yield search
         search.close()  # after an error the connection is closed, which does the same

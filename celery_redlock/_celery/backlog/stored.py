@@ -41,7 +41,7 @@ class Stored(NamedTuple):
     body: bytes
 
     @classmethod
-    def of(cls, message: Any, header: Header | None = None) -> "Stored":
+    def of(cls, message: Any, header: Header | None = None) -> Stored:
         """Copy a kombu message, perhaps with a new header of ours."""
         headers = {k: v for k, v in message.headers.items() if not _SPENT_HEADER.fullmatch(k)}
         body = message.body
@@ -54,7 +54,7 @@ class Stored(NamedTuple):
         )
 
     @classmethod
-    def loads(cls, data: bytes) -> "Stored":
+    def loads(cls, data: bytes) -> Stored:
         """Undo `dumps`."""
         described, _, body = data.partition(b"\n")
         return cls._make([*json.loads(described), body])

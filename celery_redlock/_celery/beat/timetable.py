@@ -5,7 +5,7 @@ all of them give a tick the same name whenever they look.
 """
 
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
 from typing import Any
 
 from celery import Celery, schedules
@@ -14,7 +14,7 @@ from celery.utils.time import maybe_make_aware
 SECOND = 1_000_000
 _MINUTE = 60 * SECOND
 _MICROSECOND = timedelta(microseconds=1)
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def micros(moment: datetime) -> int:
@@ -48,8 +48,6 @@ class Timetable:
         self._zone = (schedule.to_local(clock) if self.exact else clock).tzinfo
         if self.exact and isinstance(schedule, schedules.schedule):
             self.step = max(schedule.run_every // _MICROSECOND, 1000)
-            if not schedule.relative:  # Celery 5.5 would count a local interval on the dial
-                self._zone = timezone.utc
 
     def last(self, recorded: int) -> int:
         """Return what counts as the last run, given the one that the nodes have recorded."""
@@ -93,7 +91,7 @@ class Timetable:
 
     def _estimate(self, last: int) -> int:
         start = self.local(last)
-        # With a fixed offset, Celery 5.5 too subtracts in real time and not on the dial.
+        # With a fixed offset, datetimes are subtracted in real time and not on the dial.
         stopped = start.replace(tzinfo=timezone(start.utcoffset() or timedelta()))
         schedule = clone(self._schedule, nowfun=lambda: stopped, utc_enabled=True)
         return last + int(schedule.remaining_estimate(start) // _MICROSECOND)

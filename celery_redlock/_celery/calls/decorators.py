@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 def with_innermost(function: Function, wrap: Callable[[Function], Function]) -> Function | None:

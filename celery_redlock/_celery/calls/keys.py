@@ -12,12 +12,12 @@ from hashlib import sha256
 from typing import Any
 
 from ..._base.errors import ConfigurationError
-from ..._base.rules import Key, Limit, Rate, Shared
+from ..._base.rules import Key, Ruled
 from ..._base.values import refuse_unknown
 from .canonical import Spelling
-from .parameters import Parameters, Unfit, WrongArguments
+from .parameters import Parameters, Unfit, WrongArguments, signature_of
 
-Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+type Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 _PIECE = 32_768
 
 
@@ -40,7 +40,7 @@ class KeyCompiler:
         return self._reporting(option, self._callable(option, function), partial(_checked, check))
 
     def _rule(self, option: str, form: Any) -> Builder:
-        if not isinstance(form, Limit | Rate | Shared):
+        if not isinstance(form, Ruled):
             return self._compile(option, form)
         kind, key = type(form), self._compile(option, form.key)
         terms = [
@@ -53,7 +53,7 @@ class KeyCompiler:
         """Compile `lock_keys`: templates or callables, or one callable that returns keys."""
         if callable(form):
             return self._reporting(option, self._callable(option, form), _texts)
-        if isinstance(form, Limit | Rate | Shared):
+        if isinstance(form, Ruled):
             form = [form]
         if isinstance(form, str):
             form = [part for part in re.split(r",(?![^{]*\})", form) if part.strip()]
@@ -153,7 +153,7 @@ class KeyCompiler:
         return build
 
     def _callable(self, option: str, function: Callable[..., Any]) -> Builder:
-        parameters, wanted = self._parameters, inspect.signature(function)
+        parameters, wanted = self._parameters, signature_of(function)
         kinds = {p.kind for p in wanted.parameters.values()}
         named = [
             p.name
@@ -205,7 +205,7 @@ class _Formatter(string.Formatter):
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             value, used = super().get_field(field_name, args, kwargs)
-        except (LookupError, AttributeError, TypeError):
+        except LookupError, AttributeError, TypeError:
             raise Unfit(f"the arguments have no {{{field_name}}}") from None
         kind: Any = type(value)
         if kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__:
@@ -236,9 +236,7 @@ def _text(key: Any) -> str:
 
 
 def _key(key: Any) -> Key:
-    return (
-        replace(key, key=_text(key.key)) if isinstance(key, Limit | Rate | Shared) else _text(key)
-    )
+    return replace(key, key=_text(key.key)) if isinstance(key, Ruled) else _text(key)
 
 
 def _checked(check: Callable[..., Any], *values: Any) -> Any:

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from ..._base.errors import ConfigurationError
-from ..._base.rules import MOST_HOLDERS, Limit, Rate, Shared, holders
+from ..._base.rules import MOST_HOLDERS, Ruled, holders
 from ..._base.values import choice, count, refuse_unknown, seconds
 from ..._lease.target import rate_rule, rules_of
 from ..._quorum.rules import Rule
 from ..internals import is_decorated
 from .canonical import Spelling
 from .keys import Builder, KeyCompiler
-from .parameters import Parameters
+from .parameters import Parameters, signature_of
 
 NAMES = [
     f"lock_{name}"
@@ -77,7 +77,7 @@ class Options:
         return {rule.name: rule.limit > 1 or not rule.is_held for rule in rules}
 
     @classmethod
-    def of(cls, task_class: Any, task: object = None, *, pickled: bool = False) -> "Options":
+    def of(cls, task_class: Any, task: object = None, *, pickled: bool = False) -> Options:
         """Read a task class's options. `task` is what methods among them are bound to."""
         name = task_class.name or task_class.__name__
         try:
@@ -86,7 +86,7 @@ class Options:
             raise ConfigurationError(f"Task {name}: {error}") from None
 
     @classmethod
-    def _read(cls, task_class: Any, name: str, task: object, spell: Spelling) -> "Options":
+    def _read(cls, task_class: Any, name: str, task: object, spell: Spelling) -> Options:
         given = {
             option: inspect.getattr_static(task_class, option)
             for option in dir(task_class)
@@ -108,9 +108,9 @@ class Options:
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
         max_wait = optional("lock_max_wait", seconds)
         forms = [one, *several] if isinstance(several, list | tuple) else [one, several]
-        ruled = [vars(form).values() for form in forms if isinstance(form, Limit | Rate | Shared)]
+        ruled = [vars(form).values() for form in forms if isinstance(form, Ruled)]
         forms += [given["lock_limit"], *(part for parts in ruled for part in parts)]
-        own = one.key if isinstance(one, Limit | Rate | Shared) else one
+        own = one.key if isinstance(one, Ruled) else one
         shared = several is not None or isinstance(own, str) or callable(own)
         if callable(limit := given["lock_limit"]):
             limit_of = keys.value("lock_limit", limit, holders)
@@ -172,7 +172,7 @@ def _constant(value: int, _args: object, _kwargs: object) -> int:
 
 
 def _is_method(value: object) -> bool:
-    return inspect.isfunction(value) and list(inspect.signature(value).parameters)[:1] == ["self"]
+    return inspect.isfunction(value) and list(signature_of(value).parameters)[:1] == ["self"]
 
 
 def is_locked(task: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import typing
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
@@ -20,13 +21,18 @@ class WrongArguments(Unfit):
     """The call does not fit the task's signature."""
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Read a user's signature, whose annotations may name what is not defined at run time."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 class Parameters:
     """Binds calls to a task's signature."""
 
     def __init__(self, task_class: type) -> None:
         run = inspect.getattr_static(task_class, "run")
         function: Callable[..., Any] = getattr(run, "__func__", run)
-        listed = list(inspect.signature(function).parameters.values())
+        listed = list(signature_of(function).parameters.values())
         if not isinstance(run, staticmethod) and listed[0].kind is not Parameter.VAR_POSITIONAL:
             del listed[0]
         self.signature = inspect.Signature(listed)
@@ -80,9 +86,7 @@ def _models(function: Callable[..., Any]) -> dict[str, Any]:
     """Find the parameters that Celery's `pydantic=True` turns into models."""
     if not validates_models(function):
         return {}
-    hints = getattr(function, "__annotations__", {})
-    with suppress(NameError, TypeError):
-        hints = typing.get_type_hints(function)
+    hints = typing.get_type_hints(function, format=Format.FORWARDREF)
     return {
         name: option
         for name, hint in hints.items()

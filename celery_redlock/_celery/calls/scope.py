@@ -32,14 +32,14 @@ class Route(NamedTuple):
     options: Mapping[str, Any] = {}
 
     @classmethod
-    def of_delivery(cls, info: Mapping[str, Any]) -> "Route":
+    def of_delivery(cls, info: Mapping[str, Any]) -> Route:
         """Say where a worker's message was sent."""
         return cls((info["exchange"] or "", info["routing_key"]), info["priority"] or 0)
 
     @classmethod
     def of_call(
         cls, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
-    ) -> "Route":
+    ) -> Route:
         """Say where `apply_async` would send a call."""
         app = task.app
         given = {name: getattr(task, name, None) for name in _ROUTING_OPTIONS} | dict(options)

@@ -33,7 +33,7 @@ _DAY = 86_400
 _OUTAGES = (RedlockError, SoftTimeLimitExceeded)
 
 #: A lease, or what ends the attempt.
-Outcome = Lease | Exception
+type Outcome = Lease | Exception
 
 
 class Admission:

@@ -19,16 +19,16 @@ class Arguments(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
-    def are(self, other: "Arguments") -> bool:
+    def are(self, other: Arguments) -> bool:
         """Say whether the two are the very same objects, in the same places."""
         sizes = len(self.args) == len(other.args) and len(self.kwargs) == len(other.kwargs)
         return sizes and self.begin(other)
 
-    def begin(self, other: "Arguments") -> bool:
+    def begin(self, other: Arguments) -> bool:
         """Say whether the other only adds to these."""
         return (
             len(self.args) <= len(other.args)
-            and all(map(operator.is_, self.args, other.args))
+            and all(map(operator.is_, self.args, other.args, strict=False))
             and all(other.kwargs.get(name, self) is value for name, value in self.kwargs.items())
         )
 

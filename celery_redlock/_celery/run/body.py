@@ -20,7 +20,7 @@ from ..calls.options import is_locked
 from ..declared import DeclaredTask
 from ..message import Message
 
-current_run: "ContextVar[Run | None]" = ContextVar("current_run", default=None)
+current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 
 
 def current_lease() -> Lease:
@@ -125,7 +125,7 @@ class Run:
             self.unsent_retry = None
             send()
 
-    def enclosing(self) -> Iterator["Run"]:
+    def enclosing(self) -> Iterator[Run]:
         """Go through the runs that this one is inside, innermost first."""
         run = self._outer
         while run is not None:

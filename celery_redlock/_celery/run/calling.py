@@ -45,7 +45,7 @@ class Start:
     #: Set while `autoretry_for` is about to see the refusal, which is not for it.
     autoretrying: bool = False
     #: That of the task which has applied this one.
-    outer: "Start | None" = None
+    outer: Start | None = None
 
     def raise_refusal(self) -> None:
         """Raise it, whatever the user's code has made of it."""

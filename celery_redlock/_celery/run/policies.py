@@ -80,7 +80,7 @@ class Attempt:
         return not (other_id and cancellations.covers(other_id, sent, self.patience))
 
 
-Policy = Callable[[Attempt], Exception | None]
+type Policy = Callable[[Attempt], Exception | None]
 
 
 def copy_has_run(attempt: Attempt) -> Exception | None:

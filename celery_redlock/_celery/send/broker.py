@@ -17,7 +17,7 @@ from ..calls.scope import Route
 
 _LOOK_INTERVAL = 1.0
 #: Until when each queue is taken not to be empty.
-_looked: "weakref.WeakKeyDictionary[Celery, dict[str, float]]" = weakref.WeakKeyDictionary()
+_looked: weakref.WeakKeyDictionary[Celery, dict[str, float]] = weakref.WeakKeyDictionary()
 
 
 def is_outage(app: Celery, error: Exception) -> bool:

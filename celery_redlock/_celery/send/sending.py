@@ -23,7 +23,7 @@ from ..._base.errors import (
     RedlockError,
 )
 from ..._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
-from .. import events, internals, order, steps
+from .. import events, order, steps
 from ..call import call_name
 from ..calls.scope import Route
 from ..carried import Carried
@@ -242,7 +242,6 @@ class Sending:
             return result
         result = task.AsyncResult(rival.task_id)
         result.ignored, result.deduplicated = task.ignore_result, True
-        internals.share_result(result)
         return result
 
     def _send_debounced(self, quiet: float) -> Any:

@@ -98,7 +98,7 @@ class Deliveries:
             if now() - moment < (1.0 if is_stopping() else _DOUBT):
                 self.context.mark_done(name)
 
-    def _unstarted(self) -> list["Delivery"]:
+    def _unstarted(self) -> list[Delivery]:
         requests = (reference() for reference in self.received.valuerefs())
         return [request.delivery for request in requests if request]
 

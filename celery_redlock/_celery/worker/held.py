@@ -8,7 +8,7 @@ from ..backlog.base import Taken
 from ..backlog.stored import Stored
 
 #: "keep" says that its attempt is over and it stays here. The others end the worker's hold on it.
-Settlement = Literal["keep", "acknowledge", "reject", "requeue"]
+type Settlement = Literal["keep", "acknowledge", "reject", "requeue"]
 
 
 @dataclass(eq=False)

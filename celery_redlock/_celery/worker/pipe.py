@@ -15,7 +15,7 @@ class Pipe:
 
     @staticmethod
     @functools.cache
-    def of(folder: Path) -> "Pipe":
+    def of(folder: Path) -> Pipe:
         """Return the worker's pipe. A forked child inherits it, even if the folder has gone."""
         return Pipe(folder / "pipe")
 

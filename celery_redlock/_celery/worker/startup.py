@@ -19,6 +19,7 @@ from ..context import Context
 from ..header import Header
 from ..run import calling, outcomes, step_guard
 from .pipe import Pipe
+lazy from . import strategy  # producers need none of Celery's worker
 
 #: Each adds a task of the library's own to an app.
 built_in_tasks: list[Callable[[Any], object]] = []
@@ -70,8 +71,6 @@ def _equip(app: Any) -> list[Any]:
 
 def start_strategy(task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
     """Stand in for a locked task's method of this name. The task may have come with a reload."""
-    from . import strategy  # noqa: PLC0415  # producers need none of Celery's worker
-
     if "_redlock_prepared" not in vars(consumer.controller):
         prepare(consumer.controller)
     step_guard.install(task)

@@ -17,7 +17,7 @@ from ..run import workflow_entry
 from .background import Background
 
 #: A queue, and a key as its backlog names it.
-Turn = tuple[str, str]
+type Turn = tuple[str, str]
 
 #: A turn that nobody has used by then goes to the next in line.
 _FRESH = 0.02

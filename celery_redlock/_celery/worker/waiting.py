@@ -7,7 +7,7 @@ it stays in the worker. The original is acknowledged only once the message is so
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import Any
 
 from ..._base.chance import dice
@@ -215,7 +215,7 @@ class Waiting:
         if self._transport == "sqs" and not queue.endswith(".fifo"):
             stored.publish(self._producer, queue, DelaySeconds=math.ceil(delay))
         else:
-            eta = datetime.fromtimestamp(wall() + delay, timezone.utc).isoformat()
+            eta = datetime.fromtimestamp(wall() + delay, UTC).isoformat()
             stored.publish(self._producer, queue, headers={**stored.headers, "eta": eta})
 
     def _keep(self, waiter: Waiter) -> None:

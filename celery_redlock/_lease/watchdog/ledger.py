@@ -18,7 +18,7 @@ class Entry:
     #: When `lock_max_hold` ends the lease.
     hold_until = math.inf
 
-    def __init__(self, attempt: Attempt, listed: dict["Entry", None]) -> None:
+    def __init__(self, attempt: Attempt, listed: dict[Entry, None]) -> None:
         self.attempt, self._listed = attempt, listed
 
     @property

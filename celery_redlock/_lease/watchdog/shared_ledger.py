@@ -131,7 +131,7 @@ class SharedLedger(Ledger):
         self._map()
 
     @classmethod
-    def create(cls, folder: Path, settings: Settings) -> "SharedLedger":
+    def create(cls, folder: Path, settings: Settings) -> SharedLedger:
         """Make a ledger for the watchdog process that watches `folder`."""
         start = bytes(_SETTINGS * _WORD) + pickle.dumps(settings)
         fd, draft = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=folder)
@@ -147,7 +147,7 @@ class SharedLedger(Ledger):
         return ledger
 
     @classmethod
-    def attach(cls, path: Path) -> "SharedLedger":
+    def attach(cls, path: Path) -> SharedLedger:
         """Open another process's ledger."""
         return cls(os.open(path, os.O_RDWR))
 
@@ -221,7 +221,7 @@ class SharedLedger(Ledger):
         """Say whether the holder has died."""
         try:
             fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             return False
         return True
 

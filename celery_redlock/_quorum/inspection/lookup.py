@@ -54,7 +54,7 @@ class Lookup:
     """Every method raises `LockUnavailable` unless a majority answers."""
 
     @staticmethod
-    def of(quorum: Quorum) -> "Lookup":
+    def of(quorum: Quorum) -> Lookup:
         """Return the one that all users of these nodes share."""
         return _all.get(quorum) or _all.setdefault(quorum, Lookup(quorum.settings))
 
@@ -175,7 +175,7 @@ class Lookup:
         return {index: request.replies[0] for index, request in requests.items()}
 
 
-_all: "weakref.WeakKeyDictionary[Quorum, Lookup]" = weakref.WeakKeyDictionary()
+_all: weakref.WeakKeyDictionary[Quorum, Lookup] = weakref.WeakKeyDictionary()
 
 
 def _literal(text: bytes) -> bytes:

@@ -13,7 +13,7 @@ WAITING = (b"w", b"t")
 #: No duration that a user may give is as long.
 _FOR_EVER = 1e9
 
-State = Literal["running", "finishing", "stopping", "between steps", "minority"]
+type State = Literal["running", "finishing", "stopping", "between steps", "minority"]
 
 
 @dataclass(frozen=True)
