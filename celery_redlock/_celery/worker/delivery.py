@@ -9,7 +9,6 @@ process does not get to do so.
 """
 
 import enum
-import hashlib
 import itertools
 import math
 import weakref
@@ -21,22 +20,20 @@ from typing import Any
 
 from celery.worker import state
 
-from ..._base.chance import dice, new_name
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
 from ..._base.threads import outlive
-from ..._quorum.claims import EXPIRING, QUEUED
 from ..._quorum.owner import Holder
-from ..._quorum.rules import ORDER, SHARED, STEP
 from .. import exposure, internals
-from ..backlog.entry import Entry, digest
 from ..backlog.stored import Stored
 from ..carried import Carried
 from ..context import Context
-from ..header import Header, MessageName, message_name
+from ..header import Header, MessageName
 from ..message import Message
 from ..run.outcomes import Wait
+from . import copies
 from .background import Background
+from .entries import claim_kind, entry_of
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
 from .place_checker import PlaceChecker
@@ -122,7 +119,9 @@ class Delivery:
 
         carried = Carried.read(raw.headers, request.id)
         self.places = carried.places if carried else []
-        header = Header.read(raw.headers, request.id) or self._missing_header()
+        header = Header.read(raw.headers, request.id) or copies.missing_header(
+            request, shared.transport, self.queue, broadcast=self._broadcast
+        )
         if header.route:
             request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
         place = self._held.place if self._held else shared.taking.place(self.queue)
@@ -133,9 +132,15 @@ class Delivery:
         )
         # Celery passes on whatever the sender wrote.
         limit = limit if isinstance(limit, int | float) and limit > 0 else math.inf
-        self.message = Message(
-            next(_serials), self._name(header), header, self._exposed_at(header), place, limit
+        name = copies.name_of(request, header, self.queue, broadcast=self._broadcast)
+        exposed_at = copies.exposed_at(
+            request,
+            header,
+            shared.transport,
+            shared.context.visibility_timeout,
+            placed=bool(self.places),
         )
+        self.message = Message(next(_serials), name, header, exposed_at, place, limit)
         fields = request.request_dict
         fields["properties"] = self.message.added_to(fields["properties"])
         shared.received[self.message.serial] = request
@@ -149,9 +154,8 @@ class Delivery:
             return
         request = self._request
         if not request.task.acks_late:
-            outlive(
-                request.acknowledge
-            )  # after a reconnect it may raise, and must not fail the task
+            # After a reconnect it may raise, and must not fail the task.
+            outlive(request.acknowledge)
             if now() < self.message.exposed_at:
                 # The run will leave no mark. If its acknowledgement is in doubt, we leave one.
                 if self._session is self._shared.loop.session:
@@ -189,7 +193,8 @@ class Delivery:
             if self._held
             else Held(self.queue, stored, partial(self._settle_original, request))
         )
-        waiter = Waiter(held, header, self._entry(header, wait), wait, self._broadcast)
+        entry = entry_of(request, header, wait, self.places)
+        waiter = Waiter(held, header, entry, wait, self._broadcast)
         shared.background.submit(partial(shared.waiting.add, waiter))
 
     def end(self, *, ran: bool = False, final: bool = False) -> None:
@@ -245,7 +250,7 @@ class Delivery:
         if self.message.header.call and now() >= self._claim_due and self.state is State.RECEIVED:
             lasts = self._context.locker.settings.ttl
             self._claim_due = now() + (again_in or lasts / 3)
-            self._context.claims.keep(self.message.header.claim, lasts, self._claim_kind)
+            self._context.claims.keep(self.message.header.claim, lasts, claim_kind(self._request))
 
     @property
     def _request(self) -> Any:
@@ -268,90 +273,6 @@ class Delivery:
 
         if how != "keep":
             self._shared.loop.post(settle)
-
-    def _name(self, header: Header) -> MessageName:
-        """An exchange may feed several queues, and each has a message that is its own to run."""
-        request = self._request
-        named = partial(message_name, request.id, request.request_dict.get("retries") or 0)
-        if self._broadcast:
-            return MessageName(f"{named(header.digest or header.nonce)}:{request.hostname}")
-        own = named(header.nonce)
-        if header.digest:
-            return MessageName(own, named(header.digest) if header.digest != header.nonce else "")
-        if request.delivery_info["exchange"]:
-            return MessageName(f"{own}:{self.queue}", own)
-        return MessageName(own)
-
-    def _exposed_at(self, header: Header) -> float:
-        request, transport = self._request, self._shared.transport
-        again = request.delivery_info["redelivered"] or header.since or header.tick
-        # A retry is published again if it is not known to have arrived.
-        # One with a place is taken back from a worker that has gone silent.
-        if (
-            again
-            or self.places
-            or request.eta
-            or request.task.acks_late
-            or request.request_dict.get("retries")
-        ):
-            return 0.0
-        if transport == "redis":
-            return now() + self._context.visibility_timeout / 2
-        return math.inf if transport == "amqp" else 0.0  # another's timeout may be seconds
-
-    @property
-    def _claim_kind(self) -> str:
-        return EXPIRING if self._request.expires else QUEUED
-
-    def _entry(self, header: Header, wait: Wait) -> Entry:
-        request, target, moment = self._request, wait.target, wall()
-        deadlines = [request.expires.timestamp() + 0.01] if request.expires else []
-        if wait.recheck:
-            deadlines.append(moment + (0.05 + (moment - header.since) / 2) * dice.uniform(0.5, 1))
-        if (limit := request.task._options.max_wait) is not None:
-            # Past its limit and still waiting, it is a copy that waits for its original.
-            deadlines.append(
-                header.since + limit if moment < header.since + limit + 1 else moment + 1
-            )
-        # In an outage no key has refused it. Its workflow's are never ones to wait for.
-        rules = [rule for rule in target.rules if rule.kind != STEP]
-        refused = rule if (rule := target.rules[wait.key_index]).kind != STEP else rules[0]
-        shared = [r for r in rules if r == refused or not r.key.startswith(("run:", "message:"))]
-        # Readers and writers of one key share a group, and so go by age.
-        group = sorted((rule.key, len(shared) > 1 and rule.limit == SHARED) for rule in shared)
-        priority, since = request.delivery_info["priority"], header.since
-        if tickets := [int(rule.term) for rule in rules if rule.kind == ORDER]:
-            priority, since = 0, min(tickets) / 1e6
-        return Entry(
-            refused.key,
-            refused.limit,
-            min(max(priority, 0), 255) if type(priority) is int else 0,
-            since,
-            request.type,
-            request.id,
-            list(target.names),
-            new_name(6),
-            min(deadlines, default=0.0),
-            [header.call, header.nonce, self._claim_kind] if header.call else None,
-            request.stamps or None,
-            digest(repr(group)),
-            [place.nonce for place in self.places] or None,
-        )
-
-    def _missing_header(self) -> Header:
-        request, raw = self._request, self._request.message
-        # These two tag each delivery anew. kombu's other transports tag a message when it is sent.
-        if received := raw.delivery_info.get("sqs_message"):
-            return Header(request.id, received["MessageId"])
-        if received := raw.delivery_info.get("gcpubsub_message"):
-            return Header(request.id, received["message_id"])
-        if self._shared.transport != "amqp":
-            return Header(request.id, str(raw.delivery_tag))
-        fed = (self.queue,) if request.delivery_info["exchange"] and not self._broadcast else ()
-        digest = hashlib.sha256(repr((request.eta, raw.body, *fed)).encode()).hexdigest()[:24]
-        if request.delivery_info["redelivered"]:
-            return Header(request.id, digest, digest=digest)
-        return Header(request.id, new_name(), ambiguous=True, digest=digest)
 
 
 def withdraw(request: Any) -> None:

@@ -1,0 +1,60 @@
+"""Telling which messages are copies of one another, and when a copy may be about."""
+
+import hashlib
+import math
+from functools import partial
+from typing import Any
+
+from ..._base.chance import new_name
+from ..._base.clock import now
+from ..header import Header, MessageName, message_name
+
+
+def name_of(request: Any, header: Header, queue: str, *, broadcast: bool) -> MessageName:
+    """Name a message. An exchange may feed several queues, and each has its own to run."""
+    named = partial(message_name, request.id, request.request_dict.get("retries") or 0)
+    if broadcast:
+        return MessageName(f"{named(header.digest or header.nonce)}:{request.hostname}")
+    own = named(header.nonce)
+    if header.digest:
+        return MessageName(own, named(header.digest) if header.digest != header.nonce else "")
+    if request.delivery_info["exchange"]:
+        return MessageName(f"{own}:{queue}", own)
+    return MessageName(own)
+
+
+def exposed_at(
+    request: Any, header: Header, transport: str, visibility_timeout: float, *, placed: bool
+) -> float:
+    """Say from when on, by `clock.now`, the broker may have handed out another copy."""
+    again = request.delivery_info["redelivered"] or header.since or header.tick
+    # A retry is published again if it is not known to have arrived.
+    # One with a place is taken back from a worker that has gone silent.
+    if (
+        again
+        or placed
+        or request.eta
+        or request.task.acks_late
+        or request.request_dict.get("retries")
+    ):
+        return 0.0
+    if transport == "redis":
+        return now() + visibility_timeout / 2
+    return math.inf if transport == "amqp" else 0.0  # another's timeout may be seconds
+
+
+def missing_header(request: Any, transport: str, queue: str, *, broadcast: bool) -> Header:
+    """Make a header for a message that was sent by name."""
+    raw = request.message
+    # These two tag each delivery anew. kombu's other transports tag a message when it is sent.
+    if received := raw.delivery_info.get("sqs_message"):
+        return Header(request.id, received["MessageId"])
+    if received := raw.delivery_info.get("gcpubsub_message"):
+        return Header(request.id, received["message_id"])
+    if transport != "amqp":
+        return Header(request.id, str(raw.delivery_tag))
+    fed = (queue,) if request.delivery_info["exchange"] and not broadcast else ()
+    digest = hashlib.sha256(repr((request.eta, raw.body, *fed)).encode()).hexdigest()[:24]
+    if request.delivery_info["redelivered"]:
+        return Header(request.id, digest, digest=digest)
+    return Header(request.id, new_name(), ambiguous=True, digest=digest)
