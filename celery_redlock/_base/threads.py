@@ -22,11 +22,18 @@ def green_library() -> str | None:
     return None
 
 
-def caller() -> Hashable:
-    """Name the running thread, greenlet or asyncio task, without keeping it alive."""
+def running_task() -> weakref.ref[Any] | None:
+    """Refer to the running asyncio task, if any."""
     if (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
         if task := asyncio.current_task():
             return weakref.ref(task)
+    return None
+
+
+def caller() -> Hashable:
+    """Name the running thread, greenlet or asyncio task, without keeping it alive."""
+    if task := running_task():
+        return task
     greenlet = sys.modules.get("greenlet")
     if greenlet and (current := greenlet.getcurrent()).parent is not None:
         return id(current)

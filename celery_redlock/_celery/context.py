@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from celery import Celery
 
+from .._base.clock import wall
 from .._base.errors import ConfigurationError
 from .._quorum.cancellations import Cancellations
 from .._quorum.claims import Claims
@@ -97,6 +98,8 @@ class Context:
         reading = self.marks.read(*keys, timeout=timeout)
         if message.shared and not reading.marks:
             shared = self.marks.read(self.key("done", message.shared), timeout=timeout)
-            if any(note != _SHARED for _, note in shared.marks):
+            # By ages, since the nodes' clocks need not agree with this one.
+            since = shared.fresh_stamp - (wall() - message.since) * 1e6 if message.since else 0
+            if any(note != _SHARED and stamp > since for stamp, note in shared.marks):
                 return "done"
         return "done" if reading.marks else "running" if reading.held else ""

@@ -30,7 +30,7 @@ class Header(NamedTuple):
     stamp: int = 0
     #: When it first had to wait, in seconds since 1970.
     since: float = 0.0
-    #: Set if it has a `digest`, and is known to be no copy: it comes for the first time.
+    #: Set by version 0.1 if the nonce is only a digest, which an equal new message would share.
     ambiguous: bool = False
     #: Set by the scheduler, whose repeated send must keep both the task id and the nonce.
     tick: bool = False
@@ -103,6 +103,8 @@ class MessageName(NamedTuple):
     own: str
     #: A name that other messages may have too, and that some of its copies go by.
     shared: str = ""
+    #: A run under the shared name before this moment, in seconds since 1970, was another message's.
+    since: float = 0.0
 
     @property
     def widest(self) -> str:

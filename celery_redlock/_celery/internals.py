@@ -162,8 +162,21 @@ def follow_commands(names: Iterable[str], around: Callable[..., Any]) -> None:
         Panel.data[name] = following(Panel.data[name], Panel.meta[name].variadic)
 
 
+def note_queues(channel: Any) -> None:
+    """Have kombu's Redis transport tell `queue_of` the queue, which its messages do not name."""
+    transport = channel.connection
+
+    def deliver(message: Any, queue: str) -> None:
+        channel.redlock_queue = queue
+        type(transport)._deliver(transport, message, queue)
+
+    transport._deliver = deliver
+
+
 def queue_of(consumer: Any, info: Mapping[str, Any]) -> str:
-    """Name the queue that a message with this `delivery_info` came from."""
+    """Name the queue of the message that is being received, which has this `delivery_info`."""
+    if noted := getattr(consumer.task_consumer.channel, "redlock_queue", None):
+        return str(noted)
     tags = consumer.task_consumer._active_tags
     names = [name for name, tag in tags.items() if tag == info.get("consumer_tag")]
     if not names and len(tags) == 1:
@@ -206,6 +219,7 @@ def check() -> None:
         TokenBucket(1): ["_tokens"],
         Consumer(None): ["_active_tags"],
         virtual.Channel: ["_lookup"],
+        virtual.Transport: ["_deliver"],
         virtual.QoS: ["restore_unacked"],
     }
     if lacking := [

@@ -9,6 +9,7 @@ import ctypes
 import os
 import signal
 import sys
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,8 @@ class _MainThread:
     def __init__(self) -> None:
         #: Known once it has set the handler.
         self.ident: int | None = None
-        self.alarms: dict[Alarm, None] = {}
+        #: Weak, since a coroutine that is never resumed does not disarm its own.
+        self.alarms: weakref.WeakSet[Alarm] = weakref.WeakSet()
 
 
 _main_thread = PerProcess(_MainThread)
@@ -51,7 +53,7 @@ class Alarm:
                 self._main.ident = self._thread
         self._armed = True
         if self._thread == self._main.ident:
-            self._main.alarms[self] = None
+            self._main.alarms.add(self)
         if self._greenlet is not None:
             loss.ordinary().watch(self._lease, self._throw)
         self._monitor.watch(self._lease, self._post)
@@ -64,7 +66,7 @@ class Alarm:
             if self._posted:
                 _raise_in_thread(self._thread, None)
         self._lease._arm(armed=False)
-        self._main.alarms.pop(self, None)
+        self._main.alarms.discard(self)
         self._monitor.forget(self._post)
         if self._greenlet is not None:
             loss.ordinary().forget(self._throw)

@@ -71,7 +71,9 @@ class CoroutineAlarm(Alarm):
         return cls if body and body.task is asyncio.current_task() else Alarm
 
     def _is_running(self) -> bool:
-        return bool(self._body.coroutine.cr_running)
+        # A task that the body starts eagerly takes its first step on the body's stack.
+        task = self._body.task
+        return self._body.coroutine.cr_running and asyncio.current_task(task.get_loop()) is task
 
     def _post(self) -> None:
         super()._post()

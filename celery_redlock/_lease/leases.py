@@ -17,7 +17,7 @@ from typing import Any
 
 from .._base.background import Background
 from .._base.clock import now
-from .._base.threads import log, spawn
+from .._base.threads import log, running_task, spawn
 from .._node.request import Request
 from .._node.settings import LOCAL_GUARD
 from .._quorum.locking import Attempt, Locking
@@ -45,7 +45,7 @@ class OpenLease:
 
     __slots__ = (
         *("_body", "_ended", "_lost", "collect_at", "entry", "kept", "lease", "leases", "lifetime"),
-        *("on_loop", "rates", "releasing", "target"),
+        *("_task", "on_loop", "rates", "releasing", "target"),
     )
 
     def __init__(
@@ -63,6 +63,7 @@ class OpenLease:
         self.collect_at = entry.attempt.began + _FIRST_COLLECTION
         #: Whether an asyncio task holds it. Then ending it never waits.
         self.on_loop = on_loop
+        self._task = running_task() if on_loop else None
         self.releasing = self._ended = self._lost = False
         #: Whether its block has ended, and a transaction keeps it.
         self.kept = False
@@ -86,7 +87,10 @@ class OpenLease:
 
     @property
     def abandoned(self) -> bool:
-        """Whether the `Lease` has gone, or the code that took it has ended."""
+        """Whether the `Lease` has gone, or the code that took it has ended or can never go on."""
+        if (task := self._task and self._task()) and task.get_loop().is_closed():
+            if not task.done():  # one that is done may have handed the lease on
+                return True
         return self.lease() is None or (self.lifetime is not None and not self.lifetime())
 
     @property

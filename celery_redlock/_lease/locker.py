@@ -67,9 +67,9 @@ class Locker:
         """
         leases, locking = self.leases(), self.locking
         slots, tries = (0,) * len(target.keys), 1
-        workflow = target.terms[0][1:] if target.terms and target.terms[0][0] == STEP else ""
+        workflows = sorted({term[1:] for term in target.terms if term[0] == STEP})
         while True:
-            owner, lease = new_owner(label or leases.label, workflow), None
+            owner, lease = new_owner(label or leases.label, workflows), None
             attempt = Attempt(owner, target.keys, target.limits, slots, now(), b"", target.terms)
             entry = leases.ledger.add(attempt)
             try:

@@ -18,9 +18,8 @@ _ENTERING = frozenset({"__enter__", "__aenter__", "enter_context", "enter_async_
 #: The instruction that begins a `with`, and those that may follow it before the context manager
 #: is entered.
 _WITH = "LOAD_SPECIAL"
-_AFTER_WITH = frozenset(
-    {"CALL", "EXTENDED_ARG", "GET_AWAITABLE", "LOAD_COMMON_CONSTANT", "PUSH_NULL", "SEND"}
-)
+_AWAIT = ("GET_AWAITABLE", "PUSH_NULL", "LOAD_COMMON_CONSTANT", "SEND", "YIELD_VALUE", "RESUME")
+_AFTER_WITH = frozenset({"CALL", "EXTENDED_ARG", *_AWAIT})
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base.chance import new_name
@@ -43,6 +44,17 @@ def quoted(text: str | None) -> str:
     return "null" if text is None else json.encoder.encode_basestring_ascii(str(text))
 
 
-def new_owner(label: bytes, workflow: str = "") -> bytes:
-    """Make an owner that no other attempt has. That of a step begins as its workflow's does."""
-    return (workflow[:12] + new_name())[:24].encode() + b" " + label
+def new_owner(label: bytes, workflows: Sequence[str] = ()) -> bytes:
+    """Make an owner that no other attempt has.
+
+    That of a step begins as those of its `workflows` all do, and goes on to name each.
+    """
+    name = new_name()
+    if workflows:
+        name = workflows[0][:12] + name[:12] + "".join(each[12:24] for each in workflows)
+    return name.encode() + b" " + label
+
+
+def workflow_owner(entry: bytes) -> bytes:
+    """Make the owner of a workflow. It begins as that of the lease which hands it its keys."""
+    return entry[:12] + new_name(6).encode() + b" " + entry.partition(b" ")[2]

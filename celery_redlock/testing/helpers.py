@@ -37,11 +37,12 @@ def isolated(
     ttl = ttl or config.setting(app, "redlock_ttl") or 30
     settings = Settings.parse(nodes, ttl, f"test-{uuid.uuid4().hex}", restart_guard=False)
     before = config._lockers.get(app)
-    _use(app, Locker.of(settings))
+    _use(app, locker := Locker.of(settings))
     try:
         yield
     finally:
         _use(app, before)
+        locker.close()
 
 
 def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:

@@ -225,3 +225,21 @@ def test_a_block_is_lost_with_any_key_that_it_entered(steady, connect, held):
         assert not both.held
         with pytest.raises(LockLost):
             _ = both.token
+
+
+def test_a_wrapper_that_has_caught_an_error_is_entered_again(connect, steady):
+    locks = connect(steady[:1])
+
+    @asynccontextmanager
+    async def wrapper():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.sleep(60), 0.05)
+        with locks.lock("k") as lease:
+            yield lease
+
+    async def main():
+        async with wrapper() as outer:
+            with locks.lock("k", wait=1) as inner:
+                assert inner is outer
+
+    asyncio.run(main())

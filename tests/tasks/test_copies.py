@@ -136,3 +136,64 @@ def test_a_copy_of_a_call_that_has_timed_out_waiting_does_not_run(site):
             call.get(30)
     client.lpush(queue, message)
     throughout(2, lambda: not started(site))
+
+
+@on_rabbitmq
+def test_a_call_with_a_limit_runs_once_after_its_connection_is_known_lost(site, stack):
+    proxy, sabotage = proxied(site, stack)
+    slow = SLOW_PRERUN.replace(
+        'is_open("prerun")', 'is_open("prerun") or "w0@test" not in sys.argv'
+    )
+    first = site.declare({}, sabotage + slow, job={**ONE_KEY, "lock_limit": 2}).start()
+    call = site.job.delay(1)
+    site.witness.wait("prerun")
+    cut_off(proxy)
+    first.assert_log_exists("Cannot connect to")
+    site.start()
+    until(lambda: started(site) or resting(site))
+    site.witness.open("prerun")
+    assert call.get(30) == 1
+    throughout(3, lambda: started(site) == [1])
+
+
+@on_rabbitmq
+@pytest.mark.parametrize("how", ["send_task", "delay"])
+def test_a_prefetched_call_with_acks_late_does_not_run_after_its_copy(site, stack, how):
+    proxy, sabotage = proxied(site, stack)
+    first = site.declare({}, sabotage, job={**ONE_KEY, "acks_late": True}).start(concurrency=1)
+    site.plain.delay(0, gate="go")
+    site.witness.wait("start")
+    call = site.app.send_task("job", [1]) if how == "send_task" else site.job.delay(1)
+    first.assert_log_exists(f"{call.id}] received")
+    site.start()
+    proxy.replies.clear()  # RabbitMQ gives the connection up, and the worker does not hear of it
+    for to_broker in proxy._sockets[1::2]:
+        proxy._shut(to_broker)
+    assert call.get(30) == 1
+    site.witness.open("go")
+    throughout(3, lambda: started(site) == [1])
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_one_worker_runs_the_message_of_each_queue_that_a_topic_feeds(site, prefix):
+    topic = Exchange(prefix, "topic")
+    queues = [Queue(f"{prefix}-{name}", topic, "event.#") for name in "ab"]
+    site.declare({"task_queues": queues}, job={**ONE_KEY, "acks_late": True}).start()
+    site.job.apply_async([0], queue=queues[0], routing_key="event.x")
+    until(lambda: started(site) == [0, 0])
+
+
+@on_rabbitmq
+def test_a_reused_id_is_a_new_message_though_the_earlier_one_was_redelivered(site):
+    first = site.declare(job=ONE_KEY).start(concurrency=1)
+    site.plain.delay(0, gate="never")
+    site.witness.wait("start")
+    site.app.send_task("job", [1], task_id="nightly")
+    first.assert_log_exists("nightly] received")
+    first.container.kill_everything()
+    site.start()
+    site.witness.wait("end", task="job")
+    with site.locks.lock("k"):
+        site.app.send_task("job", [1], task_id="nightly")
+        until(lambda: resting(site) == 1)
+    until(lambda: started(site) == [1, 1])

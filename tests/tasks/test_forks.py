@@ -119,3 +119,10 @@ def test_a_greenlet_that_sleeps_through_a_fork_takes_no_reply(steady, connect, p
     proxy = stack.enter_context(Proxy(steady[0].port, 0.01))
     command = [sys.executable, "-c", SLEEPS_THROUGH, proxy.url, prefix]
     subprocess.run(command, cwd=ROOT, timeout=90, check=True)
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_worker_starts_though_the_warning_about_forks_is_an_error(site, pool):
+    strict = 'import warnings; warnings.filterwarnings("error", "This process .* multi-threaded")'
+    site.declare({}, strict, job={}).start(pool)
+    assert site.job.delay(7).get(30) == 7

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import json
+import traceback
 import uuid
 from decimal import Decimal
 
@@ -153,6 +154,14 @@ def test_pydantic_models_and_their_dicts_share_a_key():
     assert key({"id": order.id, "secret": "a"}) != key({"id": order.id, "secret": "b"})
     by_id = key_of(place, pydantic=True, lock_key="order:{order.id}")
     assert by_id(order) == by_id({"id": str(order.id)}) == f"order:{order.id}"
+
+
+@pytest.mark.parametrize("key", ["order:{order.id}", lambda order: f"order:{order.id}"])
+def test_an_invalid_model_is_named_with_its_field_and_no_value(key):
+    with pytest.raises(ConfigurationError, match="'order' is not a valid Order: id") as caught:
+        key_of(place, pydantic=True, lock_key=key)({"id": "s3cret"})
+    assert "s3cret" not in "".join(traceback.format_exception_only(caught.value))
+    assert caught.value.__suppress_context__
 
 
 def test_annotations_may_name_what_only_a_type_checker_imports():

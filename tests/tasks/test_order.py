@@ -1,7 +1,9 @@
 """Promise 12: ordered calls start in the order sent."""
 
 import itertools
+import os
 import random
+import signal
 import uuid
 
 import pytest
@@ -386,3 +388,16 @@ def test_a_retry_that_is_revoked_lets_the_next_go_before_its_countdown_ends(site
     until(lambda: worker.logs().count(f"{failing.id}] received") == 2)
     site.app.control.revoke(failing.id, reply=True, limit=1, timeout=10)
     assert behind.get(30) == 1
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_retry_after_a_lost_child_keeps_its_place(site, delay):
+    options = {**ORDERED, "retry_on_worker_lost": True, "default_retry_delay": delay}
+    site.declare(job=options).start()
+    calls = [site.job.delay(0, gate="go"), site.job.delay(1)]
+    start = site.witness.wait("start")
+    until(lambda: resting(site) == 1)
+    os.kill(start.pid, signal.SIGKILL)
+    site.witness.open("go")
+    results(calls)
+    assert started(site) == [0, 0, 1]

@@ -13,6 +13,7 @@ from celery_redlock.testing.servers import reserved_port
 
 from ..support import sqs
 from ..support.app import build
+from ..support.proxy import Proxy
 from ..support.site import results
 from ..support.waiting import throughout, until
 
@@ -196,3 +197,39 @@ def test_task_ids_come_from_the_systems_generator(site, monkeypatch):
     known = uuid.uuid4()
     monkeypatch.setattr(uuid, "uuid4", lambda: known)
     assert site.declare(job={}).job.delay().id == str(known)
+
+
+ASYNC_JOB = """
+import asyncio
+from celery import shared_task
+from celery_redlock import LockedTask
+
+class Awaiting(LockedTask):
+    def __call__(self, *args, **kwargs):
+        return asyncio.run(self.run(*args, **kwargs))
+
+@shared_task(name="awaited", base=Awaiting, bind=True, lock_key="k", soft_time_limit=3)
+async def awaited(self):
+    self.app.witness.note("start")
+    while not self.app.witness.is_open("go"):
+        await asyncio.sleep(0.005)
+    self.app.witness.note("end")
+    return 0
+"""
+
+
+@pytest.mark.parametrize("name", ["awaited", "job"])
+def test_a_short_outage_fails_no_body_that_has_ended(site, servers, stack, name):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    options = {"lock_key": "k", "soft_time_limit": 3}
+    site.declare({"redlock_nodes": proxy.url}, ASYNC_JOB, job=options).start(concurrency=1)
+    call = site.app.send_task(name, kwargs={"gate": "go"} if name == "job" else {})
+    site.witness.wait("start")
+    proxy.refusing = True
+    proxy.cut()
+    site.witness.open("go")
+    site.witness.wait("end")
+    throughout(3.5, lambda: not call.ready())  # past its soft time limit
+    proxy.refusing = False
+    assert call.get(30) == 0

@@ -416,10 +416,13 @@ def test_a_call_sent_from_a_nested_task_is_not_collapsed_into_the_outer_run(site
     site.witness.wait("start", 2, task="job")
 
 
-def test_a_run_that_ends_cut_off_from_the_nodes_swallows_no_call(site, servers, stack):
+@pytest.mark.parametrize("limit", [{}, {"soft_time_limit": 3}], ids=["plain", "soft limit"])
+def test_a_run_that_ends_cut_off_from_the_nodes_swallows_no_call(site, servers, stack, limit):
     (node,) = servers(1)
     proxy = stack.enter_context(Proxy(node.port))
-    site.declare({"redlock_nodes": proxy.url, "redlock_ttl": 4}, job=UNIQUE).start(concurrency=1)
+    site.declare({"redlock_nodes": proxy.url, "redlock_ttl": 5}, job=UNIQUE | limit).start(
+        concurrency=1
+    )
     conf = {**site.app.conf.changes, "redlock_nodes": node.url}
     job = build(site.folder, conf, {"job": UNIQUE}).tasks["job"]
     first = site.job.delay(7, gate="go")

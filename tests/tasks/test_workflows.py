@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 
 import pytest
 from celery import Celery, chain, chord, group
@@ -12,7 +13,7 @@ from celery_redlock.inspect import Inspector
 from ..operating.command import redlock
 from ..support.site import POOLS, results
 from ..support.waiting import throughout, until
-from .test_order import on_both, places_left
+from .test_order import ORDERED, on_both, places_left
 from .test_waiting import ONE_KEY, resting
 
 
@@ -266,3 +267,44 @@ def test_a_workflow_that_began_on_a_bare_majority_outlives_one_of_those_nodes(si
     site.witness.open("go1")
     site.witness.open("go2")
     assert call.get(20) == 2
+
+
+@pytest.mark.parametrize("end", ["revoked", "expired"])
+def test_a_countdown_that_is_ended_early_keeps_no_pool_slot(site, end):
+    worker = site.declare(job=ONE_KEY).start(concurrency=1)
+    expiry = {"expires": 1} if end == "expired" else {}
+    second = site.plain.si(2).set(task_id="second", countdown=5, **expiry)
+    locked(site.plain.si(1) | second | site.plain.si(3), "other").delay()
+    worker.assert_log_exists("second] received")
+    if end == "revoked":
+        site.app.control.revoke("second", reply=True, limit=1, timeout=10)
+    with site.locks.lock("k"):
+        throughout(7, lambda: not site.witness.events("start", key=2))  # the countdown ends
+        call = site.job.delay(7)
+        until(lambda: resting(site) == 1)
+    until(call.ready, 20)
+
+
+def test_a_nested_workflow_that_lost_its_key_does_not_use_its_siblings(site):
+    site.declare(job=ONE_KEY).start()
+    late = f"{site.app.conf.task_default_queue}-late"
+    si = site.plain.si
+    first = locked(chain(si("a1"), si("a2").set(queue=late)), "inner")
+    second = locked(si("b", gate="end"), "inner")
+    locked(group(first, si("pause", gate="second") | second), "outer").delay()
+    site.witness.wait("end", key="a1")
+    throughout(0.5, lambda: not site.is_free("inner"))
+    assert redlock(site.app, "release", "inner", "-y").code == 0
+    site.witness.open("second")
+    site.witness.wait("start", key="b")
+    site.start(args=["-Q", late])
+    throughout(3, lambda: not site.witness.events("end", key="b"))
+    assert not site.witness.events("start", key="a2")
+
+
+def test_a_retry_after_a_lost_child_stays_in_its_workflow(site):
+    site.declare(job={**ORDERED, "retry_on_worker_lost": True, "default_retry_delay": 0}).start()
+    locked(site.job.si(0, gate="go") | site.plain.si(1), "workflow").delay()
+    os.kill(site.witness.wait("start").pid, signal.SIGKILL)
+    site.witness.wait("start", retries=1)
+    throughout(6, lambda: not site.is_free("workflow"))

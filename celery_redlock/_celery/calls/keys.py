@@ -91,6 +91,8 @@ class KeyCompiler:
             except Exception as error:  # noqa: BLE001
                 # The text of users' errors can quote arguments, which Celery may be hiding.
                 told = f": {error}" if isinstance(error, Unfit) else ""
+                if invalid := self._parameters.explain(args, kwargs):
+                    told = f": {invalid}"
                 raise ConfigurationError(
                     f"Cannot build {option} for this call of {self._task_name}"
                     f"{told or f': it raised {type(error).__name__}'}"

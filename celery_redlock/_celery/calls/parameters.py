@@ -6,7 +6,7 @@ from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
-from typing import Any
+from typing import Any, cast
 
 from ..internals import validates_models
 
@@ -71,6 +71,21 @@ class Parameters:
                     if not stable or instance == model.model_validate(value):
                         given[name] = instance
         return given
+
+    def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Name the fields that keep an argument from becoming its model, and no value."""
+        given = self.bind(args, kwargs, stable=False) if self._models else {}
+        for name, model in self._models.items():
+            try:
+                if isinstance(given.get(name), dict):
+                    model.model_validate(given[name])
+            except ValueError as error:
+                faults = cast("Any", error).errors()
+                listed = ", ".join(
+                    f"{'.'.join(map(str, e['loc'][:1]))} ({e['type']})" for e in faults
+                )
+                return f"argument {name!r} is not a valid {model.__name__}: {listed}"
+        return ""
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add defaults, and let the keywords that `**kwargs` gathers be named directly."""

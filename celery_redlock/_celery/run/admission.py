@@ -121,7 +121,11 @@ class Admission:
         return Run(self._task, None, outcome, fresh=True)
 
     def announce(self) -> None:
-        """Have the message acknowledged, since its body is about to start."""
+        """Have the message acknowledged, since its body is about to start. Or raise `Waiting`."""
+        assert self._attempt  # noqa: S101
+        if self._attempt.message is None and self._message.exposed:
+            # Its connection has ended since the attempt, which took nothing to keep a copy out.
+            raise self._waiting(self._attempt, Refusal())
         outcomes.announce_start(self._message.serial)
 
     def refused_for_good(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -102,7 +102,8 @@ class Run:
         if alarm and error:
             alarm.disarm()  # it may have gone off inside the first call
         self.body_ended = True
-        opened.set(outer_leases)
+        if self._is_current():
+            opened.set(outer_leases)
         loss.ordinary().forget(self._report_loss)
         for lease in list(leases):
             lease.release()
@@ -139,13 +140,14 @@ class Run:
     def finish(self) -> None:
         """Stop counting as a running holder. Celery stores the result before `after_return`."""
         if self._fresh and not self._finished and self.request and self._rivalled:
-            self._finished = True
+            self._finished = not self.lease._open.on_loop  # there it is sent, and not waited for
             task, request = self.task, self.request
             unread = task.ignore_result and request.ignore_result and not request.is_eager
-            with suppress(SoftTimeLimitExceeded):  # it is meant for the body, which has ended
-                self.lease._finish(
-                    None if unread and not task.store_errors_even_if_ignored else self.finish_by
-                )
+            until = None if unread and not task.store_errors_even_if_ignored else self.finish_by
+            try:
+                self.lease._finish(until)
+            except SoftTimeLimitExceeded:  # it is meant for the body, which has ended
+                self.lease._finish(until)
 
     @property
     def finish_by(self) -> float:
@@ -159,9 +161,15 @@ class Run:
         if self._fresh and not self._outlasts_its_call():
             self._release(done=done)
         # Last, so that `task_postrun` still finds the run if an interrupt lands above.
-        current_run.set(self._outer)
+        if self._is_current():
+            current_run.set(self._outer)
         while self.afterwards:
             self.afterwards.pop(0)()
+
+    def _is_current(self) -> bool:
+        """Say whether the caller is inside it. The collector may end it from inside another."""
+        run = current_run.get()
+        return run is self or (run is not None and self in run.enclosing())
 
     def _outlasts_its_call(self) -> bool:
         """Leave the release of a direct or eager call to its caller's transaction, if any."""

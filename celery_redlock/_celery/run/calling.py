@@ -53,10 +53,20 @@ class Start:
             raise self.refusal
 
     def announce(self) -> None:
-        """Have the message acknowledged, now that nothing can send it back to wait."""
+        """Have the message acknowledged, now that nothing else can send it back to wait."""
         if admission := self.admission:
+            try:
+                admission.announce()
+            except Waiting as waiting:
+                self.postpone(waiting)
+                raise
             self.admission = None
-            admission.announce()
+
+    def postpone(self, waiting: Waiting) -> None:
+        """Note that the message goes back to wait after all."""
+        assert self.run  # noqa: S101
+        self.run.postpone()
+        self.refusal = waiting
 
 
 starting: ContextVar[Start | None] = ContextVar("starting", default=None)
@@ -92,6 +102,8 @@ def guard_call(task_class: Any) -> None:
         finally:
             _in_call.reset(outer)
             if start and _calling.pop(id(start), None):
+                if start.run and start.run.lease._entry.finished:
+                    start.run.finish()  # which an `async def` body has left to us
                 start.raise_refusal()
 
     guarded._guarded = True  # type: ignore[attr-defined]
@@ -177,7 +189,8 @@ async def _on_loop(start: Start) -> AsyncIterator[None]:
         if lent:
             lease._open.forbid(me)
         lease._open.on_loop = was_on_loop
-        if start.task._options.rivalled and not closed:
+        # A `__call__` that runs the loop waits instead: only there can a soft time limit be caught.
+        if start.task._options.rivalled and not closed and id(start) not in _calling:
             await lease._open.leases.transport.run_async(lease._await_end(start.run.finish_by))
 
 
@@ -250,8 +263,7 @@ def _widen(
             return start.admission.widen(more)
         return (yield from admitting(task, None, *arguments, target=more, on_loop=on_loop))
     except Waiting as waiting:
-        start.run.postpone()
-        start.refusal = waiting
+        start.postpone(waiting)
         raise
 
 

@@ -13,7 +13,7 @@ from ..._base.chance import new_name
 from ..._base.errors import LockLost
 from ..._base.rules import Key, Limit, Rate, Shared
 from ..._lease.lease import Lease
-from ..._quorum.owner import new_owner
+from ..._quorum.owner import workflow_owner
 from ..._quorum.places import Place, Workflow
 from ..._quorum.rules import HOLD
 from .. import steps
@@ -101,8 +101,7 @@ def _hand_over(task: Any, lease: Lease) -> steps.Step:
         token := lease._token or context.locker.quorum.run(context.locker.locking.fence(attempt))
     ):
         raise LockLost("Too few lock nodes could give the workflow a token")
-    family, _, label = attempt.owner.partition(b" ")
-    owner = new_owner(label, family.decode()).decode()
+    owner = workflow_owner(attempt.owner).decode()
     place = Place(
         f"workflow:{owner[:24]}",
         token,

@@ -2,23 +2,27 @@
 
 import hashlib
 import math
-from functools import partial
 from typing import Any
 
 from ..._base.chance import new_name
-from ..._base.clock import now
+from ..._base.clock import now, wall
 from ..header import Header, MessageName, message_name
 
 
 def name_of(request: Any, header: Header, queue: str, *, broadcast: bool) -> MessageName:
     """Name a message. An exchange may feed several queues, and each has its own to run."""
-    named = partial(message_name, request.id, request.request_dict.get("retries") or 0)
-    if broadcast:
-        return MessageName(f"{named(header.digest or header.nonce)}:{request.hostname}")
+    retries = request.request_dict.get("retries") or 0
+    worker = f":{request.hostname}" if broadcast else ""
+
+    def named(nonce: str) -> str:
+        return message_name(request.id, retries, nonce) + worker
+
     own = named(header.nonce)
-    if header.digest:
-        return MessageName(own, named(header.digest) if header.digest != header.nonce else "")
-    if request.delivery_info["exchange"]:
+    if header.digest == header.nonce:
+        return MessageName(own)
+    if header.digest:  # it was no copy when it first came, and its copies go by its digest
+        return MessageName(own, named(header.digest), header.since or wall())
+    if request.delivery_info["exchange"] and not broadcast:
         return MessageName(f"{own}:{queue}", own)
     return MessageName(own)
 
@@ -57,4 +61,4 @@ def missing_header(request: Any, transport: str, queue: str, *, broadcast: bool)
     digest = hashlib.sha256(repr((request.eta, raw.body, *fed)).encode()).hexdigest()[:24]
     if request.delivery_info["redelivered"]:
         return Header(request.id, digest, digest=digest)
-    return Header(request.id, new_name(), ambiguous=True, digest=digest)
+    return Header(request.id, new_name(), digest=digest)

@@ -185,7 +185,6 @@ class Delivery:
             route=[info["exchange"] or "", info["routing_key"] or ""],
             also=wait.also or header.also,
             rejected=False,
-            ambiguous=False,
         )
         stored = Stored.of(request.message, header)
         held = (

@@ -128,7 +128,7 @@ class PlaceChecker:
     def _end_revoked(self) -> None:
         """Celery looks at a revoke or an expiry only when the countdown is over."""
         for request, *_ in self._requests():
-            if request.eta and request.eta.timestamp() > wall() + _INTERVAL:
+            if request in state.scheduled_requests and request.eta.timestamp() > wall() + _INTERVAL:
                 request.revoked()
 
     def _behind(self) -> float:

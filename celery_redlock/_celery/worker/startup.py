@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..run import calling, outcomes, step_guard
 from .pipe import Pipe
 lazy from . import strategy  # producers need none of Celery's worker
 
+_FORK_WARNING = "This process .* is multi-threaded"
 #: Each adds a task of the library's own to an app.
 built_in_tasks: list[Callable[[Any], object]] = []
 
@@ -44,6 +46,8 @@ def prepare(worker: Any, *, starting: bool = False) -> None:
     if starting:  # a reload is going through the tasks, and none may be added
         _equip(worker.app)
     internals.check()
+    # The library's threads are safe across a fork, and the warning may have been made an error.
+    warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning, "billiard|gevent|eventlet")
     locker = Context.of(worker.app).locker
     locker.quorum.verify()
     if locker.settings.in_memory:

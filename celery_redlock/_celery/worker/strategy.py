@@ -42,7 +42,9 @@ def start(task: Any, own: Callable[..., Any], app: Any, consumer: Any, **kwargs:
 def _receive(deliveries: Deliveries, to_pool: Callable[[Any], object], request: Any) -> None:
     """Take in a request that is due."""
     delivery = getattr(request, "delivery", None)  # a user's strategy may make its own kind
-    if delivery and delivery.message.header.rejected and "x-death" not in request.message.headers:
+    if request.eta and request.revoked():  # if it was ended early, Celery has reserved it again
+        withdraw(request)
+    elif delivery and delivery.message.header.rejected and "x-death" not in request.message.headers:
         withdraw(request)
         delivery.discard()
         request.reject()
@@ -102,7 +104,8 @@ def _attach(consumer: Any) -> Deliveries:
 
 def _open(deliveries: Deliveries) -> None:
     if deliveries.transport == "redis":
-        internals.survive_crash(deliveries.consumer.task_consumer.channel)
+        internals.survive_crash(channel := deliveries.consumer.task_consumer.channel)
+        internals.note_queues(channel)
     deliveries.loop.open()
     deliveries.background.wake()
 

@@ -225,7 +225,7 @@ def _holder(owner: bytes, sightings: list[Sighting], tally: Tally) -> HolderStat
     spare = tally.size - tally.silent - tally.majority
     lasting = sorted((seen.left for seen in sightings), reverse=True)[: spare + 1]
     return HolderState(
-        owner.partition(b" ")[0].decode(),
+        owner.partition(b" ")[0][:24].decode(),
         state,
         who.task,
         who.task_id,

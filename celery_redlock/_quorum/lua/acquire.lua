@@ -54,8 +54,9 @@ end
 
 function kinds.s(_, rows, _, _, workflow)
   for _, row in ipairs(rows) do
-    -- After a wipe only the lease of a running step is put back. Its owner begins alike.
-    if string.find('khrf', row.kind) and string.sub(row.owner, 1, 12) == string.sub(workflow, 1, 12)
+    -- After a wipe only the lease of a running step is put back. Its owner names the workflow.
+    if string.find('khrf', row.kind)
+        and string.find(string.match(row.owner, '^%S*'), string.sub(workflow, 13), 13, true)
     then return row.slot end
   end
   return nil, 2
