@@ -6,14 +6,15 @@ import ssl
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
-
-lazy from celery import Celery  # the lock alone loads no Celery
+from typing import TYPE_CHECKING, Any
 
 from .._base.errors import ConfigurationError
 from .._base.values import refuse_unknown, seconds
 from .._lease.locker import Locker
 from .._node.settings import Settings
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 _LOCK_SETTINGS = ("nodes", "ttl", "prefix", "restart_guard", "node_timeout", "node_options")
 _SETTINGS = [f"redlock_{name}" for name in (*_LOCK_SETTINGS, "unique_ttl", "scope")]
