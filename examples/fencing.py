@@ -48,7 +48,7 @@ def connect(database):
 def main():
     with RedisServer() as node, closing(connect(database := node.folder / "bank.db")) as db:
         db.execute("CREATE TABLE account AS SELECT 100 AS balance, 0 AS fence")
-        first = multiprocessing.Process(
+        first = multiprocessing.get_context("spawn").Process(
             target=deposit, args=["A", node.url, database, 1], kwargs={"pause": True}
         )
         first.start()

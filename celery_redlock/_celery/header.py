@@ -44,6 +44,8 @@ class Header(NamedTuple):
     rejected: bool = False
     #: If it was sent by name to RabbitMQ: the nonce that a redelivery of the original would get.
     digest: str = ""
+    #: With that, when it first reached a worker, in seconds since 1970.
+    arrived: float = 0.0
 
     @classmethod
     def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> Header | None:
@@ -67,6 +69,7 @@ class Header(NamedTuple):
             and (not self.digest or self.digest.isalnum())
             and 0 <= self.stamp < 2**53
             and 0 <= self.since < 2**53
+            and 0 <= self.arrived < 2**53
             and list(map(type, self.route or "")) in ([], [str, str])
         )
 
@@ -85,7 +88,7 @@ class Header(NamedTuple):
 
 _TYPES = (
     *(str, str, bool | None, str, int, int | float),
-    *(bool, bool, str | None, list | None, list | None, bool, str),
+    *(bool, bool, str | None, list | None, list | None, bool, str, int | float),
 )
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))

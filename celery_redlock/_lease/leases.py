@@ -45,7 +45,7 @@ class OpenLease:
 
     __slots__ = (
         *("_body", "_ended", "_lost", "collect_at", "entry", "kept", "lease", "leases", "lifetime"),
-        *("_task", "on_loop", "rates", "releasing", "target"),
+        *("_task", "draft", "on_loop", "rates", "releasing", "target"),
     )
 
     def __init__(
@@ -69,6 +69,8 @@ class OpenLease:
         self.kept = False
         #: The starts that it was granted and has not made.
         self.rates: Attempt | None = None
+        #: With those, the ledger's entry of the whole attempt.
+        self.draft: Entry
         # An asyncio task inherits the variable from the body that started it, and may outlive that.
         self._body = None if on_loop else opened.get()
         # Last: from here on anyone may end it.

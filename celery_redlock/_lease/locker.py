@@ -79,13 +79,14 @@ class Locker:
                     if outcome.slots != slots or target.terms:
                         held = attempt.part(HOLD + STEP, outcome.slots)
                         draft, entry = entry, leases.ledger.add(held)
-                        draft.close(forget=True)
+                        # If the process dies before its start, the watchdog refunds that by this.
+                        draft.close(forget=not any(term[0] == RATE for term in target.terms))
                     entry.attempt.place = place
                     # Renewal starts last, so whatever is renewed has a thread that can end it.
                     lease = Lease(leases, target, entry, lifetime, on_loop)
                     leases.start()
                     if target.terms and (rates := attempt.part(RATE, outcome.slots)).keys:
-                        lease._open.rates, rates.place = rates, place
+                        lease._open.draft, lease._open.rates, rates.place = draft, rates, place
                     # With only rates it holds nothing that could be lost.
                     valid_until = outcome.valid_until + (0 if entry.attempt.keys else _YEARS)
                     entry.grant(valid_until, now() + max_hold if max_hold else math.inf)

@@ -203,10 +203,11 @@ async def test_cancellation_at_any_await_leaves_no_key_and_no_place(
             rival.release()
         await asyncio.wait([task])
         await soon(lambda: not any(leftovers(node, prefix) for node in steady[:3]))
-        if not task.cancelled():
+        # A reply that comes at once spares an await, so a run may end early without being the last.
+        assert number or task.cancelled()
+        if not task.cancelled() and number >= 2 + 2 * contended:
             break
     task.result()
-    assert number >= 2 + 2 * contended
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Promise 9 under routing, calls by name and lost connections: which messages are copies."""
 
+from functools import partial
 from urllib.parse import urlparse
 
 import pytest
@@ -166,9 +167,7 @@ def test_a_prefetched_call_with_acks_late_does_not_run_after_its_copy(site, stac
     call = site.app.send_task("job", [1]) if how == "send_task" else site.job.delay(1)
     first.assert_log_exists(f"{call.id}] received")
     site.start()
-    proxy.replies.clear()  # RabbitMQ gives the connection up, and the worker does not hear of it
-    for to_broker in proxy._sockets[1::2]:
-        proxy._shut(to_broker)
+    give_up_unheard(proxy)
     assert call.get(30) == 1
     site.witness.open("go")
     throughout(3, lambda: started(site) == [1])
@@ -197,3 +196,32 @@ def test_a_reused_id_is_a_new_message_though_the_earlier_one_was_redelivered(sit
         site.app.send_task("job", [1], task_id="nightly")
         until(lambda: resting(site) == 1)
     until(lambda: started(site) == [1, 1])
+
+
+def give_up_unheard(proxy):
+    """Have RabbitMQ give the connection up, and the worker not hear of it."""
+    proxy.replies.clear()
+    for to_broker in proxy._sockets[1::2]:
+        proxy._shut(to_broker)
+
+
+@on_rabbitmq
+@pytest.mark.parametrize("how", ["send_task", "delay"])
+def test_a_countdown_that_must_wait_does_not_run_after_its_copy(site, stack, how):
+    proxy, sabotage = proxied(site, stack)
+    # Only the consumer's connection goes through the proxy.
+    sabotage = sabotage.replace('"broker_url"', '"broker_read_url"')
+    first = site.declare({}, sabotage, job={**ONE_KEY, "acks_late": True}).start(concurrency=1)
+    site.plain.delay(0, gate="go")
+    site.witness.wait("start")
+    send = site.job.apply_async if how == "delay" else partial(site.app.send_task, "job")
+    call = send([1], countdown=0.1)
+    first.assert_log_exists(f"{call.id}] received")
+    site.start()
+    throughout(6, lambda: not started(site))  # Celery has set its prefetch count back
+    give_up_unheard(proxy)
+    assert call.get(30) == 1
+    with site.locks.lock("k"):
+        site.witness.open("go")
+        until(lambda: resting(site) == 1)
+    throughout(4, lambda: started(site) == [1])

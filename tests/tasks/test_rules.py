@@ -1,14 +1,19 @@
 """Limits for each tenant, rates, readers and pauses, on tasks."""
 
+import os
+import signal
+import threading
 from pathlib import Path
 
 import pytest
 from celery import Celery
 
 from celery_redlock import ConfigurationError, Limit, LockedTask, Rate, Shared
+from celery_redlock._base.clock import now
 from celery_redlock.inspect import Inspector
 
 from ..operating.command import redlock
+from ..support.looking import await_guards
 from ..support.site import results
 from ..support.waiting import throughout, until
 from ..support.witness import most_in_a_window
@@ -193,3 +198,54 @@ def test_a_changed_period_reaches_the_calls_that_wait(site):
     until(lambda: resting(site) == 3)
     (site.folder / "rate").write_text("100/s")
     assert results(calls, 30) == [0, 1, 2, 3]
+
+
+def test_a_cooldown_holds_for_calls_made_inside_a_lock_on_its_key(site):
+    site.declare(job={"lock_key": "sms:{key}", "lock_cooldown": 2})
+    with await_guards(site.locks).lock("sms:7"):
+        site.job(7)
+        site.job(7)
+    assert most_in_a_window([start.at for start in site.witness.events("start")], 2) == 1
+
+
+def test_a_rate_holds_though_before_start_outlasts_the_ttl(site):
+    site.declare({"redlock_ttl": 2})
+    await_guards(site.locks)
+    starts, granted, go = [], threading.Event(), threading.Event()
+
+    class Slow(LockedTask):
+        def before_start(self, task_id, args, kwargs):
+            if args[0] == "slow":
+                granted.set()
+                go.wait(8)
+
+    @site.app.task(base=Slow, name="send", lock_key=Rate("sms", "1/s"), shared=False)
+    def send(kind):
+        starts.append(now())
+        go.set()
+
+    slow = threading.Thread(target=send.apply, args=[["slow"]])
+    slow.start()
+    granted.wait()
+    send.apply(["quick"])
+    slow.join()
+    assert (len(starts), most_in_a_window(starts, 1)) == (2, 1)
+
+
+SLOW_PRERUN = """
+import time
+from celery.signals import task_prerun
+
+@task_prerun.connect(weak=False)
+def prepare(task, args, **_):
+    task.app.witness.note("prerun", key=args[0])
+    time.sleep(60 if len(task.app.witness.events("prerun")) == 1 else 0)
+"""
+
+
+def test_a_child_killed_before_its_body_does_not_stall_a_rate(site):
+    site.declare(sabotage=SLOW_PRERUN, job={"lock_key": Rate("sms", "1/s")}).start()
+    site.job.delay(1)
+    os.kill(site.witness.wait("prerun").pid, signal.SIGKILL)
+    site.job.delay(0)
+    until(lambda: site.witness.events("start"), 20)  # sooner than the TTL

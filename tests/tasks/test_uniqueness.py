@@ -7,17 +7,18 @@ import threading
 import celery
 import pytest
 from celery import chain, chord, group
+from celery.contrib.testing.worker import start_worker
 from celery.exceptions import TaskRevokedError
 from celery.signals import before_task_publish
 from kombu.exceptions import EncodeError
 
-from celery_redlock import DuplicateTask, LockTimeout
+from celery_redlock import DuplicateTask, LockedTask, LockTimeout
 from celery_redlock._base.clock import now
 from celery_redlock._celery.header import Header
 from celery_redlock.inspect import Inspector
 
 from ..support.app import build
-from ..support.looking import FORK, leftovers
+from ..support.looking import FORK, await_guards, leftovers
 from ..support.proxy import Proxy
 from ..support.site import results
 from ..support.waiting import throughout, until
@@ -439,3 +440,51 @@ def test_a_call_is_collapsed_only_into_one_that_was_given_as_long(site):
     site.declare(job=UNIQUE)
     sent = [site.job.apply_async([7], expires=seconds) for seconds in (60, 60, 30, 3600, 3600)]
     assert [call.deduplicated for call in sent] == [False, True, True, False, True]
+
+
+def test_a_call_is_not_collapsed_into_a_prefetched_one_that_has_expired(site):
+    site.declare(job={**UNIQUE, "expires": 2}).start(concurrency=1)
+    site.plain.delay("busy", gate="go")
+    site.witness.wait("start")
+    first = site.job.delay(7)
+    throughout(2.5, lambda: not first.ready())
+    assert not site.job.delay(7).deduplicated
+
+
+def test_a_debounced_call_is_not_superseded_by_one_that_expires_sooner(site):
+    site.declare(
+        job={"lock_debounce": 1, "lock_unique_key": ["key"], "lock_key": "k", "expires": 3}
+    ).start()
+    with site.locks.lock("k"):
+        calls = [site.job.apply_async([7], expires=3600), site.job.delay(7)]
+        throughout(4, lambda: not site.witness.events("start"))
+    until(lambda: all(call.ready() for call in calls))
+    assert "SUCCESS" in [call.state for call in calls]
+
+
+@pytest.mark.parametrize("task_id", ["report-zürich", 'report-"7"'])
+def test_a_run_does_not_swallow_its_own_call_whatever_its_id(site, task_id):
+    site.declare(job=UNIQUE).start()
+    first = site.job.apply_async([7], {"do": "queue_itself"}, task_id=task_id)
+    _, deduplicated = first.get(30)
+    assert not deduplicated
+
+
+def test_a_run_does_not_swallow_a_call_that_it_sends_through_an_applied_task(site):
+    site.declare()
+    sent = []
+
+    @site.app.task(base=LockedTask, name="sender", lock_key="sender", shared=False)
+    def sender():
+        sent.append(outer.delay(7))
+
+    @site.app.task(base=LockedTask, name="outer", shared=False, **UNIQUE)
+    def outer(key):
+        if not sent:
+            sender.apply().get(disable_sync_subtasks=False)
+
+    await_guards(site.locks)
+    with start_worker(site.app, pool="solo", perform_ping_check=False):
+        outer.delay(7)
+        until(lambda: sent)
+    assert not sent[0].deduplicated

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     nonce: str
     #: When it is to be taken whatever the turn, or 0.
     due: float = 0.0
-    #: Its claim's call, nonce and kind, if it has one.
+    #: Its claim's call, nonce, kind and latest end, if it has one.
     claim: list[str] | None = None
     stamps: dict[str, Any] | None = None
     #: A digest of all the keys that it may have to wait for.

@@ -8,6 +8,7 @@ before its message and removed after it: a side queue with more messages than en
 import dataclasses
 import functools
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,7 +33,7 @@ from .stored import Stored
 
 _SIDES = 64
 _HEADER = "redlock_entry"
-#: Workers append in nearly the order of the index. A message this far from its place is not there.
+#: Workers append in nearly the order of the index. A message is rarely this far from its place.
 _DISORDER = 200
 #: Another worker's search, or a requeue that is under way, hides a message for a moment.
 _PAUSES = (0.0, 0.01, 0.05, 0.25)
@@ -184,7 +185,8 @@ class _RabbitBacklog(Backlog):
         # One miss is rarely alone: the index is stale, or the side queue has been purged.
         for pause in _PAUSES[: 1 if now() < self._hasty_until else None]:
             time.sleep(pause)
-            if message := self._get(id_):
+            # One that was stored while the index was out of reach may be anywhere.
+            if message := self._get(id_, math.inf if pause == _PAUSES[-1] else _DISORDER):
                 return Taken(id_, entry, Stored.of(message), message)
         self._hasty_until = now() + _PAUSES[-1]
         self._forget(id_, "", entry)  # if wrongly, `repair` finds it
@@ -198,7 +200,7 @@ class _RabbitBacklog(Backlog):
         bounds = f"[{id_[:RUN]}", f"({id_}"
         return bool(self._store.command("ZLEXCOUNT", self._keys[0], *bounds) >= _DISORDER)
 
-    def _get(self, id_: str) -> Any:
+    def _get(self, id_: str, most_passed: float) -> Any:
         self._declare(int(id_[-3:]))  # someone may have deleted it, or one below it
         with self._search(int(id_[-3:])) as messages:
             same = 0
@@ -207,7 +209,7 @@ class _RabbitBacklog(Backlog):
                 if found.startswith(id_):
                     messages.keep(message)
                     return message
-                if (same := same + found.startswith(id_[:RUN])) > _DISORDER:
+                if (same := same + found.startswith(id_[:RUN])) > most_passed:
                     break
         return None
 

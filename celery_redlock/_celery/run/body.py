@@ -134,8 +134,8 @@ class Run:
             run = run._outer
 
     def sender_id(self) -> str:
-        """Return the id of the task that a call from here is sent by; "-" for a direct call."""
-        return next((run.task_id for run in (self, *self.enclosing()) if run.task_id), "-")
+        """Return the id of the outermost task that a call from here is sent by, or else "-"."""
+        return ["-", *(run.task_id for run in (self, *self.enclosing()) if run.task_id)][-1]
 
     def finish(self) -> None:
         """Stop counting as a running holder. Celery stores the result before `after_return`."""

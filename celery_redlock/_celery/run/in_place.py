@@ -46,7 +46,7 @@ def admitting(
     task_id = request.id if request else None
     wanted = target or target_of(task, args, kwargs)
     outer, target = reenter(locker.leases(), caller(), wanted)
-    if outer and not target.names:
+    if outer and not target.rules:
         return Run(task, request, joint(wanted, outer), fresh=False)
     scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
     member = options.drop and (is_errback(args) or _in_chunk(task) or internals.in_eager_workflow())

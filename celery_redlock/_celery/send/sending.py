@@ -251,12 +251,14 @@ class Sending:
         context = self._task._context
         call = self._call_name()
         key, stamp = context.key("latest", call), 0
+        usual = self._expires == self._task.expires
         with suppress(RedlockError):
-            stamp = context.marks.read(key, timeout=PATIENCE).fresh_stamp
+            if usual or self._task.expires is None:  # or a later call might expire before it would
+                stamp = context.marks.read(key, timeout=PATIENCE).fresh_stamp
         result = self._send(call, stamp, countdown=quiet)
         # Only now: a call that never reached the broker supersedes nothing. Nor does one that,
         # unlike the others, may expire.
-        if stamp and self._expires == self._task.expires:
+        if stamp and usual:
             context.marks.write(key, result.id, quiet + context.unique_ttl, stamp)
         return result
 

@@ -21,7 +21,7 @@ def name_of(request: Any, header: Header, queue: str, *, broadcast: bool) -> Mes
     if header.digest == header.nonce:
         return MessageName(own)
     if header.digest:  # it was no copy when it first came, and its copies go by its digest
-        return MessageName(own, named(header.digest), header.since or wall())
+        return MessageName(own, named(header.digest), header.arrived)
     if request.delivery_info["exchange"] and not broadcast:
         return MessageName(f"{own}:{queue}", own)
     return MessageName(own)
@@ -61,4 +61,4 @@ def missing_header(request: Any, transport: str, queue: str, *, broadcast: bool)
     digest = hashlib.sha256(repr((request.eta, raw.body, *fed)).encode()).hexdigest()[:24]
     if request.delivery_info["redelivered"]:
         return Header(request.id, digest, digest=digest)
-    return Header(request.id, new_name(), digest=digest)
+    return Header(request.id, new_name(), digest=digest, arrived=wall())

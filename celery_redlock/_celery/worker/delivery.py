@@ -33,7 +33,7 @@ from ..message import Message
 from ..run.outcomes import Wait
 from . import copies
 from .background import Background
-from .entries import claim_kind, entry_of
+from .entries import claim_terms, entry_of
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
 from .place_checker import PlaceChecker
@@ -247,9 +247,9 @@ class Delivery:
     def keep_claim(self, again_in: float | None = None) -> None:
         """Prolong its claim for one TTL, if that is due."""
         if self.message.header.call and now() >= self._claim_due and self.state is State.RECEIVED:
-            lasts = self._context.locker.settings.ttl
-            self._claim_due = now() + (again_in or lasts / 3)
-            self._context.claims.keep(self.message.header.claim, lasts, claim_kind(self._request))
+            ttl, (kind, ends) = self._context.locker.settings.ttl, claim_terms(self._request)
+            self._claim_due = now() + (again_in or ttl / 3)
+            self._context.claims.keep(self.message.header.claim, min(ttl, ends - wall()), kind)
 
     @property
     def _request(self) -> Any:

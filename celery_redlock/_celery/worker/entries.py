@@ -1,5 +1,6 @@
 """Where a waiting message goes in its backlog's index, and when it is due whatever the turn."""
 
+import math
 from typing import Any
 
 from ..._base.chance import dice, new_name
@@ -12,9 +13,9 @@ from ..header import Header
 from ..run.outcomes import Wait
 
 
-def claim_kind(request: Any) -> str:
-    """Say which kind of claim this request's message has, if it has one."""
-    return EXPIRING if request.expires else QUEUED
+def claim_terms(request: Any) -> tuple[str, float]:
+    """Say which kind of claim this request's message has, and when at the latest that ends."""
+    return (EXPIRING, request.expires.timestamp()) if request.expires else (QUEUED, math.inf)
 
 
 def entry_of(request: Any, header: Header, wait: Wait, places: list[Place]) -> Entry:
@@ -45,7 +46,7 @@ def entry_of(request: Any, header: Header, wait: Wait, places: list[Place]) -> E
         list(target.names),
         new_name(6),
         min(deadlines, default=0.0),
-        [header.call, header.nonce, claim_kind(request)] if header.call else None,
+        [header.call, header.nonce, *map(str, claim_terms(request))] if header.call else None,
         request.stamps or None,
         digest(repr(group)),
         [place.nonce for place in places] or None,

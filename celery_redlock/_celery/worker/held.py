@@ -32,6 +32,12 @@ class Held:
         """Make a kombu message of it."""
         return self.stored.message(self, self.queue, accept)
 
+    def give_back(self) -> None:
+        """Let go of a message that Celery has not taken in."""
+        self.settle("requeue")
+        if self.leave_line:
+            self.leave_line()
+
     def basic_ack(self, delivery_tag: object, multiple: bool = False) -> None:  # noqa: ARG002
         """End the message."""
         self.settle("acknowledge")

@@ -28,6 +28,8 @@ class InMemory:
         self._waiters = context.locker.waiters()
         #: Each with when it is delivered whatever the turn, in seconds since 1970.
         self._waiting: dict[Waiter, tuple[Held, Entry, float]] = {}
+        #: Those that Celery has, and whose attempt is not over. It forgets them at a reconnect.
+        self._delivered: dict[Waiter, tuple[Held, Entry, float]] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -50,6 +52,8 @@ class InMemory:
 
     def give_back(self) -> None:
         """Let go of those that the broker has too, as their connection ends."""
+        self._waiting |= self._delivered
+        self._delivered.clear()
         for waiter, (held, _, _) in list(self._waiting.items()):
             if held.settle is not acknowledged:
                 del self._waiting[waiter]
@@ -71,9 +75,14 @@ class InMemory:
             self._waiting[waiter] = held, entry, wall() + _OUTAGE_PAUSE
             return
         self._waiters.step_out(waiter)
-        leave = partial(self._background.submit, partial(self._waiters.leave, waiter))
+        self._delivered[waiter] = held, entry, wall()
+        leave = partial(self._background.submit, partial(self._leave, waiter))
         held = replace(held, place=self._waiters.place(waiter), leave_line=leave)
         self._loop.deliver(held.message(self._loop.accept))
+
+    def _leave(self, waiter: Waiter) -> None:
+        self._delivered.pop(waiter, None)
+        self._waiters.leave(waiter)
 
 
 def acknowledged(_how: object) -> None:

@@ -15,7 +15,7 @@ from ..._base.threads import outlive, spawn
 from ..._lease.watchdog import supervisor
 from .pipe import Pipe
 
-_LONGEST_RUN = 0.05
+_LONGEST_RUN, _ERROR_PAUSE = 0.05, 1.0
 
 
 def is_stopping() -> bool:
@@ -64,9 +64,12 @@ class Loop:
         def receive() -> None:
             try:
                 if self.session is None or is_stopping():
-                    message.requeue()
+                    message.channel.give_back()
                 else:
                     self._receive(message)
+            except Exception:  # as when the result backend cannot store that it has expired
+                self.consumer.timer.call_after(_ERROR_PAUSE, message.channel.give_back)
+                raise
             finally:
                 then()
 

@@ -213,7 +213,8 @@ class Taking:
 def keep_claim(context: Context, entry: Entry) -> None:
     """Prolong a waiter's claim past the next sweep, and past what a producer takes for lost."""
     if entry.claim and (claim := entry.claimed):
-        context.claims.keep(claim, context.unique_ttl * 1.5 + _SWEEP, entry.claim[2])
+        lasts = min(context.unique_ttl * 1.5 + _SWEEP, float(entry.claim[3]) - wall())
+        context.claims.keep(claim, lasts, entry.claim[2])
 
 
 def _has_revoked_stamp(entry: Entry) -> bool:

@@ -34,6 +34,7 @@ end
 for _, row in ipairs(load(KEYS[4])) do
   if row.kind == 'h' and not is_inherited(row, born, ARGV[7]) then
     local runner = string.match(row.owner, '^.*, "(.*)"%]$') or ''
+    if string.find(runner, '\\', 1, true) then runner = cjson.decode('"' .. runner .. '"') end
     if runner ~= sender and not is_revoked(runner) then return {'h ' .. row.owner, 0} end
   end
 end
