@@ -38,6 +38,8 @@ class Alarm:
     def __init__(self, lease: Lease) -> None:
         self._lease, self._main = lease, _main_thread()
         self._armed = self._posted = False
+        #: The leases that the body rests on, but for those that an enclosing body has armed.
+        self._parts = [each._open for each in (lease, *lease._outer) if not each._open.armed]
         self._library = library = green_library()
         self._greenlet = sys.modules["greenlet"].getcurrent() if library else None
         self._thread: int = original(library, "_thread", "get_ident")()
@@ -57,7 +59,8 @@ class Alarm:
         if self._greenlet is not None:
             loss.ordinary().watch(self._lease, self._throw)
         self._monitor.watch(self._lease, self._post)
-        self._lease._arm(armed=True, killable=supervisor.killable_pid == os.getpid())
+        for part in self._parts:
+            part.arm(armed=True, killable=supervisor.killable_pid == os.getpid())
 
     def disarm(self) -> None:
         """Stop. The alarm may go off inside this call; then call it again."""
@@ -65,7 +68,8 @@ class Alarm:
             self._armed = False
             if self._posted:
                 _raise_in_thread(self._thread, None)
-        self._lease._arm(armed=False)
+        for part in self._parts:
+            part.arm(armed=False)
         self._main.alarms.discard(self)
         self._monitor.forget(self._post)
         if self._greenlet is not None:

@@ -66,7 +66,7 @@ class Lease:
     @property
     def keys(self) -> tuple[str, ...]:
         """The keys that the lease is for."""
-        return self.target.names
+        return self.target.names or tuple(key for lease in self._outer for key in lease.keys)
 
     @property
     def held(self) -> bool:
@@ -167,10 +167,6 @@ class Lease:
             slots = outcome.retry_slots or first
             yield pause(locking.settings.poll_interval)
 
-    def _arm(self, *, armed: bool, killable: bool = False) -> None:
-        if self._open.is_ours:
-            self._entry.arm(armed, killable)
-
     def _finish(self, until: float | None = 0.0) -> None:
         """Stop counting as a running holder. `until` is as for `_await_end`; None never waits."""
         if self._open.is_ours:
@@ -214,9 +210,6 @@ class JointLease(Lease):
         self.target, self._outer, self._token = target, parts, 0
         self._entry, self._open = parts[0]._entry, parts[0]._open
         self._entrances = self._on_lost = None
-
-    def _arm(self, *, armed: bool, killable: bool = False) -> None:
-        """Leave the ledger to the bodies that took the parts."""
 
     def _end(self, wait: bool) -> None:
         for lease in self._outer:

@@ -45,7 +45,7 @@ class OpenLease:
 
     __slots__ = (
         *("_body", "_ended", "_lost", "collect_at", "entry", "kept", "lease", "leases", "lifetime"),
-        *("_task", "draft", "on_loop", "rates", "releasing", "target"),
+        *("_task", "armed", "draft", "on_loop", "rates", "releasing", "target"),
     )
 
     def __init__(
@@ -64,7 +64,7 @@ class OpenLease:
         #: Whether an asyncio task holds it. Then ending it never waits.
         self.on_loop = on_loop
         self._task = running_task() if on_loop else None
-        self.releasing = self._ended = self._lost = False
+        self.armed = self.releasing = self._ended = self._lost = False
         #: Whether its block has ended, and a transaction keeps it.
         self.kept = False
         #: The starts that it was granted and has not made.
@@ -99,6 +99,12 @@ class OpenLease:
     def is_ours(self) -> bool:
         """Whether this process took it, and has not begun to release it."""
         return not (self.releasing or self.leases.inherited)
+
+    def arm(self, *, armed: bool, killable: bool = False) -> None:
+        """Tell the watchdog whether to signal a body at the deadline, and then kill it."""
+        self.armed = armed
+        if self.is_ours:
+            self.entry.arm(armed, killable)
 
     def allow(self, who: Hashable, *, bounded: bool = True) -> None:
         """Let the blocks that `who` opens enter it.

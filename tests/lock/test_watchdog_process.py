@@ -20,7 +20,7 @@ def test_a_hung_node_of_a_dead_holder_delays_no_other_holders_kill(servers, pref
     def hold(node, **settings):
         supervisor.folder = folder
         with Redlock(node.url, prefix=prefix, restart_guard=False, **settings).lock("k") as lease:
-            lease._arm(armed=True, killable=True)
+            lease._open.arm(armed=True, killable=True)
             time.sleep(60)
 
     dead = FORK.Process(target=lambda: hold(nodes[0], ttl=90, node_timeout=30))

@@ -68,13 +68,14 @@ class Proxy:
                     each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 names = [b" addr=127.0.0.1:%d " % n for n in (server.getsockname()[1], port)]
                 self._sockets += [client, server]
+                both_ended = threading.Barrier(2, partial(self._shut_both, client, server))
                 for source, sink, gate, edit in (
                     (client, server, self.requests, bytes),
                     (server, client, self.replies, partial(self.edit_reply, *names)),
                 ):
                     chunks = queue.SimpleQueue()
                     self._start(self._receive, source, chunks, edit)
-                    self._start(self._forward, chunks, sink, gate)
+                    self._start(self._forward, chunks, sink, gate, both_ended)
 
     def edit_reply(self, ours, clients, data):
         # Outgoing ports all have five digits, so the reply keeps its length.
@@ -86,7 +87,7 @@ class Proxy:
                 chunks.put((now() + self.delay, edit(data)))
         chunks.put((0, b""))
 
-    def _forward(self, chunks, sink, gate):
+    def _forward(self, chunks, sink, gate, both_ended):
         with suppress(OSError):
             while (chunk := chunks.get())[1]:
                 if (pause := chunk[0] - now()) > 0:
@@ -96,6 +97,11 @@ class Proxy:
         gate.wait()
         with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
+        both_ended.wait()
+
+    def _shut_both(self, client, server):
+        self._shut(client)
+        self._shut(server)
 
     @staticmethod
     def _start(function, *args):

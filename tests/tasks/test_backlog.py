@@ -454,3 +454,29 @@ def test_a_call_stored_in_an_outage_does_not_wait_for_another_keys_run(site, ser
     finally:
         site.witness.open("go")
         assert results([long, other]) == [0, 1]
+
+
+def test_a_debounced_call_is_not_superseded_by_one_purged_from_its_backlog(site):
+    job = {"lock_debounce": 0.5, "lock_unique_key": ["key"], "lock_key": "to:{tag}"}
+    site.declare(job=job).start()
+    with site.locks.lock(["to:a", "to:b"]):
+        first = site.job.delay(7, "a")
+        until(lambda: resting(site) == 1)
+        site.job.delay(7, "b")
+        until(lambda: resting(site) == 2)
+        assert Inspector(site.app).purge("to:b") == 1
+    assert results([first]) == [7]
+
+
+def test_purging_a_waiting_copy_leaves_the_running_original_alone(site):
+    site.declare(job={"lock_key": "k", "acks_late": True})
+    call, queue = site.job.delay(7, gate="go"), site.app.conf.task_default_queue
+    message = site.redis.client.lindex(queue, 0)
+    site.start()
+    site.witness.wait("start")
+    site.redis.client.lpush(queue, message)  # as after the visibility timeout
+    until(lambda: resting(site) == 1)
+    Inspector(site.app).purge("*")
+    state = call.state
+    site.witness.open("go")
+    assert state == "PENDING"

@@ -17,6 +17,7 @@ from celery_redlock._base.clock import now
 from celery_redlock._lease.watchdog import shared_ledger
 from celery_redlock._node.settings import Settings
 from celery_redlock._quorum.locking import Attempt
+from celery_redlock.inspect import Inspector
 
 from ..support.looking import FORK, granted
 from ..support.proxy import Proxy
@@ -521,3 +522,28 @@ def test_a_lease_does_not_inherit_the_deadline_of_its_cells_last_one(tmp_path):
     second = ledger.add(attempt)
     second.grant(30.0, math.inf)
     assert (second._at, second.valid_until) == (cell, 30.0)
+
+
+INSIDE_A_LOCK = """
+from celery_redlock import Redlock
+from tests.support.app import Deeds
+
+def call_inside_lock(task, key):
+    with Redlock.for_app(task.app).lock("k"):
+        task.app.tasks["job"](key, do="swallow")
+
+Deeds.call_inside_lock = call_inside_lock
+"""
+
+
+@pytest.mark.parametrize("more", [{"lock_cooldown": 1}, {}], ids=["cooldown", "plain"])
+def test_a_reentered_body_that_swallows_its_loss_is_killed(site, more):
+    site.declare({"redlock_ttl": 4}, INSIDE_A_LOCK, job={"lock_key": "k", **more}).start()
+    site.plain.delay(7, do="call_inside_lock")
+    pid = site.witness.wait("start", task="job").pid
+    Inspector(site.app).release("k")
+    try:
+        until(lambda: site.is_free("k"))
+        assert is_dead(pid)
+    finally:
+        site.witness.open("after")

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import uuid
 
 import celery
 import pytest
@@ -488,3 +489,44 @@ def test_a_run_does_not_swallow_a_call_that_it_sends_through_an_applied_task(sit
         outer.delay(7)
         until(lambda: sent)
     assert not sent[0].deduplicated
+
+
+REPLACEMENTS = """
+from tests.support.app import Deeds
+
+def replace_with(do):
+    return lambda task, key: task.replace(task.app.tasks["plain"].si(key, "replacement", do=do))
+
+def send_again(task, key):
+    task.app.witness.note("sent", deduplicated=task.app.tasks["job"].delay(key).deduplicated)
+
+Deeds.to_ignore = replace_with("ignore")
+Deeds.to_send_again, Deeds.send_again = replace_with("send_again"), send_again
+"""
+
+
+def test_a_replacement_that_ends_without_a_result_swallows_no_call(site):
+    site.declare({}, REPLACEMENTS, job=UNIQUE).start()
+    site.job.delay(7, do="to_ignore")
+    site.witness.wait("end", tag="replacement")
+    until(lambda: not site.job.delay(7).deduplicated, 5)
+
+
+def test_a_plain_replacement_does_not_swallow_the_call_that_it_sends(site):
+    site.declare({}, REPLACEMENTS, job=UNIQUE).start()
+    site.job.delay(7, do="to_send_again")
+    assert not site.witness.wait("sent").deduplicated
+
+
+def test_a_tick_that_is_sent_again_supersedes_no_debounced_call(site):
+    site.declare(job={"lock_debounce": 1, "lock_unique_key": ["key"]}).start()
+    name = uuid.uuid4()
+    headers = Header(str(name), name.hex[:24], member=False, tick=True).added_to(None)
+
+    def tick():
+        return site.job.apply_async([7, "tick"], task_id=str(name), headers=dict(headers))
+
+    results([tick()])
+    call = site.job.delay(7, "user")
+    tick()  # the first beat died before it recorded the run
+    assert results([call]) == [7]

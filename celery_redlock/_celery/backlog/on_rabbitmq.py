@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -106,6 +106,7 @@ class _RabbitBacklog(Backlog):
         #: How many side queues are known to exist. They are made in order.
         self._known = 0
         self._hasty_until = 0.0
+        self._missed: deque[str] = deque(maxlen=1000)
         #: Whether the first side queue has messages of ours that the index lacks.
         self._unindexed = False
         self._taken_before: set[bytes] = set()
@@ -182,13 +183,15 @@ class _RabbitBacklog(Backlog):
         if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn
             self._settle(id_, "", "back", "")
             return None
+        # One that `repair` has found since a miss is there, but far from its place.
+        most_passed = math.inf if id_ in self._missed else _DISORDER
         # One miss is rarely alone: the index is stale, or the side queue has been purged.
         for pause in _PAUSES[: 1 if now() < self._hasty_until else None]:
             time.sleep(pause)
-            # One that was stored while the index was out of reach may be anywhere.
-            if message := self._get(id_, math.inf if pause == _PAUSES[-1] else _DISORDER):
+            if message := self._get(id_, most_passed):
                 return Taken(id_, entry, Stored.of(message), message)
         self._hasty_until = now() + _PAUSES[-1]
+        self._missed.append(id_)
         self._forget(id_, "", entry)  # if wrongly, `repair` finds it
         return None
 

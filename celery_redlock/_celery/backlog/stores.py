@@ -13,6 +13,7 @@ from ..._base.errors import LockUnavailable, RedlockError
 from .. import steps
 from ..carried import Carried
 from ..context import Context
+from ..header import Header, MessageName, message_name
 from .base import Backlog, Store, Taken
 from .entry import Line
 from .on_rabbitmq import RabbitStore
@@ -103,8 +104,14 @@ def drain(
 def revoke(context: Context, taken: Taken) -> None:
     """End a purged call: its claim, its result, and those of the workflow that waits for it."""
     app, stored, entry = context.app, taken.stored, taken.entry
-    if claim := entry.claimed:
-        with suppress(RedlockError):
+    header = Header.read(stored.headers, entry.task_id) or Header(entry.task_id, "")
+    name = message_name(entry.task_id, stored.headers.get("retries") or 0, header.nonce)
+    with suppress(RedlockError):
+        if context.progress(MessageName(name)):  # a copy, which must leave its original alone
+            return
+        if header.stamp:  # so that it supersedes no earlier call
+            context.cancellations.revoke([entry.task_id], wait=True)
+        if claim := entry.claimed:
             context.claims.end(claim, wait=True)
     request = Request({**stored.properties, **stored.headers}, id=entry.task_id)
     with suppress(KombuError, LookupError, TypeError):  # the first protocol embeds no workflow

@@ -11,6 +11,7 @@ from ..._quorum.claims import DELEGATED
 from ..context import Context
 from ..declared import DeclaredTask
 from ..header import NAME, Header
+from ..run.outcomes import Waiting
 
 #: The replacement may be a plain task, or many. This stamp tells its last one of the claim.
 _STAMP = "redlock_claim"
@@ -28,8 +29,10 @@ def delegate_claim(task: DeclaredTask, replacement: Any) -> None:
 
 
 @signals.task_postrun.connect(weak=False)  # type: ignore[untyped-decorator]
-def _end_delegated_claim(task: Any, task_id: str, state: str | None, **_: Any) -> None:
-    if state in states.READY_STATES:
+def _end_delegated_claim(
+    task: Any, task_id: str, state: str | None, retval: object = None, **_: Any
+) -> None:
+    if state != states.RETRY and not isinstance(retval, Waiting):
         for stamp in maybe_list((task.request.stamps or {}).get(_STAMP)) or ():
             if header := Header.read({NAME: stamp}, task_id):
                 Context.of(task.app).claims.end(header.claim, wait=False)

@@ -102,7 +102,8 @@ class Sending:
         if self._tenant is not None and options.unique:
             return self._send_unique()
         if self._tenant is not None and options.debounce and self._collapsible and not self._due():
-            return self._send_debounced(options.debounce)
+            if not (self._tick and self._has_run()):
+                return self._send_debounced(options.debounce)
         return self._send()
 
     def _call_name(self) -> str:
@@ -190,7 +191,8 @@ class Sending:
 
     def _claim(self, claim: Claim, due: float) -> int | Rival | None:
         claims, run = self._task._context.claims, current_run.get()
-        sender = run.sender_id() if run else "-"
+        plain = self._task.app.current_worker_task  # a replacement has the claim, and no run
+        sender = run.sender_id() if run else (plain and plain.request.id) or "-"
         take = partial(claims.take, claim, due, sender, wait=self._collapsible)
         outcome = take()
         if self._collapsible and self._is_unattended(outcome):
