@@ -157,7 +157,11 @@ class Run:
         return [result for result in results if result["status"] == "FAILURE"]
 
     def _failures(self):
-        return {r["task_id"]: r["result"]["exc_type"] for r in self._failed_results()}
+        failures = {r["task_id"]: r["result"]["exc_type"] for r in self._failed_results()}
+        for body in self._journal.bodies():
+            if body.host == "released" and failures.get(body.id) == "Reject":
+                failures[body.id] = verdict.UNSENT_RETRY
+        return failures
 
     def _refusals(self):
         """Say, by task id, when a step did not start as its workflow had lost its lock."""
@@ -199,9 +203,11 @@ class Run:
             f"Calls: {sum(call.collapsed for call in calls):,} collapsed into an equal one, "
             f"{failed.total():,} failed with LockLost ({failed['workflow']:,} workflows); "
             f"{unsent_steps:,} workflows failed as Celery could not publish a step; "
+            f"{list(failures.values()).count(verdict.UNSENT_RETRY):,} retries lost by version 0.1; "
             f"{self._unsent:,} more were refused to their sender",
             f"Second runs: {len(again['died']):,} after the first had died, "
             f"{len(again['lost']):,} after it had lost its lease, "
+            f"{len(again['cut off']):,} after it had ended out of reach of the nodes, "
             f"{len(again['late']):,} after the {RETENTION:g} s for which a run is remembered, "
             f"{len(again['wiped']):,} after a majority was wiped",
             f"Plain steps: {len(journal.steps):,} ran; again {len(steps['redelivered']):,} after a "

@@ -92,6 +92,7 @@ def test_all_but_the_marker_and_expiring_schedules_is_left_over(servers):
         (2, [Fault("a", 0.9, 1.5, "kill the watchdog of")], "unexplained"),
         (2, [Fault("n0", 1.2, 1.3, "kill"), Fault("n1", 1.4, 1.5, "restart")], "wiped"),
         (2, [Fault("n0", 1.2, 1.3, "kill"), Fault("n1", 1.4, 1.5, "freeze")], "unexplained"),
+        (2, [Fault("a", 0.9, 1.5, "cut off")], "cut off"),
         (2 + RETENTION, [], "late"),
     ],
 )

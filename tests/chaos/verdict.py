@@ -74,6 +74,10 @@ def token_faults(bodies, writes, stale_runs):
             yield f"the write of a holder that was frozen past its lease was accepted: run {run}"
 
 
+#: The error of a call whose retry version 0.1 gave up, as the broker was down.
+UNSENT_RETRY = "Reject on 0.1"
+
+
 def lost_calls(calls, bodies, failures, steps=()):
     """A call that neither ran to its end nor failed with `LockLost` where its caller can see that.
 
@@ -86,7 +90,7 @@ def lost_calls(calls, bodies, failures, steps=()):
     for call in calls:
         # Celery fails a chain whose next step it cannot publish.
         ends = ("LockLost", "OperationalError") if call.task == "workflow" else ("LockLost",)
-        if call.id not in finished and failures.get(call.id) not in ends:
+        if call.id not in finished and failures.get(call.id) not in (*ends, UNSENT_RETRY):
             yield f"{call} never ran to its end; stored error: {failures.get(call.id)}"
         elif call.task == "reindex" and last_start.get(call.id, float("inf")) < call.sent_at:
             yield f"{call} was collapsed into a run that had already started"
@@ -104,11 +108,15 @@ def wiped(faults, nodes, start, end, *, down=True):
     }
 
 
+_OUT_OF_REACH = ("cut off", "freeze", "freeze a child of", "freeze a holder on")
+
+
 def second_runs(bodies, faults, nodes):
     """Sort the messages that started again by what, if anything, promises 6 and 9 allow it for.
 
     "died": the first run's process did, before it could leave its mark. "lost": the first run had
-    lost its lease. "late": the copy came after the mark had expired. "wiped": a majority of nodes
+    lost its lease. "cut off": it ended out of reach of a majority, and could not leave its mark.
+    "late": the copy came after the mark had expired. "wiped": a majority of nodes
     had lost their data. "unexplained" is a finding.
     """
     found, last = defaultdict(list), {}
@@ -121,6 +129,11 @@ def second_runs(bodies, faults, nodes):
                 and f.start - 0.5 < ended < f.end
                 for f in faults
             )
+            away = {
+                f.target
+                for f in faults
+                if f.deed in _OUT_OF_REACH and f.start - 0.5 < ended < f.end
+            }
             if not first.outcome or killed:
                 kind = "died"
             elif first.outcome == "lost" or first.last_held < ended:
@@ -129,6 +142,8 @@ def second_runs(bodies, faults, nodes):
                 kind = "late"
             elif len(wiped(faults, nodes, ended, body.start)) > len(nodes) // 2:
                 kind = "wiped"
+            elif first.host in away or len(away & nodes) > len(nodes) // 2:
+                kind = "cut off"
             else:
                 kind = "unexplained"
             found[kind].append(f"{body} after {first}")
@@ -140,7 +155,7 @@ def unexpected_errors(bodies, failures):
     """Any error but a lost lease, a dropped tick of the singleton, or a step that was not sent."""
     yield from (f"{body} raised" for body in bodies if body.outcome == "error")
     for task_id, error in failures.items():
-        if error not in ("LockLost", "DuplicateTask", "OperationalError"):
+        if error not in ("LockLost", "DuplicateTask", "OperationalError", UNSENT_RETRY):
             yield f"{task_id} failed with {error}"
 
 

@@ -64,6 +64,24 @@ def test_a_retry_goes_out_when_the_broker_is_back(site, how):
     until(lambda: site.app.backend.get_state("id") == "SUCCESS")
 
 
+TORN_CHANNEL = """
+from celery.signals import task_prerun
+
+@task_prerun.connect(weak=False)
+def tear(task, **_):
+    with task.app.producer_pool.acquire() as producer:
+        producer.channel.client.ping()
+        producer.connection.default_channel.connection = None
+        producer.connection.default_channel._pool = None
+"""
+
+
+def test_so_it_does_if_kombu_has_left_a_broken_channel_in_its_pool(site):
+    worker = site.declare({}, TORN_CHANNEL, job={}).start(concurrency=1)
+    assert site.job.delay(1, do="retry_once").get(30) == 1
+    worker.assert_log_exists("when the broker is back")
+
+
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_a_late_acknowledgement_after_a_restart_does_not_end_the_worker(site, pool):
     worker = site.declare(job={"acks_late": True}).start(pool)

@@ -92,8 +92,14 @@ class Sending:
         except Exception as error:
             if not (isinstance(error, LockLost) or broker.is_outage(self._task.app, error)):
                 raise
-        run.unsent_retry = partial(broker.persist, self._task.app, self._send_once)
+        run.unsent_retry = partial(broker.persist, self._task.app, self._send_anew)
         return self._task.AsyncResult(self._task_id)
+
+    def _send_anew(self) -> None:
+        # A pooled connection may be broken for good.
+        with self._task.app.connection_for_write() as connection:
+            self._options = {**self._options, "connection": connection}
+            self._send_once()
 
     def _send_once(self) -> Any:
         options = self._task._options
