@@ -78,7 +78,9 @@ def test_from_the_overview_to_a_copied_command(visit, staged, server):
 
 def test_it_says_when_it_is_not_refreshing(visit, server):
     page = visit()
-    page.locator("#keys h2").select_text()
+    expect(page.locator("#keys h2")).to_be_visible()
+    # In one step, or a refresh could replace the heading in between.
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('#keys h2'))")
     expect(page.locator("#age")).to_contain_text("Held still")
     mounted, server.app = server.app, NotFound()
     expect(page.get_by_role("alert")).to_be_visible()
