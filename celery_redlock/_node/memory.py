@@ -36,13 +36,19 @@ def connect(name: str) -> AbstractConnection:
     return connection
 
 
-@cache
-def _client(name: str) -> redis.Redis:  # noqa: ARG001  # one server for each name
+def load() -> Any:
+    """Import fakeredis, which can take longer than a request may."""
     try:
         import fakeredis  # noqa: PLC0415
         import lupa  # noqa: F401, PLC0415
     except ImportError:
         raise ConfigurationError("memory:// needs the extra celery-redlock[memory]") from None
+    return fakeredis
+
+
+@cache
+def _client(name: str) -> Any:  # noqa: ARG001  # one server for each name
+    fakeredis = load()
     return fakeredis.FakeRedis(server=fakeredis.FakeServer(), protocol=2)
 
 

@@ -27,6 +27,7 @@ from .._base.clock import now
 from .._base.errors import LockUnavailable
 from .._base.operations import Operation, Wait
 from .._base.threads import green_library
+from . import memory
 from .connector import Connector
 from .nodes import TICK, Nodes
 from .poller import WakePipe, readable
@@ -42,6 +43,8 @@ class Transport(Background):
 
     def __init__(self, settings: Settings, name: str = "io", subscribe: bytes = b"") -> None:
         super().__init__(name, linger=settings.ttl)
+        if settings.in_memory:
+            memory.load()
         self.settings, self.nodes = settings, Nodes(settings)
         # Never a greenlet's lock: no interrupt can keep a `with` from releasing a native one.
         self._mutex: Any = _thread.RLock()
