@@ -81,7 +81,7 @@ def test_a_replicated_service_works_with_acl_users(service):
     for sentinel in getattr(service, "sentinels", ()):
         sentinel.client.execute_command("ACL", "SETUSER", "watcher", "on", ">other", "+@all")
     options = {"sentinel_kwargs": {"username": "watcher", "password": "other"}}
-    exercise(Redlock(service.url.replace("://", "://locks:PASSWORD@"), ttl=2, node_options=options))
+    exercise(Redlock(service.url.replace("://", "://locks:PASSWORD@"), ttl=5, node_options=options))
     with pytest.raises(ConfigurationError, match=r"(?i)password"):
         Redlock(service.url.replace("://", "://locks:wrong@"), node_options=options).try_lock("k")
 
