@@ -44,23 +44,29 @@ class Header(NamedTuple):
     rejected: bool = False
     #: If it was sent by name to RabbitMQ: the nonce that a redelivery of the original would get.
     digest: str = ""
-    #: With that, when it first reached a worker, in seconds since 1970.
+    #: With that, the earliest that it can have reached a worker, in seconds since 1970.
     arrived: float = 0.0
 
     @classmethod
     def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> Header | None:
         """Return the header, if there is a sound one for this task id."""
+        header = cls.loads(headers.get(NAME)) if isinstance(headers, Mapping) else None
+        return header if header and header.task_id == task_id else None
+
+    @classmethod
+    def loads(cls, text: Any) -> Header | None:
+        """Return the header that this is the text of, if it is sound."""
         try:
-            fields = json.loads((headers or {})[NAME])
+            fields = json.loads(text)
             for unknown in fields.keys() - _FIELDS:
                 del fields[unknown]
             header = cls(**fields)
             header = (
                 header._replace(also=[*map(Rule.loads, header.also)]) if header.also else header
             )
-        except AttributeError, KeyError, RecursionError, TypeError, ValueError:
+        except AttributeError, RecursionError, TypeError, ValueError:
             return None
-        return header if header.task_id == task_id and header._is_sound() else None
+        return header if header._is_sound() else None
 
     def _is_sound(self) -> bool:
         return (
@@ -75,10 +81,14 @@ class Header(NamedTuple):
 
     def added_to(self, headers: Mapping[str, Any] | None) -> dict[str, Any]:
         """Return a copy of `headers` with this one in it."""
+        return {**(headers or {}), NAME: self.dumps()}
+
+    def dumps(self) -> str:
+        """Undo `loads`."""
         fields = dict(
             compress(zip(self._fields, self, strict=True), map(ne, self, _DEFAULTS, strict=False))
         )
-        return {**(headers or {}), NAME: json.dumps({"v": _VERSION, **fields})}
+        return json.dumps({"v": _VERSION, **fields})
 
     @property
     def claim(self) -> Claim:

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
 
-from . import app_class, control, internals
+from . import app_class, control, delegation, internals
 from .calls.options import Options
 from .declared import Conflict, Unique
 from .run import calling, hooks, workflow_entry
-from .send.replacing import delegate_claim
 from .send.sending import Sending
 from .typed import P, R, TypedTask
 from .worker import startup
@@ -84,7 +83,7 @@ class LockedTask(TypedTask[P, R]):
     def replace(self, sig: Any) -> Any:
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
         if self._options.unique == "until_done" and not self.request.is_eager:
-            delegate_claim(self, sig)
+            delegation.delegate(self, sig)
         return super().replace(sig)
 
 

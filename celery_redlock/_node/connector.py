@@ -10,6 +10,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, RedlockError
 from .._base.forks import Owned
 from .._base.threads import log, outlive, spawn
+from . import remote
 from .address import Address
 from .dial import Dialer
 from .link import Link
@@ -118,7 +119,9 @@ class Connector(Owned):
         request = Request(pack(("HGET", settings.state_key, "remote")))
 
         def hear() -> None:
-            greeter.remote |= b"1" in request.replies
+            if b"1" in request.replies and (server := self.dialer.server):
+                greeter.remote = True
+                spawn(remote.note_on_host, server, settings.prefix, name="note")
 
         request.wake = hear
         self._nodes.ask_one(self._node, request)

@@ -5,6 +5,7 @@ import hashlib
 import redis
 from redis.connection import AbstractConnection
 
+from . import remote
 from .address import Address
 from .script import Script
 from .server import Server, call
@@ -29,10 +30,17 @@ class Greeter:
         # After a failover a holder may still be attached to the old primary, and not refill.
         return self.remote or not server.local or server.promoted or self._address.elected
 
+    @property
+    def _chooses_guard(self) -> bool:
+        return self._settings.restart_guard is None and self._address.kind == "server"
+
     def greet(self, connection: AbstractConnection, server: Server, recent: bool) -> None:
         """Greet. `recent` says that an earlier link was in use within the last TTL."""
-        settings, remote, uptime = self._settings, self.is_remote(server), server.uptime
-        guard = settings.guard(remote=remote)
+        settings, uptime = self._settings, server.uptime
+        if not self.is_remote(server) and self._chooses_guard:
+            self.remote = remote.is_noted(connection, server, settings.prefix)
+        is_remote = self.is_remote(server)
+        guard = settings.guard(remote=is_remote)
         if uptime and guard < settings.ttl and uptime < settings.ttl and server.loaded_data:
             uptime = 0  # a short guard is time to refill, and nobody could while it was loading
         # A new marker means lost data if the process is the same (a flush), or if leases that
@@ -42,7 +50,7 @@ class Greeter:
             server.identity,
             -1 if uptime is None else round(uptime * 1000),
             int(server.promoted or self._address.elected),
-            int(remote),
+            int(is_remote),
             round(settings.guard(remote=False) * 1000),
             round(settings.guard(remote=True) * 1000),
             0 if settings.restart_guard is not None else round(settings.refill_time * 500),
@@ -55,6 +63,9 @@ class Greeter:
         self._born, self._identity, self.remote = b"%d" % born, server.identity, bool(marked_remote)
         if not server.named:
             call(connection, "SCRIPT", "LOAD", self._receipt(server, self._born))
+        elif self.remote and self._address.kind == "server":
+            remote.note_in_server(connection, settings.prefix)
+            remote.note_on_host(server, settings.prefix)
 
     def greet_again(self, connection: AbstractConnection, server: Server) -> None:
         """Greet a server that was flushed during the greeting, which may have dated the marker."""

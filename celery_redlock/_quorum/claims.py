@@ -18,6 +18,7 @@ from .votes import Quorum, blocking, commonest, script, votes
 
 _CLAIM = script("records", "cancellations", "claim")
 _SETTLE = script("settle")
+_ATTEND = script("records", "attend")
 
 #: How long a producer has to publish. If it dies, an equal call waits this long at most.
 _UNCONFIRMED = 2.0
@@ -137,6 +138,22 @@ class Claims:
     def clear(self, call: str) -> Operation[None]:
         """End the claim on a call, whoever has it."""
         yield Request(pack((b"DEL", self._key("claim", call))), awaited=False)
+
+    @blocking
+    def attend(self, nonce: str, task_id: str, again_in: float, lasts: float) -> Operation[None]:
+        """Say that a task of a claim's replacement is here, or with 0 that it has left."""
+        terms = task_id, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
+        yield Request(_ATTEND(self._attended(nonce), *terms), awaited=False, owed_since=ALWAYS)
+
+    @blocking
+    def is_orphaned(self, nonce: str) -> Operation[bool]:
+        """Say whether a worker may have died with a task of this claim's replacement."""
+        command, majority = _ATTEND(self._attended(nonce)), self._quorum.majority
+        yield (request := Request(command, lambda got: got.count(0) >= majority, PATIENCE))
+        return request.replies.count(0) < majority
+
+    def _attended(self, nonce: str) -> tuple[bytes, bytes]:
+        return self._quorum.state_key, self._key("replacement", nonce)
 
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
         return _SETTLE([self._key("claim", claim.call)], claim.nonce, kind, ms)

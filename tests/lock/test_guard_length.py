@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from celery_redlock import LockUnavailable, Redlock
-from celery_redlock._node import dial, server
+from celery_redlock._node import dial, remote, server
 from celery_redlock._node.greeting import Greeter
 
 from ..support.looking import granted, holders
@@ -101,6 +101,46 @@ def test_a_holder_whose_proxy_is_down_is_waited_for(
     node.restart() if fault == "restart" else node.client.flushall()
     assert (guard_of(rival) < LONG / 2 and granted(rival)) == overlap
     assert lease.held
+
+
+def guard_met_by_a_new_process(node, prefix):
+    program = "import sys, celery_redlock as c; c.Redlock(sys.argv[1], ttl=600, prefix=sys.argv[2])"
+    command = [sys.executable, "-c", f"{program}.resume('k')", node.url, prefix]
+    subprocess.run(command, check=True, timeout=60)
+    return int(node.client.hget(f"{prefix}:{{v1}}:state", "open")) / 1000 - node.client.time()[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "proxy_is", "long"),
+    [
+        ("restart", "here", True),
+        ("restart", "elsewhere, and seen", True),
+        ("flush", "elsewhere", True),
+        ("restart", "elsewhere", False),  # the control: nothing is left to tell of it
+    ],
+)
+def test_so_it_is_by_a_new_direct_process(
+    servers, stack, prefix, monkeypatch, fault, proxy_is, long
+):
+    (node,) = servers(1)
+    proxy, noted = stack.enter_context(Proxy(node.port, visible=True)), []
+
+    def note(server, prefix, note=remote.note_on_host):
+        if server.local or proxy_is == "here":
+            note(server, prefix)
+            noted.append(server)
+
+    monkeypatch.setattr(remote, "note_on_host", note)
+    direct = Redlock(node.url, ttl=LONG, prefix=prefix)
+    if "seen" in proxy_is:
+        guard_of(direct)
+    guard_of(Redlock(proxy.url, ttl=LONG, prefix=prefix))
+    until(lambda: noted or proxy_is == "elsewhere")
+    direct.close()
+    proxy.refusing = True
+    proxy.cut()
+    node.restart() if fault == "restart" else node.client.flushall()
+    assert (guard_met_by_a_new_process(node, prefix) > LONG / 2) == long
 
 
 def test_a_holder_looks_for_a_short_guard_whatever_it_calls_the_server(servers, connect, prefix):

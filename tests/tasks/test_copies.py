@@ -225,3 +225,22 @@ def test_a_countdown_that_must_wait_does_not_run_after_its_copy(site, stack, how
         site.witness.open("go")
         until(lambda: resting(site) == 1)
     throughout(4, lambda: started(site) == [1])
+
+
+@on_rabbitmq
+@pytest.mark.parametrize("how", ["send_task", "delay"])
+@pytest.mark.parametrize(("pool", "lies_for"), [("solo", 1.5), ("prefork", 10)])
+def test_a_call_that_lay_in_a_worker_does_not_run_after_its_copy(site, stack, how, pool, lies_for):
+    proxy, sabotage = proxied(site, stack)
+    sabotage = sabotage.replace('"broker_url"', '"broker_read_url"')
+    first = site.declare({}, sabotage, job=ONE_KEY).start(pool, concurrency=1)
+    site.plain.delay(0, gate="go")
+    site.witness.wait("start")
+    call = site.app.send_task("job", [1]) if how == "send_task" else site.job.delay(1)
+    throughout(lies_for, lambda: not started(site))
+    site.start()
+    give_up_unheard(proxy)
+    assert call.get(30) == 1
+    site.witness.open("go")
+    first.assert_log_exists("has run already")
+    assert started(site) == [1]

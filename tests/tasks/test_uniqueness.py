@@ -437,6 +437,31 @@ def test_a_run_that_ends_cut_off_from_the_nodes_swallows_no_call(site, servers, 
     assert not job.delay(7).deduplicated
 
 
+ONLY_W0_BY_PROXY = """
+import sys
+if "w0@test" in sys.argv:
+    conf["redlock_nodes"] = {url!r}
+"""
+
+
+@pytest.mark.parametrize("options", [UNIQUE, {"lock_key": "k", "lock_conflict": "drop"}])
+def test_nor_does_one_that_is_killed_while_cut_off(site, servers, stack, options):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    sabotage = ONLY_W0_BY_PROXY.format(url=proxy.url)
+    site.declare({"redlock_nodes": node.url, "redlock_ttl": 6}, sabotage, job=options)
+    worker = site.start(concurrency=1)
+    first = site.job.delay(7, gate="never")
+    child = site.witness.wait("start").pid
+    site.app.control.cancel_consumer(site.app.conf.task_default_queue, reply=True, limit=1)
+    site.start(concurrency=1)
+    proxy.refusing = True
+    proxy.cut()
+    os.kill(child, signal.SIGKILL)
+    until(first.ready)
+    assert site.job.delay(7).get(30) == 7, worker.logs()
+
+
 def test_a_call_is_collapsed_only_into_one_that_was_given_as_long(site):
     site.declare(job=UNIQUE)
     sent = [site.job.apply_async([7], expires=seconds) for seconds in (60, 60, 30, 3600, 3600)]
@@ -492,6 +517,7 @@ def test_a_run_does_not_swallow_a_call_that_it_sends_through_an_applied_task(sit
 
 
 REPLACEMENTS = """
+from celery import group
 from tests.support.app import Deeds
 
 def replace_with(do):
@@ -500,6 +526,11 @@ def replace_with(do):
 def send_again(task, key):
     task.app.witness.note("sent", deduplicated=task.app.tasks["job"].delay(key).deduplicated)
 
+def to_group(task, key):
+    plain = task.app.tasks["plain"]
+    return task.replace(group(plain.si(key, gate, gate=gate) for gate in ("never", "go")))
+
+Deeds.to_group, Deeds.twice = to_group, replace_with("replace_with_plain")
 Deeds.to_ignore = replace_with("ignore")
 Deeds.to_send_again, Deeds.send_again = replace_with("send_again"), send_again
 """
@@ -510,6 +541,41 @@ def test_a_replacement_that_ends_without_a_result_swallows_no_call(site):
     site.job.delay(7, do="to_ignore")
     site.witness.wait("end", tag="replacement")
     until(lambda: not site.job.delay(7).deduplicated, 5)
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_replacement_whose_worker_dies_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, REPLACEMENTS, job=UNIQUE).start(concurrency=1, workers=2)
+    first = site.job.delay(do="replace_with_plain")
+    runner = site.witness.wait("start", tag="replacement").worker
+    throughout(3, lambda: collapses(site, first))
+    next(each for each in site.workers if each.name() in runner).container.kill_everything()
+    until(lambda: not collapses(site, first), 10)
+
+
+def test_nor_one_whose_other_tasks_go_on(site):
+    conf = {"redlock_ttl": 2, "worker_disable_prefetch": True}
+    site.declare(conf, REPLACEMENTS, job=UNIQUE).start(concurrency=1, workers=2)
+    first = site.job.delay(do="to_group")
+    runner = site.witness.wait("start", tag="never").worker
+    site.witness.wait("start", tag="go")
+    next(each for each in site.workers if each.name() in runner).container.kill_everything()
+    site.witness.open("go")
+    until(lambda: not collapses(site, first), 10)
+
+
+def test_a_replacement_that_replaces_itself_keeps_the_claim(site):
+    site.declare({"redlock_ttl": 2}, REPLACEMENTS, job=UNIQUE).start()
+    first = site.job.delay(do="twice")
+    site.witness.wait("start", 2, tag="replacement")
+    throughout(3, lambda: collapses(site, first))
+    site.witness.open("replacement")
+    assert first.get(30) == 0
+    until(lambda: not leftovers_of(site, "claim", "replacement"))
+
+
+def leftovers_of(site, *kinds):
+    return [key for kind in kinds for key in site.redis.client.keys(f"*:{{v1}}:{kind}:*")]
 
 
 def test_a_plain_replacement_does_not_swallow_the_call_that_it_sends(site):

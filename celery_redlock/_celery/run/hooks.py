@@ -11,7 +11,7 @@ from celery import signals, states
 from celery.exceptions import Ignore, Reject
 
 from ..._base.errors import RedlockError
-from .. import internals, steps
+from .. import delegation, internals, steps
 from ..declared import DeclaredTask
 from ..message import Message
 from .admission import Admission
@@ -136,11 +136,15 @@ def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_:
     except BaseException:  # a time limit, which Celery would swallow; and no later hook releases
         _end_run(task, state)
         raise
-    if (start := starting.get()) and start.request is task.request:
+    request = task.request
+    if request.stamps and state != states.RETRY and not isinstance(retval, Waiting):
+        if "redlock_replaced" not in vars(request):
+            delegation.end(task, request)
+    if (start := starting.get()) and start.request is request:
         starting.set(start.outer)
         if start.admission and start.refusal and not start.run and _is_final(task, state):
             start.admission.refused_for_good()
-    if (step := steps.current.get()) and step.request is task.request:
+    if (step := steps.current.get()) and step.request is request:
         again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
         step.end(over=state is not None and not again)
 

@@ -15,6 +15,7 @@ from ..._quorum.locking import Refusal
 from ..._quorum.marks import Reading
 from ..._quorum.rules import RATE
 from ..._quorum.votes import Kind
+from .. import results
 from ..declared import DeclaredTask
 from ..header import Header, MessageName
 from .outcomes import Dropped, Repeated, Wait, Waiting
@@ -147,6 +148,8 @@ def conflict(attempt: Attempt) -> Exception | None:
     if own or foreign or not attempt.counts(holder.task_id):
         return None
     cooling = target.rules[attempt.refusal.key_index].kind == RATE
+    if not cooling and results.has_ended(attempt.task, holder.task_id):
+        return None
     return Dropped(
         f"the lock on {target} is {'cooling down after' if cooling else 'held by'} {holder}"
     )

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from celery import signals
+from celery.exceptions import Ignore
 
 from ..._base.errors import ConfigurationError, LockLost
 from ..._lease.alarm import Alarm
@@ -16,7 +17,7 @@ from ..._lease.lease import Lease
 from ..._lease.target import Target
 from ..._quorum.owner import Holder
 from ..._quorum.places import Place
-from .. import steps
+from .. import delegation, steps
 from ..call import share_token, within
 from ..calls.options import is_locked
 from .body import Run, current_run
@@ -25,11 +26,11 @@ _OUTAGE_PAUSE = 0.25
 
 
 def install(task: Any) -> bool:
-    """Wrap `run` and `on_replace` on the instance. Say whether that was still to do."""
+    """Wrap `run`, `replace` and `on_replace` on the instance. Say whether that was still to do."""
     if "_redlock_guarded" in vars(task):
         return False
     _follow_steps()
-    run, on_replace = task.run, task.on_replace
+    run, replace, on_replace = task.run, task.replace, task.on_replace
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if (step := steps.entering(task)) is None:
@@ -50,10 +51,20 @@ def install(task: Any) -> bool:
             step.replacing = True
         return on_replace(signature)
 
+    def passing_claims_on(sig: Any) -> Any:
+        request = task.request
+        for header in delegation.calls_of(request.stamps):
+            delegation.stamp(sig, header)
+        try:
+            return replace(sig)
+        except Ignore:
+            request.redlock_replaced = True
+            raise
+
     task.run = functools.wraps(run)(
         guarded_coroutine if inspect.iscoroutinefunction(run) else guarded
     )
-    task.on_replace, task._redlock_guarded = replacing, True
+    task.replace, task.on_replace, task._redlock_guarded = passing_claims_on, replacing, True
     return True
 
 

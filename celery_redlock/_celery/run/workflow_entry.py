@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery import canvas, signature
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore
 from celery.result import allow_join_result
 
@@ -16,7 +14,7 @@ from ..._lease.lease import Lease
 from ..._quorum.owner import workflow_owner
 from ..._quorum.places import Place, Workflow
 from ..._quorum.rules import HOLD
-from .. import steps
+from .. import results, steps
 from .body import current_lease
 
 NAME = steps.ENTRY
@@ -32,7 +30,7 @@ def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **
         with allow_join_result():
             return workflow.apply().get()
     step = _hand_over(self, current_lease())
-    if not isinstance(self.backend, DisabledBackend | RPCBackend):
+    if results.are_shared(self):
         return self.replace(_with_one_result(workflow))
     if not _ends_in_group(workflow):
         return self.replace(workflow)

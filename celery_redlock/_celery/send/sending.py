@@ -23,7 +23,7 @@ from ..._base.errors import (
     RedlockError,
 )
 from ..._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
-from .. import events, order, steps
+from .. import events, order, results, steps
 from ..call import call_name
 from ..calls.scope import Route
 from ..carried import Carried
@@ -207,18 +207,26 @@ class Sending:
                 time.sleep(_IN_TRANSIT)
                 if isinstance(outcome := take(), Rival) and self._is_unattended(outcome):
                     outcome = take(outcome.nonce)
-        if isinstance(outcome, Rival) and self._is_unreliable(outcome):
-            outcome = take(outcome.nonce)
+        if not (isinstance(outcome, Rival) and self._is_unreliable(outcome)):
+            return outcome
+        outcome = take(outcome.nonce)
         return None if isinstance(outcome, Rival) and self._is_unreliable(outcome) else outcome
 
     def _is_unreliable(self, rival: Rival) -> bool:
-        if rival.kind == EXPIRING:  # it might take a call that must run with it
-            if self._expires is None:
-                return True
-            theirs = rival.nonce.partition(_LIVES_FOR)[2]
-            return self._lifetime() > float(theirs) + 0.5 if theirs else not self._tick
-        # The worker that ran the replacement may know nothing of claims.
-        return rival.kind == DELEGATED and self._task.AsyncResult(rival.task_id).ready()
+        task = self._task
+        if rival.kind == EXPIRING and self._outlives(rival):
+            return True
+        if rival.kind == DELEGATED and task._context.claims.is_orphaned(rival.nonce):
+            return True
+        stored = rival.kind == DELEGATED or task.store_errors_even_if_ignored
+        return (stored or not task.ignore_result) and results.has_ended(task, rival.task_id)
+
+    def _outlives(self, rival: Rival) -> bool:
+        """Say whether the rival might expire, and take a call that must run with it."""
+        if self._expires is None:
+            return True
+        theirs = rival.nonce.partition(_LIVES_FOR)[2]
+        return self._lifetime() > float(theirs) + 0.5 if theirs else not self._tick
 
     def _lifetime(self) -> float:
         return self._moment(self._expires) - wall()

@@ -1,12 +1,16 @@
 """Telling which messages are copies of one another, and when a copy may be about."""
 
 import hashlib
-import math
 from typing import Any
 
 from ..._base.chance import new_name
 from ..._base.clock import now, wall
 from ..header import Header, MessageName, message_name
+
+#: A worker that has not read for this long may not know that RabbitMQ has given it up.
+_UNREAD = 1.0
+#: Nor may one whose network has gone silent. RabbitMQ waits for heartbeats for longer than this.
+_SILENT = 10.0
 
 
 def name_of(request: Any, header: Header, queue: str, *, broadcast: bool) -> MessageName:
@@ -28,9 +32,18 @@ def name_of(request: Any, header: Header, queue: str, *, broadcast: bool) -> Mes
 
 
 def exposed_at(
-    request: Any, header: Header, transport: str, visibility_timeout: float, *, placed: bool
+    request: Any,
+    header: Header,
+    transport: str,
+    visibility_timeout: float,
+    unread: float,
+    *,
+    placed: bool,
 ) -> float:
-    """Say from when on, by `clock.now`, the broker may have handed out another copy."""
+    """Say from when on, by `clock.now`, the broker may have handed out another copy.
+
+    The message may have lain `unread` for that many seconds.
+    """
     again = request.delivery_info["redelivered"] or header.since or header.tick
     # A retry is published again if it is not known to have arrived.
     # One with a place is taken back from a worker that has gone silent.
@@ -43,11 +56,14 @@ def exposed_at(
     ):
         return 0.0
     if transport == "redis":
-        return now() + visibility_timeout / 2
-    return math.inf if transport == "amqp" else 0.0  # another's timeout may be seconds
+        return now() - unread + visibility_timeout / 2
+    # Another transport's timeout may be seconds.
+    return now() + _SILENT if transport == "amqp" and unread < _UNREAD else 0.0
 
 
-def missing_header(request: Any, transport: str, queue: str, *, broadcast: bool) -> Header:
+def missing_header(
+    request: Any, transport: str, queue: str, unread: float, *, broadcast: bool
+) -> Header:
     """Make a header for a message that was sent by name."""
     raw = request.message
     # These two tag each delivery anew. kombu's other transports tag a message when it is sent.
@@ -61,4 +77,6 @@ def missing_header(request: Any, transport: str, queue: str, *, broadcast: bool)
     digest = hashlib.sha256(repr((request.eta, raw.body, *fed)).encode()).hexdigest()[:24]
     if request.delivery_info["redelivered"]:
         return Header(request.id, digest, digest=digest)
-    return Header(request.id, new_name(), digest=digest, arrived=wall())
+    return Header(
+        request.id, new_name(), digest=digest, arrived=wall() - (unread >= _UNREAD) * unread
+    )

@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from celery import signals
 from celery.worker import state
 
 from ..._base.clock import now, wall
@@ -37,6 +38,7 @@ from .entries import claim_terms, entry_of
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
 from .place_checker import PlaceChecker
+from .replacements import Replacements
 from .taking import Taking, is_transient
 from .waiting import Waiter, Waiting
 
@@ -65,6 +67,8 @@ class Deliveries:
         self.taking = Taking(self.context, self.loop, self.background)
         self.waiting = Waiting(self.context, self.loop, self.background, self.taking)
         self.places = PlaceChecker(self.context, self.loop)
+        self.replacements = Replacements(self.context, self.background)
+        signals.task_received.connect(self._on_any_message, sender=consumer)
         #: The requests that are only received, by serial. Celery may discard them.
         self.received: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: When each of the latest messages that will leave no mark was acknowledged.
@@ -95,6 +99,10 @@ class Deliveries:
             if now() - moment < (1.0 if is_stopping() else _DOUBT):
                 self.context.mark_done(name)
 
+    def _on_any_message(self, request: Any, **_: Any) -> None:
+        self.places.received(request)
+        self.replacements.received(request)
+
     def _unstarted(self) -> list[Delivery]:
         requests = (reference() for reference in self.received.valuerefs())
         return [request.delivery for request in requests if request]
@@ -119,8 +127,9 @@ class Delivery:
 
         carried = Carried.read(raw.headers, request.id)
         self.places = carried.places if carried else []
+        unread = shared.loop.unread.seconds
         header = Header.read(raw.headers, request.id) or copies.missing_header(
-            request, shared.transport, self.queue, broadcast=self._broadcast
+            request, shared.transport, self.queue, unread, broadcast=self._broadcast
         )
         if header.route:
             request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
@@ -138,6 +147,7 @@ class Delivery:
             header,
             shared.transport,
             shared.context.visibility_timeout,
+            unread,
             placed=bool(self.places),
         )
         self.message = Message(next(_serials), name, header, exposed_at, place, limit)

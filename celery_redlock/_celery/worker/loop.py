@@ -14,6 +14,7 @@ from ..._base.clock import now
 from ..._base.threads import outlive, spawn
 from ..._lease.watchdog import supervisor
 from .pipe import Pipe
+from .unread import Unread
 
 _LONGEST_RUN, _ERROR_PAUSE = 0.05, 1.0
 
@@ -21,6 +22,11 @@ _LONGEST_RUN, _ERROR_PAUSE = 0.05, 1.0
 def is_stopping() -> bool:
     """Say whether the worker has been told to shut down."""
     return state.should_stop is not None or state.should_terminate is not None
+
+
+def is_here(request: Any) -> bool:
+    """Say whether a request that the worker has received is still to run, or running."""
+    return not request.acknowledged or request in state.active_requests
 
 
 class Loop:
@@ -32,6 +38,7 @@ class Loop:
         #: Stands for the current broker connection; None while there is none.
         self.session: object = None
         self.accept = prepare_accept_content(consumer.app.conf.accept_content)
+        self.unread = Unread(consumer)
         self._pipe = Pipe.of(supervisor.make_folder())
         self._posted: deque[Callable[[], object]] = deque()
         self._woken = False

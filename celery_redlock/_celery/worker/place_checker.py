@@ -2,13 +2,11 @@
 
 import math
 import weakref
-from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import signals
-from celery.concurrency import get_implementation
 from celery.worker import state
 
 from ..._base.chance import new_name
@@ -23,7 +21,7 @@ from ..calls.options import is_locked
 from ..carried import Carried
 from ..context import Context
 from .background import Background
-from .loop import Loop, is_stopping
+from .loop import Loop, is_here, is_stopping
 
 _INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
 _AT_ONCE = 500
@@ -54,9 +52,6 @@ class PlaceChecker:
         #: The requests with places, each with when it came.
         self._held: weakref.WeakKeyDictionary[Any, tuple[Carried, float]]
         self._held = weakref.WeakKeyDictionary()
-        #: While a pool that blocks its consumer is full: how many tasks had begun by some moments.
-        self._progress: deque[tuple[float, int]] = deque()
-        signals.task_received.connect(self._received, sender=self._consumer)
         signals.task_revoked.connect(self._revoked)
         signals.task_failure.connect(self._failed)
 
@@ -75,7 +70,8 @@ class PlaceChecker:
             with suppress(RedlockError):
                 self._context.places.report(self._name, 0, 0, [])
 
-    def _received(self, request: Any, **_: Any) -> None:
+    def received(self, request: Any) -> None:
+        """Hear of any task's message."""
         if carried := Carried.read(request.message.headers, request.id):
             self._held[request] = carried, now()
             self.start()
@@ -103,12 +99,12 @@ class PlaceChecker:
         return self._due - now()
 
     def _report(self) -> list[str]:
-        behind, held, fetched = self._behind(), [], []
+        behind, held, fetched = self._loop.unread.seconds, [], []
         if self._held:
             self._loop.post(self._end_revoked)
         self._reports += 1
         for request, carried, came in self._requests():
-            if not request.acknowledged or request in state.active_requests:
+            if is_here(request):
                 fetched += carried.pairs
                 # One that is not due needs a report only on a node that has forgotten it.
                 due = not request.eta or request.eta.timestamp() < wall() + _SKEW
@@ -130,20 +126,6 @@ class PlaceChecker:
         for request, *_ in self._requests():
             if request in state.scheduled_requests and request.eta.timestamp() > wall() + _INTERVAL:
                 request.revoked()
-
-    def _behind(self) -> float:
-        """Say how long a message may have lain unread in the connection."""
-        pool, begun, progress = self._consumer.pool, state.all_total_count[0], self._progress
-        blocks = pool.is_green or isinstance(pool, get_implementation("solo"))
-        if not (blocks and len(state.reserved_requests) >= (pool.limit or 1)):
-            progress.clear()
-            return 0.0
-        if not progress or progress[-1][1] != begun:
-            progress.append((now() - _INTERVAL, begun))
-        prefetched = getattr(self._consumer.qos, "value", 0) or math.inf
-        while begun - progress[0][1] > prefetched:
-            progress.popleft()
-        return now() - progress[0][0]
 
     def _check(self, key: str) -> None:
         context, places = self._context, self._context.places

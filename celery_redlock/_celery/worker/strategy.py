@@ -92,6 +92,7 @@ def _attach(consumer: Any) -> Deliveries:
     atexit.register(deliveries.places.leave)
     background = deliveries.background
     background.steps += [deliveries.waiting.step, deliveries.keep_claims]
+    background.steps += [deliveries.replacements.step, deliveries.loop.unread.step]
     if stores.has_store(consumer.conninfo):
         background.steps.append(deliveries.taking.step)
     background.start()

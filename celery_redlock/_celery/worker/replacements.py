@@ -1,0 +1,50 @@
+"""Reporting the tasks here that have replaced an `"until_done"` call.
+
+Its claim outlasts any worker, since they may lie in a queue. These reports show a producer that
+one of them has died with its worker, and that the call will not do its work.
+"""
+
+import math
+import weakref
+from functools import partial
+from typing import Any
+
+from ..._base.clock import now
+from .. import delegation
+from ..context import Context
+from .background import Background
+from .loop import is_here
+
+
+class Replacements:
+    """Runs in the background thread, but for `received`."""
+
+    def __init__(self, context: Context, background: Background) -> None:
+        self._context, self._background = context, background
+        #: Each request, with the nonces of the claims that it has a share in.
+        self._requests: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+        #: By nonce and task id, when the next report is due.
+        self._due: dict[tuple[str, str], float] = {}
+
+    def received(self, request: Any) -> None:
+        """Hear of any task's message."""
+        if nonces := [each.nonce for each in delegation.calls_of(request.stamps)]:
+            self._background.submit(partial(self._requests.__setitem__, request, nonces))
+
+    def step(self) -> float:
+        """Report those that are still here, and those that have gone."""
+        claims, ttl = self._context.claims, self._context.locker.settings.ttl
+        here = {
+            (nonce, request.id): self._due.get((nonce, request.id), 0.0)
+            for request, nonces in self._requests.items()
+            if is_here(request)
+            for nonce in nonces
+        }
+        for nonce, task_id in self._due.keys() - here.keys():
+            claims.attend(nonce, task_id, 0, 0)
+        self._due = here
+        for (nonce, task_id), due in here.items():
+            if now() >= due:
+                here[nonce, task_id] = now() + ttl / 3
+                claims.attend(nonce, task_id, ttl, ttl + self._context.unique_ttl)
+        return math.inf
