@@ -1,6 +1,7 @@
 """What a locked task declares, as the layers below the task class see it."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -74,6 +75,11 @@ class DeclaredTask(Task):  # type: ignore[misc]
         own = {vars(base).get("before_start") for base in type(self).__mro__}
         usual = {None, Task.before_start, DeclaredTask.before_start}
         return type(self).__call__ is not Task.__call__ or not own <= usual
+
+    @functools.cached_property
+    def _leads(self) -> deque[float]:
+        """The seconds that its latest messages here have taken from their grant to their body."""
+        return deque(maxlen=9)
 
     @functools.cached_property
     def _context(self) -> Context:

@@ -1,14 +1,12 @@
 """One holding of a lock."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from types import TracebackType
 
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
-from .._base.operations import Operation, pause
-from .._quorum.locking import Attempt, Grant, drift
-from .._quorum.owner import new_owner
+from .._base.operations import Operation, Wait, pause
+from .._quorum.locking import drift
 from . import transactions
 from .leases import Leases, Lifetime, OpenLease
 from .nesting import Entrance
@@ -143,29 +141,15 @@ class Lease:
             self.check()
             yield pause(self._open.leases.quorum.settings.poll_interval)
 
-    def _start(self) -> None:
-        state, leases = self._open, self._open.leases
-        if state.rates and now() > state.rates.began + leases.locking.validity:
-            leases.transport.run(self._renew_rates(state.rates))
-        if rates := state.rates:
-            state.rates = None  # first, so that no release refunds a start that was made
-            state.draft.close(forget=True)
-            state.send(leases.locking.start(rates))
-
-    def _renew_rates(self, old: Attempt) -> Operation[None]:
-        """Wait for the rates again. Nothing renews a start that is granted and not made."""
-        locking = self._open.leases.locking
-        slots = first = (0,) * len(old.keys)
-        yield locking.release(old)
-        while True:
-            owner = new_owner(old.owner.partition(b" ")[2])
-            self._open.rates = new = replace(old, owner=owner, slots=slots, began=now(), place=b"")
-            if isinstance(outcome := (yield from locking.acquire(new)), Grant):
-                new.slots = outcome.slots
-                yield pause(outcome.delay)
-                return
-            slots = outcome.retry_slots or first
-            yield pause(locking.settings.poll_interval)
+    def _start(self) -> Operation[None]:
+        """Wait for the moment from which its rates were granted, and have the start counted."""
+        state = self._open
+        if state.rates and now() < state.starts_at:
+            yield Wait(state.starts_at)
+        if state.rates and now() >= state.rates.valid_until:
+            raise LockLost(f"The start that was granted on {self.target} was not renewed")
+        if request := state.count_start():
+            yield request
 
     def _finish(self, until: float | None = 0.0) -> None:
         """Stop counting as a running holder. `until` is as for `_await_end`; None never waits."""

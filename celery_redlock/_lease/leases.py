@@ -45,7 +45,7 @@ class OpenLease:
 
     __slots__ = (
         *("_body", "_ended", "_lost", "collect_at", "entry", "kept", "lease", "leases", "lifetime"),
-        *("_task", "armed", "draft", "on_loop", "rates", "releasing", "target"),
+        *("_task", "armed", "on_loop", "rates", "releasing", "starts_at", "target"),
     )
 
     def __init__(
@@ -68,9 +68,9 @@ class OpenLease:
         #: Whether its block has ended, and a transaction keeps it.
         self.kept = False
         #: The starts that it was granted and has not made.
-        self.rates: Attempt | None = None
-        #: With those, the ledger's entry of the whole attempt.
-        self.draft: Entry
+        self.rates: Entry | None = None
+        #: With those, the moment from which they may be made.
+        self.starts_at: float
         # An asyncio task inherits the variable from the body that started it, and may outlive that.
         self._body = None if on_loop else opened.get()
         # Last: from here on anyone may end it.
@@ -127,6 +127,14 @@ class OpenLease:
         """Say whether the block that took it is still open."""
         return all((who, key) in self.leases.entered for key in self.target.enterable)
 
+    def count_start(self) -> Request | None:
+        """Return the request that makes the starts that it was granted, if there are any."""
+        if (rates := self.rates) is None:
+            return None
+        self.rates = None  # first, so that no release refunds a start that was made
+        rates.close(forget=True)
+        return self.leases.locking.start(rates.attempt)
+
     def release(self, wait: bool = True) -> None:
         """Stop renewal and tell the nodes. With `wait`, until a majority knows."""
         leases = self.leases
@@ -136,7 +144,7 @@ class OpenLease:
         self.releasing = True
         self.entry.close()
         if self.rates:
-            self.send(leases.locking.release(self.rates))
+            self.send(leases.locking.release(self.rates.attempt))
         self.send(leases.locking.release(self.entry.attempt, wait))
         # Only now, so that if an interrupt lands above, the next call does it again.
         self.discard()
@@ -149,6 +157,8 @@ class OpenLease:
     def discard(self) -> None:
         """Stop looking after a lease whose release has been sent."""
         self.releasing = True
+        if self.rates:
+            self.rates.close()
         self.leases.open.pop(self, None)
         if self._body is not None:
             self._body.pop(self, None)

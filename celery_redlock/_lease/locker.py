@@ -58,35 +58,39 @@ class Locker:
         timeout: float = math.inf,
         lifetime: Lifetime | None = None,
         on_loop: bool = False,
-        starts: bool = True,
+        lead: float | None = None,
     ) -> Operation[Lease | Refusal]:
         """Try to take the target, waiting for nobody.
 
         The lease does not outlast its `lifetime`. One that is `on_loop` comes with its token.
-        Unless it `starts` at once, its rates count it only from `Lease._start` on.
+        Its rates count it at once, or with a `lead` only from `Lease._start` on, which is expected
+        after that many seconds.
         """
         leases, locking = self.leases(), self.locking
         slots, tries = (0,) * len(target.keys), 1
-        workflows = sorted({term[1:] for term in target.terms if term[0] == STEP})
         while True:
-            owner, lease = new_owner(label or leases.label, workflows), None
+            owner, lease = new_owner(label or leases.label, target.workflows), None
             attempt = Attempt(owner, target.keys, target.limits, slots, now(), b"", target.terms)
             entry = leases.ledger.add(attempt)
             try:
                 draw = on_loop and not target.terms and 1 in target.limits
-                outcome = yield from locking.acquire(attempt, place, timeout, draw=draw)
+                outcome = yield from locking.acquire(attempt, place, timeout, lead or 0, draw=draw)
                 if isinstance(outcome, Grant):
+                    rates = None
                     if outcome.slots != slots or target.terms:
-                        held = attempt.part(HOLD + STEP, outcome.slots)
-                        draft, entry = entry, leases.ledger.add(held)
-                        # If the process dies before its start, the watchdog refunds that by this.
-                        draft.close(forget=not any(term[0] == RATE for term in target.terms))
+                        attempt.place = place
+                        if (starts := attempt.part(RATE, outcome.slots)).keys:
+                            rates = leases.ledger.add(starts)
+                        draft = entry
+                        entry = leases.ledger.add(attempt.part(HOLD + STEP, outcome.slots))
+                        draft.close(forget=True)
                     entry.attempt.place = place
                     # Renewal starts last, so whatever is renewed has a thread that can end it.
                     lease = Lease(leases, target, entry, lifetime, on_loop)
                     leases.start()
-                    if target.terms and (rates := attempt.part(RATE, outcome.slots)).keys:
-                        lease._open.draft, lease._open.rates, rates.place = draft, rates, place
+                    if rates:
+                        lease._open.starts_at, lease._open.rates = now() + outcome.delay, rates
+                        rates.grant(outcome.valid_until, math.inf)
                     # With only rates it holds nothing that could be lost.
                     valid_until = outcome.valid_until + (0 if entry.attempt.keys else _YEARS)
                     entry.grant(valid_until, now() + max_hold if max_hold else math.inf)
@@ -97,10 +101,8 @@ class Locker:
                     if on_loop and refusal is None and not (yield from lease._draw_token(drawn)):
                         refusal = Refusal(outage=LockUnavailable("No quorum for a fencing token"))
                     if refusal is None:
-                        if outcome.delay:
-                            yield pause(outcome.delay)
-                        if starts:
-                            lease._start()
+                        if rates and lead is None:
+                            yield from lease._start()
                         return lease
                     entry.close()
                     yield locking.release(attempt)

@@ -46,6 +46,11 @@ class Target:
                 self.enterable[key] = limit
         self.keys, self.limits = tuple(keys), tuple(limits)
 
+    @property
+    def workflows(self) -> list[str]:
+        """The ids of the workflows that it is a step of."""
+        return sorted({term[1:] for term in self.terms if term[0] == STEP}) if self.terms else []
+
     def __str__(self) -> str:
         return ", ".join(map(repr, self.names))
 

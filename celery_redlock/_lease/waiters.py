@@ -41,6 +41,8 @@ class Waiter:
         self.target, self.wake = target, wake
         self.since, self.serial = int(since * 1e6), next(_serials)
         self.wakes = 0
+        #: Told the index of the key for which it gives up its other turns. It must not block.
+        self.held_back: Callable[[int], object] = lambda _: None
         #: For each key that it is in line for, the nodes that have given it the turn.
         self.turns: dict[bytes, set[int]] = {}
 
@@ -188,11 +190,13 @@ class Waiters(Subscription):
             self._ask_in(key, seconds)
             waiter = self._present.get(serial)
             if waiter and seconds > _SOON and key in waiter.turns and len(waiter.turns) > 1:
-                # It keeps no other key's turn while a rate or a pause holds it back.
+                # It keeps no other key's turn while a rate or a pause holds it back. Nor while a
+                # workflow does, whose steps may need those keys.
                 wakes, waiter.wakes = waiter.wakes, 0
                 self._step_out(waiter)
                 self._enter(waiter, waiter.target.keys.index(key))
                 waiter.wakes = wakes
+                waiter.held_back(waiter.target.keys.index(key))
 
     def _on_message(self, node: int, _channel: bytes, message: bytes) -> None:
         node, serial, key = turn_announced(node, message)

@@ -51,7 +51,7 @@ def turns_given(items: Sequence[Item], replies: list[Any]) -> list[Turn]:
 
 
 def timed_waits(items: Sequence[Item], replies: list[Any]) -> list[tuple[int, bytes, float]]:
-    """List the serial, key and seconds of each item that a rate or a pause holds back."""
+    """List the serial, key and seconds of each item that a rate, pause or workflow holds back."""
     answers = [reply for reply in replies if type(reply) is list]
     return [
         (serial, key, min(waits) / 1000)

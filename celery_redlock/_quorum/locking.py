@@ -12,7 +12,7 @@ from .._base.operations import Operation
 from .._node.request import Request
 from .._node.script import Argument
 from .owner import Holder
-from .rules import HOLD
+from .rules import HOLD, RATE
 from .votes import Quorum, commonest, script, votes
 
 _ACQUIRE = script("records", "rates", "acquire")
@@ -43,6 +43,11 @@ class Attempt:
     place: bytes = b""
     #: For each key, its rule's kind and term. Empty if all are simply held.
     terms: tuple[str, ...] = ()
+
+    @property
+    def is_start(self) -> bool:
+        """Whether it is only for rates."""
+        return bool(self.terms) and all(term[0] == RATE for term in self.terms)
 
     def part(self, kinds: str, slots: tuple[int, ...]) -> Attempt:
         """Keep the keys of these kinds of rule, with the slots that were won."""
@@ -126,14 +131,25 @@ class Locking:
         self.validity = ttl - drift(ttl) - quorum.settings.grace
 
     def acquire(
-        self, attempt: Attempt, place: bytes = b"", timeout: float = math.inf, *, draw: bool = False
+        self,
+        attempt: Attempt,
+        place: bytes = b"",
+        timeout: float = math.inf,
+        lead: float = 0.0,
+        *,
+        draw: bool = False,
     ) -> Operation[Grant | Refusal]:
-        """Ask for the keys once. `place` is the caller's in the line. `draw` begins a `fence`."""
+        """Ask for the keys once. `place` is the caller's in the line. `draw` begins a `fence`.
+
+        A backlog is granted its rates early by its `lead`, the seconds from a grant to its start.
+        """
         keys = attempt.keys
         terms: list[Argument] = []
         for index, limit in enumerate(attempt.limits):
             kind = attempt.terms[index] if attempt.terms else HOLD
             terms += b"%d" % limit, b"%d" % attempt.slots[index], kind
+        if lead:
+            terms.append(int(lead * 1e6))
         command = _ACQUIRE((self._state, *keys), attempt.owner, place, self._ttl_ms, *terms)
         request = last = Request(command, self._decided, timeout)
         if draw:
@@ -229,6 +245,8 @@ class Locking:
             age = math.ceil((moment - lease.valid_until + self.validity) * 1000) if refill else -1
             keys += attempt.keys
             kind = b"f" if lease.finished else b"h"
+            if attempt.is_start:
+                kind, age = b"p", math.ceil((moment - attempt.began) * 1000)
             for index, slot in enumerate(attempt.slots):
                 items.append(
                     b"%b %d %d %d %b" % (kind, slot, attempt.limits[index], age, attempt.owner)

@@ -16,7 +16,7 @@ from .._node.transport import Transport
 #: Every kind of key but the state hash. docs/architecture.md says what each holds.
 type Kind = Literal[
     "lock", "run", "message", "cooldown", "claim", "revoked",
-    "done", "latest", "began", "beat", "backlog", "places", "burst", "replacement",
+    "done", "latest", "began", "beat", "backlog", "places", "burst", "replacement", "deadlock",
 ]  # fmt: skip
 
 

@@ -217,7 +217,7 @@ def test_a_rate_holds_though_before_start_outlasts_the_ttl(site):
         def before_start(self, task_id, args, kwargs):
             if args[0] == "slow":
                 granted.set()
-                go.wait(8)
+                go.wait(5)
 
     @site.app.task(base=Slow, name="send", lock_key=Rate("sms", "1/s"), shared=False)
     def send(kind):
@@ -241,6 +241,35 @@ def prepare(task, args, **_):
     task.app.witness.note("prerun", key=args[0])
     time.sleep(60 if len(task.app.witness.events("prerun")) == 1 else 0)
 """
+
+
+HOOK = """
+import time
+from celery.signals import task_prerun
+
+task_prerun.connect(lambda **_: time.sleep({seconds}), weak=False)
+"""
+
+
+def test_time_in_hooks_neither_lengthens_a_period_nor_holds_up_the_next_call(site):
+    site.declare(sabotage=HOOK.format(seconds=1), job={"lock_key": Rate("k", (2, 2))})
+    site.start("threads")
+    site.locks.pause("k")
+    calls = [site.job.delay(n) for n in range(12)]
+    until(lambda: resting(site) == 12)
+    site.locks.resume("k")
+    results(calls)
+    starts = sorted(start.at for start in site.witness.events("start"))
+    assert most_in_a_window(starts, 1.6) <= 2
+    assert min(later - at for at, later in zip(starts[4:], starts[6:], strict=False)) < 2.8
+
+
+def test_a_call_that_waits_for_a_further_key_has_spent_no_start(site):
+    site.declare(job={"base": "renaming", "lock_keys": ["{key}", Rate("api", "1/h")]}).start()
+    with site.locks.lock("7"):
+        call = site.job.delay("old")
+        until(lambda: resting(site) == 1)
+    assert call.get(30) == "7"
 
 
 def test_a_child_killed_before_its_body_does_not_stall_a_rate(site):

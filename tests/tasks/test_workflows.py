@@ -3,11 +3,13 @@
 import itertools
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import Celery, chain, chord, group
 
 from celery_redlock import ConfigurationError, Limit, LockLost, current_lease, locked
+from celery_redlock._lease import waiters
 from celery_redlock.inspect import Inspector
 
 from ..operating.command import redlock
@@ -308,3 +310,63 @@ def test_a_retry_after_a_lost_child_stays_in_its_workflow(site):
     os.kill(site.witness.wait("start").pid, signal.SIGKILL)
     site.witness.wait("start", retries=1)
     throughout(6, lambda: not site.is_free("workflow"))
+
+
+BY_KEY = {"lock_key": "{key}"}
+
+
+@on_both
+def test_of_two_workflows_that_need_each_others_key_the_younger_fails(site):
+    site.declare(job=BY_KEY).start()
+    calls = []
+    for own, other in "ab", "ba":
+        calls.append(locked(site.plain.si(gate="go") | site.job.si(other), own).delay())
+        site.witness.wait("start", len(calls))
+    site.witness.open("go")
+    assert calls[0].get(60) == "b"
+    with pytest.raises(LockLost, match=r"deadlock. Give locked\(\) 'a' too"):
+        calls[1].get(30)
+    until(lambda: site.is_free(["a", "b"]) and not places_left(site))
+
+
+def test_so_does_one_whose_step_is_ordered_behind_a_call_that_waits_for_it(site):
+    ordered = {"lock_ordered": True}
+    site.declare(job=BY_KEY | ordered, both={"lock_keys": ["a", "b"], **ordered}).start()
+    workflow = locked(site.plain.si(gate="go") | site.job.si("b"), "a").delay()
+    site.witness.wait("start")
+    earlier = site.both.delay(1)
+    site.witness.open("go")
+    assert earlier.get(60) == 1
+    with pytest.raises(LockLost, match="deadlock"):
+        workflow.get(30)
+
+
+@pytest.mark.wide
+def test_workflows_that_only_wait_for_each_other_are_left_alone(site):
+    site.declare(job={"lock_key": Limit("{key}", 2)}, one=BY_KEY).start()
+    with site.locks.lock(Limit("b", 2)):
+        first = locked(site.plain.si(gate="go") | site.job.si("b"), "a").delay()
+        site.witness.wait("start")
+        second = locked(site.one.si("a"), Limit("b", 2)).delay()
+        until(lambda: resting(site) == 1)
+        site.witness.open("go")
+        throughout(7, lambda: not (first.ready() or second.ready()))
+    assert results([first, second]) == ["b", "a"]
+
+
+@pytest.mark.parametrize("rival", ["task", "lock"])
+def test_a_call_that_waits_for_a_workflow_keeps_no_turn_that_a_step_needs(site, monkeypatch, rival):
+    monkeypatch.setattr(waiters, "PASSED_OVER", 0)
+    sabotage = "from celery_redlock._lease import waiters; waiters.PASSED_OVER = 0"
+    site.declare({}, sabotage, job=BY_KEY, both={"lock_keys": ["b", "a"]}).start()
+    workflow = locked(site.plain.si(gate="go") | site.job.si("b"), "a").delay()
+    site.witness.wait("start")
+    with ThreadPoolExecutor() as pool:
+        with site.locks.lock("b"):
+            send = site.both.delay if rival == "task" else site.both.apply
+            call = pool.submit(send)
+            site.witness.wait("waiting")
+        site.witness.wait("waiting", 2)
+        site.witness.open("go")
+        assert workflow.get(30) == "b"
+        assert call.result(30).get(30) == 0

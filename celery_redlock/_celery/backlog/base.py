@@ -47,7 +47,7 @@ class Taken:
 
 
 class Busy(Exception):
-    """Another of the key's entries is on its way to the lock."""
+    """Another of the key's entries is on its way to the lock, or its side queue is searched."""
 
 
 class Store(abc.ABC):
@@ -103,7 +103,7 @@ class Backlog(abc.ABC):
     def __init__(self, store: Store, queue: str) -> None:
         self.queue, self._store = queue, store
         self._stem = stem = b"%b%b:" % (store.stem, queue.encode())
-        parts = [stem + part.encode() for part in (*_PARTS, "messages", "sides")]
+        parts = [stem + part.encode() for part in (*_PARTS, "messages", "sides", "searches")]
         self._keys = [*parts, store.stem + b"queues"]
         # Sooner than a dead host's lease ends, so that its message is first when the key opens.
         self._taken_ms = _ms(store.context.locker.settings.ttl / 2)
@@ -122,7 +122,7 @@ class Backlog(abc.ABC):
         """Get the message of an entry that has just been taken, or settle the entry."""
 
     def take(self, key: str | None, *, alone: bool = True) -> Taken | None:
-        """Take a key's first waiter, or with None one that is due. Raises `Busy` if `alone`."""
+        """Take a key's first waiter, or with None one that is due. Or raise `Busy`."""
         trying = _ms(TRYING) if key and alone else 0
         while True:
             id_, *found = self._run(_TAKE, digest(key) if key else "", self._taken_ms, trying)
@@ -141,7 +141,7 @@ class Backlog(abc.ABC):
     def give_back(self, taken: Taken) -> Line | None:
         """Let it rest again, in its old place. Its entry may have a new key and a new `due`."""
         entry = taken.entry
-        return self._settle(taken.id, taken.key, "back", _ms_until(entry.due), _described(entry))
+        return self._settle(taken.id, taken.key, "back", ms_until(entry.due), _described(entry))
 
     def remove(self, taken: Taken) -> Line | None:
         """End it."""
@@ -160,8 +160,9 @@ class Backlog(abc.ABC):
         """Go through the keys that have waiters, a page at a time."""
         return ([*map(Line.loads, page)] for page in self._scan(b"keys"))
 
-    def repair(self) -> None:  # noqa: B027
-        """Add to the index whatever messages it lacks."""
+    def repair(self) -> bool:
+        """Add to the index whatever messages it lacks. Say whether it is known to have all."""
+        return True
 
     def sweep(self, renewed: Sequence[Taken]) -> tuple[float, list[Entry], list[Line]]:
         """Renew what this worker has taken, and give back what dead ones have.
@@ -182,7 +183,7 @@ class Backlog(abc.ABC):
     def entries(self) -> Iterator[Entry]:
         """Go through all entries."""
         for page in self._scan(b"entries"):
-            yield from (Entry.loads(row.split(b" ", 2)[2].partition(b"\n")[0]) for row in page)
+            yield from map(Entry.of_row, page)
 
     def find(self, task_id: str) -> tuple[Entry, int] | None:
         """Return a task's entry and how many are ahead of it, or -1 if a worker has taken it."""
@@ -191,9 +192,10 @@ class Backlog(abc.ABC):
         key = found[2].decode(errors="surrogatepass")
         return Entry.loads(found[0])._replace(key=key), found[1]
 
-    def keeps(self, nonce: str) -> bool:
-        """Say whether the message of a place with this nonce is here."""
-        return self.find(f"\n{nonce}") is not None
+    def keeper(self, nonce: str) -> Entry | None:
+        """Return the entry of the message that keeps the place with this nonce, if it is here."""
+        found = self.find(f"\n{nonce}")
+        return found[0] if found else None
 
     def _add(
         self, entry: Entry, *, id_: str = "", data: bytes = b"", sides: int = 0, taken: bool = False
@@ -201,7 +203,7 @@ class Backlog(abc.ABC):
         """Add an entry. A new id gets one of the `sides`, if there are any."""
         id_ = id_ or entry.id() + ("" if sides else "000")
         described = _described(entry)
-        times = _ms_until(entry.due), self._claim_ms if entry.claim else ""
+        times = ms_until(entry.due), self._claim_ms if entry.claim else ""
         ends = data, self._taken_ms if taken else "", sides, entry.nonces
         added = self._run(_ADD, self.queue, id_, described, _encoded(entry.task_id), *times, *ends)
         return str(added.decode())
@@ -247,7 +249,7 @@ def _ms(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def _ms_until(moment: float) -> int | str:
+def ms_until(moment: float) -> int | str:
     """Give a moment as a duration, so that the index's clock need not agree with ours."""
     return _ms(max(moment - wall(), 0)) if moment else ""
 

@@ -40,6 +40,11 @@ class Entry(NamedTuple):
         """Undo `dumps`."""
         return cls._make(json.loads(text)[: len(cls._fields)])
 
+    @classmethod
+    def of_row(cls, row: bytes) -> Entry:
+        """Read a row of the hash `entries`."""
+        return cls.loads(row.split(b" ", 2)[2].partition(b"\n")[0])
+
     def dumps(self) -> str:
         """Write it as one line."""
         return json.dumps(self, default=str)

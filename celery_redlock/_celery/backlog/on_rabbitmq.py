@@ -1,24 +1,23 @@
 """Backlogs in RabbitMQ: messages lie in side queues, and a lock node has the index.
 
-A queue has up to `_SIDES` side queues with well-known names, which are lent to keys and never
-deleted. Each message carries its entry, so the index can be rebuilt from them. An entry is added
-before its message and removed after it: a side queue with more messages than entries has lost some.
+Side queues are lent to keys. Each message carries its entry, so the index can be rebuilt from them.
+An entry is added before its message and removed after it: a side queue with more messages than
+entries has lost some.
 """
 
 import dataclasses
 import functools
-import itertools
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import Any
 
-from amqp import NotFound
 from kombu.messaging import Producer
 
+from ..._base.chance import new_name
 from ..._base.clock import now, wall
 from ..._base.errors import LockUnavailable
 from ..._node.request import Request
@@ -27,18 +26,22 @@ from ..._node.settings import Settings
 from ..._quorum.votes import Quorum
 from ..context import Context
 from ..header import Header
-from .base import Backlog, Store, Taken
+from .base import Backlog, Busy, Store, Taken, ms_until
 from .entry import RUN, Entry, Line
+from .side_queues import SIDES, SideQueues
 from .stored import Stored
 
-_SIDES = 64
+_SEARCH = Script(__package__, "index", "search")
 _HEADER = "redlock_entry"
-#: Workers append in nearly the order of the index. A message is rarely this far from its place.
-_DISORDER = 200
+#: Workers append in nearly the order of the index. A message is mostly as near its place as the
+#: first, and rarely as far from it as the second.
+_NEAR, _DISORDER = 32, 200
 #: Another worker's search, or a requeue that is under way, hides a message for a moment.
 _PAUSES = (0.0, 0.01, 0.05, 0.25)
-# Each message that a search passes counts as delivered, and RabbitMQ 4 drops one after 20.
-_QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+#: How long a search keeps others out if its worker dies.
+_SEARCHING = 2.0
+#: A side queue is in use for this many times as long as its repair took, before the next.
+_REST = 4
 
 
 class RabbitStore(Store):
@@ -103,8 +106,9 @@ class _RabbitBacklog(Backlog):
     def __init__(self, store: RabbitStore, queue: str) -> None:
         super().__init__(store, queue)
         self._rabbit = store
-        #: How many side queues are known to exist. They are made in order.
-        self._known = 0
+        own = store.context.app.amqp.queues.get(queue)
+        quorum = bool(own and (own.queue_arguments or {}).get("x-queue-type") == "quorum")
+        self._sides = SideQueues(store.connection, queue, quorum=quorum)
         self._hasty_until = 0.0
         self._missed: deque[str] = deque(maxlen=1000)
         #: Whether the first side queue has messages of ours that the index lacks.
@@ -115,16 +119,16 @@ class _RabbitBacklog(Backlog):
         ids = []
         for entry, _ in waiters:
             try:
-                ids.append(self._add(entry, sides=_SIDES, taken=True))
+                ids.append(self._add(entry, sides=SIDES, taken=True))
             except LockUnavailable:  # `repair` will find it
                 ids.append(entry.id() + "000")
                 self._unindexed = True
         taken = [Taken(id_, *waiter) for id_, waiter in zip(ids, waiters, strict=True)]
         try:
-            self._declare(max(int(id_[-3:]) for id_ in ids))
+            self._sides.declare(max(int(id_[-3:]) for id_ in ids))
             for each in taken:
                 headers = {**each.stored.headers, _HEADER: f"{each.id} {each.entry.dumps()}"}
-                side = self._side(int(each.id[-3:]))
+                side = self._sides.name(int(each.id[-3:]))
                 each.stored.publish(self._rabbit.producer, side, headers=headers, mandatory=True)
             self._rabbit.producer.channel.tx_commit()
         except Exception:
@@ -159,8 +163,9 @@ class _RabbitBacklog(Backlog):
             self._rabbit.producer.channel.tx_commit()
         return self.remove(taken)
 
-    def repair(self) -> None:
-        before, ready = self._indexed(), list(self._lengths())
+    def repair(self) -> bool:
+        before, ready = self._indexed(), self._sides.lengths()
+        searched = any(map(bytes.isdigit, self._store.command("HKEYS", self._stem + b"searches")))
         after = self._indexed()
         if ready and not (after or any(ready)):  # what a stand-in has indexed is all over
             *parts, queues = self._keys
@@ -169,31 +174,78 @@ class _RabbitBacklog(Backlog):
         # A message that has been taken since the last repair is not ready, and would hide another.
         taken = set(self._store.command("ZRANGE", self._stem + b"taken", 0, -1))
         running = Counter(int(id_[-3:]) for id_ in taken & self._taken_before)
+        self._taken_before, whole = taken, not searched
         for side, length in enumerate(ready):
             resting = max(before[side], after[side]) - running[side]
             if length > resting or (self._unindexed and not side):
-                with self._search(side) as messages:
-                    for message in messages:
-                        id_, _, described = str(message.headers.get(_HEADER, "")).partition(" ")
-                        if described:
-                            self._add(Entry.loads(described), id_=id_)
-        self._unindexed, self._taken_before = False, taken
+                try:
+                    self._index(side)
+                except Busy:
+                    whole = False
+        self._unindexed &= not whole
+        return whole
+
+    def _index(self, side: int) -> None:
+        with self._alone_in(side, repairing=True) as go_on, self._sides.search(side) as messages:
+            for message in messages:
+                id_, _, described = str(message.headers.get(_HEADER, "")).partition(" ")
+                if described:
+                    self._add(Entry.loads(described), id_=id_)
+                go_on()
 
     def _fetch(self, id_: str, entry: Entry, _data: bytes) -> Taken | None:
         if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn
             self._settle(id_, "", "back", "")
             return None
+        try:
+            message = self._get(id_, _NEAR, set()) or self._search_for(id_, entry)
+        except Busy:
+            self._settle(id_, "", "back", ms_until(entry.due))
+            raise
+        return message and Taken(id_, entry, Stored.of(message), message)
+
+    def _search_for(self, id_: str, entry: Entry) -> Any:
+        """Return a message that is not where it should be, or forget all that are missing."""
         # One that `repair` has found since a miss is there, but far from its place.
-        most_passed = math.inf if id_ in self._missed else _DISORDER
-        # One miss is rarely alone: the index is stale, or the side queue has been purged.
-        for pause in _PAUSES[: 1 if now() < self._hasty_until else None]:
-            time.sleep(pause)
-            if message := self._get(id_, most_passed):
-                return Taken(id_, entry, Stored.of(message), message)
+        most_passed, seen = math.inf if id_ in self._missed else _DISORDER, set[str]()
+        with self._alone_in(int(id_[-3:])) as go_on:
+            for pause in _PAUSES[: 1 if now() < self._hasty_until else None]:
+                time.sleep(pause)
+                if message := self._get(id_, most_passed, seen, go_on):
+                    return message
+            self._missed.append(id_)
+            self._forget(id_, "", entry)  # if wrongly, `repair` finds it
+            # One miss is rarely alone: the index is stale, or the side queue has been purged.
+            last = max(seen) if len(seen) > most_passed else f"{id_[:RUN]}~"
+            ids = self._store.command("ZRANGEBYLEX", self._keys[0], f"({id_}", f"({last}")
+            for other in map(bytes.decode, ids):
+                if other[-3:] == id_[-3:] and other not in seen:
+                    if row := self._store.command("HGET", self._stem + b"entries", other):
+                        self._forget(other, "", Entry.of_row(row))
+                    go_on()
         self._hasty_until = now() + _PAUSES[-1]
-        self._missed.append(id_)
-        self._forget(id_, "", entry)  # if wrongly, `repair` finds it
         return None
+
+    @contextmanager
+    def _alone_in(self, side: int, *, repairing: bool = False) -> Iterator[Callable[[], None]]:
+        """Keep others out of a side queue, or raise `Busy`. Call what it gives, to go on."""
+        name, began, renewed = new_name(), now(), 0.0
+
+        def ask(lasts: float, rest: float = 0.0) -> bool:
+            terms = int(lasts * 1000), int(rest * 1000) if repairing else ""
+            return bool(self._run(_SEARCH, f"{side:03d}", name, *terms))
+
+        def go_on() -> None:
+            nonlocal renewed
+            if now() > renewed + _SEARCHING / 4:
+                renewed = now()
+                ask(_SEARCHING)
+
+        if not ask(_SEARCHING):
+            raise Busy
+        renewed = began
+        yield go_on
+        ask(0, (now() - began) * _REST)
 
     def _has(self, taken: Taken) -> bool:
         """Say whether it came by this connection. RabbitMQ has requeued those of an earlier one."""
@@ -203,73 +255,25 @@ class _RabbitBacklog(Backlog):
         bounds = f"[{id_[:RUN]}", f"({id_}"
         return bool(self._store.command("ZLEXCOUNT", self._keys[0], *bounds) >= _DISORDER)
 
-    def _get(self, id_: str, most_passed: float) -> Any:
-        self._declare(int(id_[-3:]))  # someone may have deleted it, or one below it
-        with self._search(int(id_[-3:])) as messages:
+    def _get(
+        self, id_: str, most_passed: float, seen: set[str], go_on: Callable[[], None] = lambda: None
+    ) -> Any:
+        """Look for a message, and add those of its group and priority that it passes to `seen`."""
+        with self._sides.search(int(id_[-3:])) as messages:
             same = 0
             for message in messages:
-                found = str(message.headers.get(_HEADER, ""))
-                if found.startswith(id_):
+                found = str(message.headers.get(_HEADER, "")).partition(" ")[0]
+                if found == id_:
                     messages.keep(message)
                     return message
-                if (same := same + found.startswith(id_[:RUN])) > most_passed:
-                    break
+                if found.startswith(id_[:RUN]):
+                    seen.add(found)
+                    if (same := same + 1) > most_passed:
+                        break
+                go_on()
         return None
-
-    @contextmanager
-    def _search(self, side: int) -> Iterator[_Search]:
-        search = _Search(self._rabbit.channel, self._side(side))
-        yield search
-        search.close()  # after an error the connection is closed, which does the same
 
     def _indexed(self) -> Counter[int]:
         rows = self._store.command("HGETALL", self._stem + b"sides")
         pairs = zip(rows[::2], rows[1::2], strict=True)
         return Counter({int(side): int(row.split()[0]) for side, row in pairs})
-
-    def _lengths(self) -> Iterator[int]:
-        channel = self._store.connection.channel()
-        try:
-            for side in range(_SIDES):
-                yield channel.queue_declare(self._side(side), passive=True).message_count
-                self._known = max(self._known, side + 1)
-        except NotFound:
-            self._known = side
-        channel.close()
-
-    def _declare(self, last: int) -> None:
-        if last < self._known:
-            return
-        own = self._store.context.app.amqp.queues.get(self.queue)
-        quorum = own and (own.queue_arguments or {}).get("x-queue-type") == "quorum"
-        arguments = _QUORUM if quorum else {"x-queue-type": "classic"}
-        for side in range(len(list(self._lengths())), last + 1):
-            self._rabbit.channel.queue_declare(
-                self._side(side), durable=True, auto_delete=False, arguments=arguments
-            )
-        self._known = max(self._known, last + 1)
-
-    def _side(self, number: int) -> str:
-        return f"{self.queue}.redlock.{number}"
-
-
-class _Search:
-    """Gets a queue's messages one by one. Those that are not kept go back to their places."""
-
-    def __init__(self, channel: Any, queue: str) -> None:
-        self._channel, self._queue = channel, queue
-        self._passed: list[int] = []
-
-    def __iter__(self) -> Iterator[Any]:
-        for raw in itertools.takewhile(
-            bool, map(self._channel.basic_get, itertools.repeat(self._queue))
-        ):
-            self._passed.append(raw.delivery_tag)
-            yield self._channel.message_to_python(raw)
-
-    def keep(self, message: Any) -> None:
-        self._passed.remove(message.delivery_tag)
-
-    def close(self) -> None:
-        for tag in self._passed:
-            self._channel.basic_reject(tag, requeue=True)

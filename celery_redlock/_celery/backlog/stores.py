@@ -1,5 +1,6 @@
 """Choosing the store for an app's broker, and emptying backlogs."""
 
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,13 +15,13 @@ from .. import steps
 from ..carried import Carried
 from ..context import Context
 from ..header import Header, MessageName, message_name
-from .base import Backlog, Store, Taken
+from .base import Backlog, Busy, Store, Taken
 from .entry import Line
 from .on_rabbitmq import RabbitStore
 from .on_redis import RedisStore
 
 _STORES: dict[str, type[Store]] = {"redis": RedisStore, "amqp": RabbitStore}
-TIMEOUT, _HEARTBEAT = 10.0, 120
+TIMEOUT, _HEARTBEAT, _BUSY_PAUSE = 10.0, 120, 0.05
 
 
 def has_store(connection: Any) -> bool:
@@ -93,12 +94,19 @@ def drain(
     count = 0
     for line in lines(backlog).values():
         for _ in range(line.length if matches(line.key) else 0):
-            if not (taken := backlog.take(line.key, alone=False)):
+            if not (taken := _take(backlog, line.key)):
                 break
             end(taken)
             backlog.remove(taken)
             count += 1
     return count
+
+
+def _take(backlog: Backlog, key: str) -> Taken | None:
+    while True:
+        with suppress(Busy):
+            return backlog.take(key, alone=False)
+        time.sleep(_BUSY_PAUSE)
 
 
 def revoke(context: Context, taken: Taken) -> None:

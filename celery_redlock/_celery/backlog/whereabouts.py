@@ -9,6 +9,7 @@ from ..._quorum.inspection.lookup import Lookup
 from ..._quorum.places import Look, Sent, Sighting
 from ..context import Context
 from .base import Store
+from .entry import Entry
 
 #: For how long a worker that has gone silent is remembered. RabbitMQ has noticed by then.
 SILENCE = 300.0
@@ -16,6 +17,8 @@ SILENCE = 300.0
 QUIET = 2.0
 #: Longer than the time between two looks, in which a message may have gone back to its queue.
 _WELL_AFTER = 15.0
+#: After this many in a row that rest in a backlog, no more messages are looked for.
+_ENOUGH = 20
 
 
 class Whereabouts(NamedTuple):
@@ -27,6 +30,7 @@ class Whereabouts(NamedTuple):
     #: If it was fetched, and no worker has reported it for a TTL: the broker's name for it.
     stranded: str | None = None
     fetched: bool = False
+    entry: Entry | None = None
 
     @property
     def verdict(self) -> float | str:
@@ -52,6 +56,12 @@ def queues_of(context: Context, sent: Sent) -> list[str]:
     return [*(matching or bound), *(name for name, q in queues.items() if q.bindings)] or [*queues]
 
 
+def resting(context: Context, store: Store, place: Sighting) -> Entry | None:
+    """Return the entry of a message that is in a backlog. It has no key while a worker tries it."""
+    found = (store.backlog(queue).keeper(place.nonce) for queue in queues_of(context, place.sent))
+    return next(filter(None, found), None)
+
+
 def locate(context: Context, store: Store | None, look: Look, place: Sighting) -> Whereabouts:
     """Look for a message. When in doubt it is still coming."""
     sent = place.sent
@@ -61,8 +71,8 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
     if store is None:
         gone = quiet > context.visibility_timeout + context.unique_ttl
         return Whereabouts("in its queue", 0.0 if gone else None)
-    if any(store.backlog(queue).keeps(place.nonce) for queue in queues):
-        return Whereabouts("in the backlog")
+    if entry := resting(context, store, place):
+        return Whereabouts("in the backlog", entry=entry)
     if place.unseen_for < min(QUIET, place.due_for):
         return Whereabouts("in a worker")
     # Its queue has moved past it if one that was sent well after it has come by the same route.
@@ -91,17 +101,24 @@ def locate_closely(
 
     Those are a broker that holds publishes back, a backlog whose index has been lost, and a body
     that holds one of these keys and keeps its worker from reporting.
+
+    It answers for as many of the first as it can and need.
     """
     if store is not None:
         store.check_intake()
         for queue in {queue for place in places for queue in queues_of(context, place.sent)}:
-            store.backlog(queue).repair()
+            if not store.backlog(queue).repair():
+                return []
     keys = Lookup.of(context.locker.quorum).keys(dict.fromkeys(names, ()))
     running = {h.task_id for key in keys for h in key.holders if h.state == "running"}
-    found = [locate(context, store, look, place) for place in places]
+    found: list[Whereabouts] = []
+    for place in places:
+        found.append(locate(context, store, look, place))
+        if len(found) > _ENOUGH and all(where.entry for where in found[-_ENOUGH:]):
+            break
     return [
         Whereabouts("running")
         if where.missing is not None and place.sent.task_id in running
         else where
-        for place, where in zip(places, found, strict=True)
+        for place, where in zip(places, found, strict=False)
     ]

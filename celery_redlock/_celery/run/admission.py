@@ -29,6 +29,8 @@ from .policies import Attempt, Policy
 from .step_guard import lost_workflow
 
 _DAY = 86_400
+#: If hooks take longer, the key's next waiter does not wait for them.
+_SLOW_HOOKS = 0.005
 #: In a worker that has started, a node's refusal is an outage too, and so is a slow answer.
 _OUTAGES = (RedlockError, SoftTimeLimitExceeded)
 
@@ -46,6 +48,9 @@ class Admission:
         self._also, self.carried = message.header.also, steps.carried_by(request)
         self._places = self.carried.places if self.carried else []
         self._attempt: Attempt | None = None
+        # The usual time in hooks, which only a message that has waited has any use for.
+        leads = task._leads if message.header.since else None
+        self._lead, self._answered_at = sorted(leads)[len(leads) // 2] if leads else 0.0, 0.0
         #: None until it is decided, and again once it is carried out.
         self.outcome: Outcome | None = None
 
@@ -126,7 +131,8 @@ class Admission:
         if self._attempt.message is None and self._message.exposed:
             # Its connection has ended since the attempt, which took nothing to keep a copy out.
             raise self._waiting(self._attempt, Refusal())
-        outcomes.announce_start(self._message.serial)
+        outcomes.announce(self._message.serial)
+        self._task._leads.append(now() - self._answered_at)
 
     def refused_for_good(self) -> None:
         """Keep a copy from running, now that the call's failure is stored."""
@@ -174,13 +180,16 @@ class Admission:
         outcome = self._acquire(attempt, attempt.target)
         if isinstance(outcome, Refusal):
             if outcome.lost:
-                return self._checked(attempt, lost_workflow(attempt.target, outcome.key_index))
+                rule = attempt.target.rules[outcome.key_index]
+                return self._checked(attempt, lost_workflow(self._context, rule))
             attempt.refusal = outcome
             verdict = _first([policies.conflict, policies.max_wait], attempt)
             return self._checked(attempt, verdict or self._waiting(attempt, outcome))
         self.outcome = outcome
         if verdict := _first([policies.copy_has_run, policies.singleton], attempt):
             self.abandon()
+        elif self._lead > _SLOW_HOOKS:
+            outcomes.announce(-self._message.serial)
         return verdict or outcome
 
     def _checked(self, attempt: Attempt, verdict: Exception) -> Exception:
@@ -198,8 +207,10 @@ class Admission:
         request = self._request
         label = Holder.label(self._task.name, request["id"], request["hostname"], attempt.scope)
         locker, place, max_hold = self._context.locker, self._message.place, self._options.max_hold
-        trying = locker.attempt(target, label, place, max_hold, attempt.patience, starts=False)
-        return locker.quorum.run(trying)
+        trying = locker.attempt(target, label, place, max_hold, attempt.patience, lead=self._lead)
+        outcome = locker.quorum.run(trying)
+        self._answered_at = now()
+        return outcome
 
     def _waiting(self, attempt: Attempt, refusal: Refusal) -> Waiting:
         outage, recheck = str(refusal.outage or ""), attempt.droppable and not refusal.holder

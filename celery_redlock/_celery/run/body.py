@@ -10,6 +10,7 @@ from celery.exceptions import Ignore, Retry, SoftTimeLimitExceeded, TaskPredicat
 
 from ..._base.clock import now
 from ..._base.errors import LockLost, RedlockError
+from ..._base.operations import Operation
 from ..._base.threads import caller
 from ..._lease import loss, transactions
 from ..._lease.alarm import Alarm
@@ -92,7 +93,6 @@ class Run:
                 elif self._fresh:
                     loss.ordinary().watch(self.lease, self._report_loss)
                 if not (interrupt and self.lease.lost):
-                    self.lease._start()
                     yield
             finally:
                 if alarm:
@@ -115,6 +115,16 @@ class Run:
                 self.finish()
             raise
         self.finish()
+
+    def start(self) -> Operation[None]:
+        """Have its rates count it. The body must follow at once."""
+        if self._fresh:
+            yield from self.lease._start()
+
+    def start_late(self) -> None:
+        """Have its rates count it now, unless they have."""
+        if self._fresh and (request := self.lease._open.count_start()):
+            self.lease._open.send(request)
 
     def postpone(self) -> None:
         """Note that the message goes back to wait, and so has not had its run."""

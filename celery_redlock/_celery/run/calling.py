@@ -120,7 +120,7 @@ def guard_run(task: DeclaredTask) -> Callable[..., Any]:
             start = _pending(task) or task._context.locker.quorum.run(
                 _start_directly(task, Arguments(args, kwargs), inside.locked, on_loop=False)
             )
-            with _running(start, Arguments(args, kwargs), Alarm) as body:
+            with _running(start, Alarm) as body:
                 return body(*args, **kwargs)
 
     async def call_and_await(*args: Any, **kwargs: Any) -> Any:
@@ -163,7 +163,7 @@ async def _await_body(task: DeclaredTask, arguments: Arguments) -> Any:
             _start_directly(task, arguments, inside.locked, on_loop=True)
         )
         async with _on_loop(start):
-            with _running(start, arguments, CoroutineAlarm) as body:
+            with _running(start, CoroutineAlarm) as body:
                 assert start.run  # noqa: S101
                 with suppress(LockLost):  # `lock_lost` decides what comes of that
                     await transport.run_async(start.run.lease._await_token())
@@ -195,7 +195,7 @@ async def _on_loop(start: Start) -> AsyncIterator[None]:
 
 
 @contextmanager
-def _running(start: Start, arguments: Arguments, alarm: type[Alarm]) -> Iterator[Any]:
+def _running(start: Start, alarm: type[Alarm]) -> Iterator[Any]:
     """Hold the lock, and give the function to call."""
     task = start.task
     start.autoretrying = isinstance(start.refusal, tuple(getattr(task, "autoretry_for", ())))
@@ -203,49 +203,62 @@ def _running(start: Start, arguments: Arguments, alarm: type[Alarm]) -> Iterator
     assert start.run  # noqa: S101
     try:
         body = of_class(task, "run")
-        inside = functools.partial(
-            around,
-            manager=functools.partial(_at_body, start, alarm),
-            async_manager=functools.partial(_at_async_body, start),
-        )
-        decorated = with_innermost(getattr(body, "__func__", body), inside)
-        if decorated:
-            body = MethodType(decorated, task) if inspect.ismethod(body) else decorated
+        function, run = getattr(body, "__func__", body), start.run
+        wrap = functools.partial(_at_body_of, start, alarm)
+        wrapped = with_innermost(function, functools.partial(wrap, True))
         changeable = start.request is not None and task._has_prelude
-        if not (decorated or changeable):
+        if not wrapped and (changeable or run.lease._open.rates):
+            wrapped = wrap(changeable, function)
+        if wrapped:
+            body = MethodType(wrapped, task) if inspect.ismethod(body) else wrapped
+        else:
             start.announce()
-        with start.run.body(alarm):
+        with run.body(alarm):
             try:
-                with (
-                    _at_body(start, alarm, *arguments)
-                    if changeable and not decorated
-                    else nullcontext()
-                ):
-                    yield body
+                yield body
             finally:
                 start.raise_refusal()
+                if wrapped:  # a decorator may have done the work in the body's place
+                    run.start_late()
     finally:
         if start.request is None:
             start.run.end(done=False)
 
 
+def _at_body_of(
+    start: Start, alarm: type[Alarm], changeable: bool, body: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Wrap the innermost function. If `changeable`, it may get other arguments than its call."""
+    manager = functools.partial(_at_body, start, alarm, changeable)
+    return around(body, manager, functools.partial(_at_async_body, start, changeable))
+
+
 @contextmanager
 def _at_body(
-    start: Start, alarm: type[Alarm], args: Sequence[Any], kwargs: Mapping[str, Any]
+    start: Start,
+    alarm: type[Alarm],
+    changeable: bool,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Iterator[None]:
-    """Also hold the keys of the arguments that the body gets, if they are not those of its call."""
-    run = start.task._context.locker.quorum.run(_widen(start, args, kwargs, on_loop=False))
-    with _widened(start, run, alarm):
+    """Also hold the keys of the arguments that the body gets, and only then count its start."""
+    transport = start.task._context.locker.quorum.transport()
+    more = transport.run(_widen(start, args, kwargs, on_loop=False)) if changeable else None
+    with _widened(start, more, alarm):
+        for run in filter(None, (more, start.run)):
+            transport.run(run.start())
         yield
 
 
 @asynccontextmanager
 async def _at_async_body(
-    start: Start, args: Sequence[Any], kwargs: Mapping[str, Any]
+    start: Start, changeable: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> AsyncIterator[None]:
-    transport = start.task._context.locker.quorum.transport()
-    run = await transport.run_async(_widen(start, args, kwargs, on_loop=True))
-    with _widened(start, run, CoroutineAlarm.if_possible()):
+    run_async = start.task._context.locker.quorum.transport().run_async
+    more = await run_async(_widen(start, args, kwargs, on_loop=True)) if changeable else None
+    with _widened(start, more, CoroutineAlarm.if_possible()):
+        for run in filter(None, (more, start.run)):
+            await run_async(run.start())
         yield
 
 

@@ -57,7 +57,7 @@ def admitting(
     def try_once(place: bytes) -> Operation[Lease | Refusal]:
         nonlocal heard_at
         outcome = yield from locker.attempt(
-            target, label, place, options.max_hold, lifetime=lifetime, on_loop=on_loop, starts=False
+            target, label, place, options.max_hold, lifetime=lifetime, on_loop=on_loop, lead=0.0
         )
         if isinstance(outcome, Lease):
             return outcome

@@ -48,5 +48,6 @@ def _unannounced(_serial: int) -> None:
     """Stand in where no worker listens."""
 
 
-#: Tells the main process that a message's body is about to start. The worker sets it.
-announce_start: Callable[[int], None] = _unannounced
+#: Tells the main process that the body of the message with this serial is about to start, or with
+#: its negative that the message has its lock. The worker sets it.
+announce: Callable[[int], None] = _unannounced

@@ -10,16 +10,18 @@ from typing import Any
 from celery import signals
 from celery.exceptions import Ignore
 
-from ..._base.errors import ConfigurationError, LockLost
+from ..._base.errors import ConfigurationError, LockLost, RedlockError
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.lease import Lease
 from ..._lease.target import Target
 from ..._quorum.owner import Holder
 from ..._quorum.places import Place
+from ..._quorum.rules import Rule
 from .. import delegation, steps
 from ..call import share_token, within
 from ..calls.options import is_locked
+from ..context import Context
 from .body import Run, current_run
 
 _OUTAGE_PAUSE = 0.25
@@ -68,10 +70,13 @@ def install(task: Any) -> bool:
     return True
 
 
-def lost_workflow(target: Target, key_index: int) -> LockLost:
+def lost_workflow(context: Context, rule: Rule) -> LockLost:
     """Describe the refusal of a step whose workflow holds a key no more."""
-    name = target.rules[key_index].name
-    return LockLost(f"The workflow has lost its lock on {name!r}, so this step does not start")
+    text = f"The workflow has lost its lock on {rule.name!r}, so this step does not start"
+    with suppress(RedlockError):
+        for _, reason in context.marks.read(context.key("deadlock", f"workflow:{rule.term}")).marks:
+            return LockLost(f"{text}: {reason}")
+    return LockLost(text)
 
 
 @functools.cache
@@ -120,6 +125,6 @@ def _enter(step: steps.Step) -> Lease:
                 share_token(outcome, places)
                 return outcome
             if outcome.lost:
-                raise lost_workflow(target, outcome.key_index)
+                raise lost_workflow(step.context, target.rules[outcome.key_index])
             locker.report(str(outcome.outage), outcome.guarded_for)
         time.sleep(_OUTAGE_PAUSE)

@@ -62,7 +62,7 @@ class Deliveries:
     def __init__(self, consumer: Any) -> None:
         self.consumer, self.context = consumer, Context.of(consumer.app)
         self.transport: str = consumer.conninfo.transport.driver_type
-        self.loop = Loop(consumer, self.started)
+        self.loop = Loop(consumer, self.hear)
         self.background = Background(self.context)
         self.taking = Taking(self.context, self.loop, self.background)
         self.waiting = Waiting(self.context, self.loop, self.background, self.taking)
@@ -75,10 +75,10 @@ class Deliveries:
         self.unmarked: deque[tuple[float, MessageName]] = deque(maxlen=256)
         self._claims_due = 0.0
 
-    def started(self, serial: int) -> None:
-        """Hear that a body is about to start."""
-        if request := self.received.get(serial):
-            request.delivery.start()
+    def hear(self, serial: int) -> None:
+        """Stand for `outcomes.announce`."""
+        if request := self.received.get(abs(serial)):
+            request.delivery.start() if serial > 0 else request.delivery.granted()
 
     def keep_claims(self) -> float:
         """Prolong claims briefly and often, so that those of messages held here end with us."""
@@ -157,6 +157,11 @@ class Delivery:
         # A producer's own confirmation of the claim may come just after ours.
         self._claim_due = math.inf if self._held else 0.0
         self.keep_claim(again_in=0.5)
+
+    def granted(self) -> None:
+        """Let the key's next waiter be taken, while this one's hooks run."""
+        if self._held and self._held.taken:
+            self._held.settle("keep")
 
     def start(self) -> None:
         """Do what Celery does when a task starts."""

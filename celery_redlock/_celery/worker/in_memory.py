@@ -38,6 +38,7 @@ class InMemory:
         """Keep a message until its turn comes, or it is due."""
         waiter = Waiter(wait.target, entry.since)
         waiter.wake = partial(self._background.submit, partial(self._deliver, waiter))
+        waiter.held_back = lambda index: self._background.submit(partial(self._rest, waiter, index))
         waiter.wakes = PASSED_OVER if held.taken or held.leave_line else 0
         due = wall() + _OUTAGE_PAUSE if wait.outage else entry.due or math.inf
         self._waiting[waiter] = held, entry, due
@@ -79,6 +80,15 @@ class InMemory:
         leave = partial(self._background.submit, partial(self._leave, waiter))
         held = replace(held, place=self._waiters.place(waiter), leave_line=leave)
         self._loop.deliver(held.message(self._loop.accept))
+
+    def _rest(self, waiter: Waiter, key_index: int) -> None:
+        """Give a call back to its backlog, as it has no more turns to keep."""
+        if waiter in self._waiting and (taken := (held := self._waiting[waiter][0]).taken):
+            rule = waiter.target.rules[key_index]
+            taken.entry = taken.entry._replace(key=rule.key, limit=rule.limit)
+            del self._waiting[waiter]
+            self._waiters.leave(waiter)
+            held.settle("requeue")
 
     def _leave(self, waiter: Waiter) -> None:
         self._delivered.pop(waiter, None)

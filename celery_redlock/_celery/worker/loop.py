@@ -32,9 +32,9 @@ def is_here(request: Any) -> bool:
 class Loop:
     """Runs what is posted to it one thing at a time, where Celery lets tasks be dispatched."""
 
-    def __init__(self, consumer: Any, on_start: Callable[[int], object]) -> None:
-        """`on_start` hears the serial of each message whose body a child is about to start."""
-        self.consumer, self._on_start = consumer, on_start
+    def __init__(self, consumer: Any, on_report: Callable[[int], object]) -> None:
+        """`on_report` hears what the children announce."""
+        self.consumer, self._on_report = consumer, on_report
         #: Stands for the current broker connection; None while there is none.
         self.session: object = None
         self.accept = prepare_accept_content(consumer.app.conf.accept_content)
@@ -88,7 +88,7 @@ class Loop:
     def hear(self) -> None:
         """Read the children's reports."""
         for serial in self._pipe.read():
-            self._on_start(serial)
+            self._on_report(serial)
         if self._woken:  # that write was for the loop, which must still see it
             self._pipe.write()
 
@@ -96,7 +96,7 @@ class Loop:
         serials = self._pipe.read() if self.session else []
         self._woken = False
         for serial in serials:
-            self._on_start(serial)
+            self._on_report(serial)
         # On the solo pool a delivery runs a whole task, and the loop has its own work to do.
         pause_at = now() + _LONGEST_RUN
         while self._posted and now() < pause_at:

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-_NUMBER = struct.Struct("Q")
+_NUMBER = struct.Struct("q")
 
 
 class Pipe:

@@ -12,11 +12,14 @@ from celery.worker import state
 from ..._base.chance import new_name
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
+from ..._base.threads import log
 from ..._quorum.places import OWN, Look, Place, Sent, Sighting, Workflow
 from ..._quorum.rules import name_of
 from .. import events, steps
-from ..backlog import stores
-from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_closely
+from ..backlog import deadlocks, stores
+from ..backlog.base import Store
+from ..backlog.entry import Entry
+from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_closely, queues_of
 from ..calls.options import is_locked
 from ..carried import Carried
 from ..context import Context
@@ -139,13 +142,17 @@ class PlaceChecker:
         names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         found = [locate(context, store, look, messages[0])]
+        if own and store and (step := found[0].entry):
+            if deadlocks.Search(context, store, key).must_yield(step, own.ticket):
+                self._break_deadlock(key, own, step, store, messages[0].sent)
+                return
         again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
         stranded = self._is_stranded(messages[0], found[0])
         if found[0].missing is not None or stranded:  # the same may have hit many
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL
             messages = _messages(look)
             found = locate_closely(context, store, look, messages, names)
-        pairs = list(zip(messages, found, strict=True))
+        pairs = list(zip(messages, found, strict=False))
         for place, where in reversed(pairs) if stranded else ():  # each goes to its queue's front
             # Only a locked task is safe from running twice, should that worker be merely paused.
             if store and where.stranded and is_locked(context.app.tasks.get(place.sent.task)):
@@ -156,6 +163,21 @@ class PlaceChecker:
             self._release(key, own)
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
+
+    def _break_deadlock(
+        self, key: str, own: Sighting, step: Entry, store: Store, sent: Sent
+    ) -> None:
+        """Take the workflow's lock from it. Its step then fails, and finds the reason in a mark."""
+        context, needed = self._context, name_of(step.key)
+        reason = (
+            f"{step.task}[{step.task_id}] waited for {needed!r} behind a call or workflow that "
+            f"waited for this one, in a deadlock. Give locked() {needed!r} too"
+        )
+        log.warning("A workflow loses its lock: %s", reason)
+        context.marks.write(context.key("deadlock", key), reason, context.unique_ttl, wait=True)
+        self._release(key, own)
+        for queue in queues_of(context, sent):
+            store.backlog(queue).hasten([step.task_id])
 
     def _is_stranded(self, place: Sighting, where: Whereabouts) -> bool:
         """Say whether a message's worker has died. A live one reports it soon after the fetch."""
@@ -172,11 +194,13 @@ class PlaceChecker:
     ) -> dict[str, float | str]:
         verdicts = {place.nonce: where.verdict for place, where in pairs}
         doubted = {place.nonce for place, where in pairs if where.missing}
-        if doubted and key.startswith("order:") and len(pairs) < _AT_ONCE:
+        if doubted and key.startswith("order:"):
             # A restarted node may bring back a call that has ended. What a majority lacks keeps no
             # order, but such places on different nodes stop the key. So they wait for no worker.
+            # Each node's first places are enough: any of the first of all is among them.
             agreed = self._context.places.look(key, _AT_ONCE, agreed=True).places
-            verdicts |= dict.fromkeys(doubted - {place.nonce for place in agreed}, 0.0)
+            known = {place.nonce for place, _ in pairs[:_AT_ONCE]}
+            verdicts |= dict.fromkeys(doubted & known - {place.nonce for place in agreed}, 0.0)
         return verdicts
 
     def _release(self, key: str, own: Sighting) -> None:

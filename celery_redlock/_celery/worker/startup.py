@@ -91,7 +91,7 @@ def _add_steps(sender: Any, **_: Any) -> None:
 def _join_pool(**_: Any) -> None:
     supervisor.join_worker()
     if supervisor.folder is not None and supervisor.killable_pid == os.getpid():
-        outcomes.announce_start = Pipe.of(supervisor.folder).write
+        outcomes.announce = Pipe.of(supervisor.folder).write
         for task in _equip(current_app._get_current_object()):  # a spawned child has its own
             internals.rebuild_tracer(task)
 

@@ -85,7 +85,7 @@ def _foresee(deliveries: Deliveries, request: Any) -> outcomes.Wait | None:
 def _attach(consumer: Any) -> Deliveries:
     deliveries = consumer.redlock_deliveries = Deliveries(consumer)
     consumer.on_task_request = partial(_receive, deliveries, consumer.on_task_request)
-    outcomes.announce_start = deliveries.started
+    outcomes.announce = deliveries.hear
     tasks = filter(is_locked, consumer.app.tasks.values())
     if Context.has_workflows or any(task._options.ordered for task in tasks):
         deliveries.places.start()

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -149,8 +150,9 @@ class Taking:
         for line in lines:
             self._turns.join((queue, line.key), line)
         if queue in self._turns.channels:
-            while not left and self._may_take() and (taken := backlog.take(None)):
-                self._deliver(backlog, taken, self.place(queue))
+            with suppress(Busy):
+                while not left and self._may_take() and (taken := backlog.take(None)):
+                    self._deliver(backlog, taken, self.place(queue))
             self._sweep_at[queue] = now() + min(self._sweep_interval, max(left, _POLL))
 
     def _serve(self) -> None:

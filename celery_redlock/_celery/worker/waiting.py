@@ -155,7 +155,7 @@ class Waiting:
             return self._postpone(waiters)
         if (began := now()) < self._blocked_until:
             for waiter in waiters:
-                self._keep(waiter)
+                self._keep_for_now(waiter)
             return None
         try:
             backlog = self._background.backlog(queue)
@@ -195,7 +195,7 @@ class Waiting:
                     log.warning(
                         "A waiting task cannot be published again, and stays here: %r", error
                     )
-                self._keep(waiter)
+                self._keep_for_now(waiter)
             else:
                 waiter.held.settle("acknowledge")
 
@@ -217,6 +217,12 @@ class Waiting:
         else:
             eta = datetime.fromtimestamp(wall() + delay, UTC).isoformat()
             stored.publish(self._producer, queue, headers={**stored.headers, "eta": eta})
+
+    def _keep_for_now(self, waiter: Waiter) -> None:
+        """Keep it until its next try. It takes up a prefetch that an earlier call may need."""
+        again = wall() + self._context.locker.settings.ttl / 3
+        waiter.entry = waiter.entry._replace(due=min(waiter.entry.due or again, again))
+        self._keep(waiter)
 
     def _keep(self, waiter: Waiter) -> None:
         self.in_memory.add(waiter.held, waiter.entry, waiter.wait)

@@ -54,6 +54,6 @@ class Renewal:
             for entry in batch:
                 # A renewal that crossed the holder's release may have put the lease back.
                 # This release follows it on the same link.
-                if not entry.live:
+                if not (entry.live or entry.attempt.is_start):
                     yield self._locking.release(entry.attempt)
         return decided

@@ -156,7 +156,7 @@ class SharedLedger(Ledger):
     def add(self, attempt: Attempt) -> SharedEntry:
         """Write an attempt down, so that it is released if this process dies."""
         fields = (attempt.owner, attempt.keys, attempt.limits, attempt.slots, attempt.began)
-        payload = marshal.dumps(fields)
+        payload = marshal.dumps((*fields, b"", attempt.terms))
         size = 1 << (_PAYLOAD + len(payload) // _WORD).bit_length()
         gone = self._gone[size]
         try:

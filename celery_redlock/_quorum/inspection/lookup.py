@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import re
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -107,6 +107,14 @@ class Lookup:
         """List the runs that equal calls collapse into."""
         records, tally = self._look([self._quorum.key("run", call)])
         return standing(holders(records[0], tally))
+
+    def workflows(self, key: str) -> dict[str, int]:
+        """By id, give the limit of each workflow that holds a `Rule.key` on a majority."""
+        (record,), tally = self._look([self._quorum.root + key.encode(errors="surrogatepass")])
+        held = Counter(
+            (seen.owner[:24].decode(), seen.limit) for seen in record if seen.kind == b"k"
+        )
+        return dict(holder for holder, nodes in held.items() if nodes >= tally.majority)
 
     def claims(self, calls: Sequence[str]) -> Iterator[ClaimState]:
         """Read claims. One that is on a minority keeps nothing out, and is left out."""

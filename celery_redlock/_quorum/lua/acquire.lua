@@ -2,9 +2,10 @@
 --
 -- KEYS[2..]  the keys
 -- ARGV       owner; the caller's place in the line, or ''; the ttl in ms; then for each key its
---            limit, the slot to try first, and its terms as in `_quorum/rules.py`. The place
---            "<channel> new" is behind that channel's backlog, wherever that is in the line. A
---            backlog's own place is followed by a newline and the one key that it counts for
+--            limit, the slot to try first, and its terms as in `_quorum/rules.py`; then perhaps
+--            the caller's lead in µs. The place "<channel> new" is behind that channel's backlog,
+--            wherever that is in the line. A backlog's own place is followed by a newline and the
+--            one key that it counts for
 -- Returns    1                       granted, every slot being 0
 --            {1, slot..., µs}        granted, to start after that long
 --            {0, index, firm, owner} refused at that key. Firm is 1 if a running holder or a start
@@ -18,12 +19,18 @@ if not fields[1] then return redis.error_reply('FLUSHED the marker is gone') end
 clock()
 local guard, delay = fields[1] - now, 0
 
--- Each kind returns the slot, or nil with `firm` and the owner that is in the way.
+-- No start is granted before the one that is a period earlier has been made.
+local function lead_within(period)
+  return math.min(ARGV[3 * #KEYS + 1] or 0, math.floor(period * 0.9))
+end
+
+-- Each kind returns the slot, or nil with `firm` and the owner that is in the way. Its last argument
+-- is the <slot> of the caller's turn, if it has one.
 local kinds = {}
 
-function kinds.h(key, rows, limit, first, _, has_turn)
+function kinds.h(key, rows, limit, first, _, turn)
   local slot = free_slot(rows, limit, first)
-  if slot and (limit ~= SHARED or has_turn) then return slot end
+  if slot and (limit ~= SHARED or turn) then return slot end
   local firm, lowest, born = 1, nil, not slot and birth()
   for _, row in ipairs(rows) do
     if slot then  -- a waiting writer holds back new readers
@@ -36,9 +43,9 @@ function kinds.h(key, rows, limit, first, _, has_turn)
   return slot, lowest and firm, lowest and lowest.owner
 end
 
-function kinds.r(key, rows, limit, first)
-  local number, wait, starter = next_start(key, rows, limit, first)
-  if not number and first > 0 then number, wait, starter = next_start(key, rows, limit, 0) end
+function kinds.r(key, rows, limit, first, _, lead)
+  local number, wait, starter = next_start(key, rows, limit, first, lead)
+  if not number and first > 0 then number, wait, starter = next_start(key, rows, limit, 0, lead) end
   if number then delay = math.max(delay, wait) end
   return number, starter and 1, starter
 end
@@ -69,12 +76,15 @@ for i = 2, #KEYS do
   place = (only_for == '' or only_for == key) and given or ''
   local mine = find(rows, owner)  -- the same request, sent again
   local waiter, index = find(rows, behind and behind .. ' 0' or place)
-  local has_turn, revised = waiter and waiter.kind == 't', false
+  local turn, revised = waiter and waiter.kind == 't' and waiter.slot, false
   if waiter and is_backlog(waiter.owner) then
     -- An attempt knows the limit as it is now. The backlog's calls knew it when they were stored.
     if limit ~= waiter.limit and kind ~= 's'
         and (not behind or (waiter.limit < limit and limit ~= SHARED)) then
       waiter.limit, waiter.tail, revised = limit, nil, true
+    end
+    if kind == 'r' and not behind then
+      waiter.slot, waiter.tail = lead_within(string.sub(terms, 2)), nil
     end
     if not behind then waiter.kind, waiter.deadline = 'w', now + BACKLOG_MS end  -- for its next
   elseif waiter then
@@ -83,12 +93,12 @@ for i = 2, #KEYS do
   local slot, firm, other = mine and mine.slot
   if not mine then
     slot, firm, other =
-        kinds[kind](key, rows, limit, ARGV[3 * i - 1] + 0, string.sub(terms, 2), has_turn)
+        kinds[kind](key, rows, limit, ARGV[3 * i - 1] + 0, string.sub(terms, 2), turn)
     if behind and waiter and (kind == 'h' or kind == 'r') then slot = nil end
   end
   if not slot then
     -- A turn that is of no use, as under a pause, must not be announced again and again.
-    if revised or (has_turn and not behind) then save(key, rows) end
+    if revised or (turn and not behind) then save(key, rows) end
     return firm == 2 and guard > 0 and {2, guard} or {0, i - 2, firm or 0, other or ''}
   end
   records[i], slots[i], plain = not mine and kind ~= 'o' and rows, slot, plain and slot == 0

@@ -2,7 +2,8 @@
 --
 -- KEYS[2..]  one lock key for each item
 -- ARGV       the process's channel, then for each item: serial, waiting since in µs, limit
--- Returns    for each item 0 if it has its turn; else ms to wait if only time will bring it, or -1
+-- Returns    for each item 0 if it has its turn; else ms to wait if only time will bring it, or -1.
+--            A workflow's key counts as a long wait
 local channel = ARGV[1]
 local open = tonumber(redis.call('HGET', state, 'open'))
 if not open then return redis.error_reply('FLUSHED the marker is gone') end
@@ -22,7 +23,10 @@ for i = 2, #KEYS do
   mine.deadline = now + (mine.kind == 't' and TURN_MS or PLACE_MS)
   if open <= now then offer(key, rows, channel) end
   save(key, rows)
-  local _, wait = slot_for(key, rows, mine)
+  local slot, wait = slot_for(key, rows, mine)
+  for _, row in ipairs(slot and {} or rows) do
+    if row.kind == 'k' then wait = wait or BACKLOG_MS end
+  end
   results[i - 1] = mine.kind == 't' and 0 or wait and math.max(wait, 1) or -1
 end
 return results

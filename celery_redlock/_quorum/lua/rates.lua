@@ -14,12 +14,14 @@ local function was_made(log, number)
 end
 
 -- The number of a rate's next start, from `first` on, and in how many µs it may be made. Or nil, the
--- µs to wait, and the last starter if the log is the reason.
+-- µs to wait, and the last starter if the log is the reason. `lead` is how many µs the caller
+-- takes from a grant to its start.
 --
 -- A node gives each number once, only when all that are `limit` or more below it have left the
 -- window, and never that far below one that it has given. That rule too is about pairs, so it is
 -- exact on a quorum. The lowest such number goes first, so that a split vote wastes none.
-local function next_start(key, rows, limit, first)
+local function next_start(key, rows, limit, first, lead)
+  local ahead = AHEAD + (lead or 0)
   local name = string.match(key, kind_of(key) == 'rate' and '^rate:(.*)@' or ':(.*)$', #state - 4)
   local pause = pause_in(load(string.sub(state, 1, -6) .. 'lock:' .. name))
   if pause then return nil, (pause.deadline - now + 1) * 1000 end
@@ -51,8 +53,8 @@ local function next_start(key, rows, limit, first)
       opens, starter = math.max(opens, row.deadline * 1000), row.owner
     end
   end
-  if opens <= micros + AHEAD and not unmade and turns < limit then return number, opens - micros end
-  return nil, math.max(opens - micros - AHEAD, opens > micros and 1 or AHEAD), starter
+  if opens <= micros + ahead and not unmade and turns < limit then return number, opens - micros end
+  return nil, math.max(opens - micros - ahead, opens > micros and 1 or AHEAD), starter
 end
 
 local function is_first(rows, ticket)

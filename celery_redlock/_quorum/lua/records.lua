@@ -17,6 +17,8 @@
 --    (12 digits) of some starts and the µs (16) at which they all have left the window. Its <slot> is
 --    the highest number, and the bits of its <since> say which of the last ones were made
 --
+-- There, the <slot> of a backlog is its lead: the µs that its calls take from a grant to their start.
+--
 -- An order's record has waiters, whose limit is 0, and g, whose <since> is the first ticket.
 --
 -- A waiter whose serial is 0 is a backlog. Its workers do not ask again while they wait, so its

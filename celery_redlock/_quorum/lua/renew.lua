@@ -3,7 +3,8 @@
 -- KEYS[2..]  one lock key for each item
 -- ARGV       ttl in ms, then for each item "<kind> <slot> <limit> <age> <owner>". Its kind is h or
 --            f. Its age is the ms since it was last confirmed, or -1 to put it back only where it
---            finds room under the guard
+--            finds room under the guard. A start that is granted and not made has the kind p,
+--            and as its age the ms since it was asked for
 -- Returns    a character for each item:
 --            k  kept, or put back while the guard shut everyone else out
 --            r  put back on an open node that has forgotten nothing since the confirmation
@@ -51,10 +52,15 @@ for i = 2, #KEYS do
     table.remove(rows, index)
     mine = nil
   end
-  if not mine and open > now and age ~= '-1' then
+  if not mine and kind ~= 'p' and open > now and age ~= '-1' then
     displace_inherited(key, rows, slot, limit, owner)
   end
-  if mine then
+  if kind == 'p' then
+    -- It is never put back: it may have been made since. A node that loses its data forgets it.
+    redis.call('HDEL', state, '')
+    if mine and mine.kind == 'p' then mine.deadline = now + ttl + math.ceil(mine.since / 1000) end
+    if mine or birth() >= now - age then result = 'k' end
+  elseif mine then
     if mine.kind ~= 'x' then
       -- After PEXPIRE or HDEL, even of nothing, Redis lets the script write when out of memory.
       if slot > 0 then

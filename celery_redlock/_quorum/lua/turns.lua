@@ -5,8 +5,8 @@ local function slot_for(key, rows, waiter)
   local kind = kind_of(key)
   if kind == 'order' then return is_first(rows, waiter.since) and 0 or nil end
   if kind == 'rate' or kind == 'cooldown' then
-    local number, wait = next_start(key, rows, waiter.limit, 0)
-    return number and 0, math.ceil(wait / 1000)
+    local number, wait = next_start(key, rows, waiter.limit, 0, waiter.slot)
+    return number and waiter.slot, math.ceil(wait / 1000)
   end
   local slot = free_slot(rows, waiter.limit, 0)
   local pause = not slot and pause_in(rows)

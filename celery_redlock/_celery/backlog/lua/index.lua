@@ -18,14 +18,21 @@
 -- tasks     hash: task id -> id, and "\n<nonce of a place>" -> id
 -- messages  hash: id -> the message, where this Redis is the broker
 -- sides     hash: side queue -> "<how many it has> <group and priority of its last>"
+-- searches  hash: side queue -> "<deadline> <who searches it>"; "repaired <side queue>" -> the ms
+--           before which it is not repaired again
 -- queues    hash: the names of all queues that have a backlog
-local waiting, taken, trying, entries, keys, groups, fronts, timers, claims, tasks, messages, sides, queues =
-    unpack(KEYS)
+local waiting, taken, trying, entries, keys, groups, fronts, timers, claims, tasks, messages, sides,
+    searches, queues = unpack(KEYS)
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 local function parse(id)
   return string.match(redis.call('HGET', entries, id) or '', '^(%d+) (%d+) ([^\n]*)\n(.*)$')
+end
+
+local function searcher_of(side)
+  local deadline, name = string.match(redis.call('HGET', searches, side) or '0 ', '^(%d+) (.*)$')
+  return deadline + 0 > now and name
 end
 
 local function first(set, digest)

@@ -15,6 +15,7 @@ else
   id = front and first(waiting, string.sub(front, -16))
 end
 if not id then return {'none'} end
+if searcher_of(string.sub(id, -3)) then return {'busy'} end
 redis.call('ZREM', waiting, id)  -- first: it lets the writes through when out of memory
 redis.call('ZREM', timers, id)
 redis.call('ZADD', taken, now + ARGV[2], id)
