@@ -4,8 +4,9 @@ A producer imports this too, so the worker's modules are imported lazily.
 """
 
 import functools
-import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import celery
@@ -60,14 +61,30 @@ def untraced(outcome: object) -> tuple[Any, ...]:
     return None, None, 0.0, outcome
 
 
-def in_eager_workflow() -> bool:
-    """Say whether this call is a step of an eager chain or chord, which tell it nothing of that."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_globals is vars(canvas):
-            if isinstance(frame.f_locals.get("self"), canvas._chain | canvas._chord):
-                return True
-    return False
+#: Set inside an eager chain or chord, which tells its steps nothing of that.
+in_eager_workflow: ContextVar[bool] = ContextVar("in_eager_workflow", default=False)
+
+
+@functools.cache
+def follow_eager_workflows() -> None:
+    """Have `in_eager_workflow` set."""
+
+    def following(apply: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(apply)
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            with in_eager_workflow.set(True):
+                return apply(*args, **kwargs)
+
+        return followed
+
+    for kind in canvas._chain, canvas._chord:
+        kind.apply = following(kind.apply)
+
+
+def is_from_dead_channel(error: AttributeError) -> bool:
+    """Say whether kombu has raised this on a channel whose connection it had given up."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return error.obj is None and frame.f_globals["__name__"].startswith("kombu.transport.")
 
 
 # The worker's requests.

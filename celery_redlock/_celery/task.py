@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .typed import Result
 
 control.follow()
+internals.follow_eager_workflows()
 
 
 @internals.with_tracer_inside(hooks.trace)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Literal
 
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
@@ -69,8 +69,19 @@ class Quorum:
 
     def ask(self, command: bytes) -> list[Any]:
         """Wait in this thread for every node's reply or error."""
-        self.transport().wait(request := Request(command))
-        return request.replies
+        return self.ask_all([command])[0]
+
+    def ask_all(self, commands: Iterable[bytes]) -> list[list[Any]]:
+        """Do so for several commands, in one round trip."""
+        transport, requests = self.transport(), [*map(Request, commands)]
+        for request in requests[:-1]:
+            transport.post(request)
+        for request in requests[-1:]:
+            transport.wait(request)
+        for request in requests:
+            while not request.done:
+                request.block()
+        return [request.replies for request in requests]
 
     def close(self) -> None:
         """Close this process's links, if it has any."""

@@ -40,6 +40,7 @@ def main():
     keep = options.pop("keep")
 
     logging.getLogger("celery_redlock").setLevel(logging.ERROR)
+    sys.setswitchinterval(0.0005)  # every request to a node passes two threads of this process
     # The proxies take two descriptors for each connection.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 10_000 if hard == resource.RLIM_INFINITY else min(hard, 10_000)

@@ -168,7 +168,7 @@ class Cluster:
         return self._host(name, *usual, *arguments, **environment)
 
     def _host(self, name, *arguments, **environment):
-        proxies = [self._stack.enter_context(Proxy(node.server.port)) for node in self.nodes]
+        proxies = [self._stack.enter_context(Proxy(node.server.port, None)) for node in self.nodes]
         host = Host(name, arguments, self._folder, self._environment | environment, proxies)
         self._stack.callback(host.remove)
         host.start()

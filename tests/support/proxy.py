@@ -1,10 +1,12 @@
 """A loopback TCP proxy that a test can slow down, silence or cut."""
 
+import itertools
 import queue
 import re
 import socket
 import threading
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -17,7 +19,8 @@ class Proxy:
 
     def __init__(self, port, delay=0.0, *, visible=False):
         self._visible = visible
-        #: Where new connections go, and how long bytes take in each direction.
+        #: Where new connections go, and how long bytes take in each direction. With None
+        #: it never delays, and needs half as many threads.
         self.target, self.delay = port, delay
         self.refusing = False
         #: While one is clear, bytes in that direction are held back.
@@ -73,23 +76,28 @@ class Proxy:
                     (client, server, self.requests, bytes),
                     (server, client, self.replies, partial(self.edit_reply, *names)),
                 ):
-                    chunks = queue.SimpleQueue()
-                    self._start(self._receive, source, chunks, edit)
+                    chunks = self._receive(source, edit)
+                    if self.delay is not None:
+                        chunks = self._read_ahead(chunks)
                     self._start(self._forward, chunks, sink, gate, both_ended)
 
     def edit_reply(self, ours, clients, data):
         # Outgoing ports all have five digits, so the reply keeps its length.
         return data if self._visible else data.replace(ours, clients)
 
-    def _receive(self, source, chunks, edit):
+    def _receive(self, source, edit):
         with suppress(OSError):
             while data := source.recv(65536):
-                chunks.put((now() + self.delay, edit(data)))
-        chunks.put((0, b""))
+                yield now() + (self.delay or 0), edit(data)
+
+    def _read_ahead(self, chunks):
+        waiting = queue.SimpleQueue()
+        self._start(lambda: deque(map(waiting.put, itertools.chain(chunks, [None])), maxlen=0))
+        return iter(waiting.get, None)
 
     def _forward(self, chunks, sink, gate, both_ended):
         with suppress(OSError):
-            while (chunk := chunks.get())[1]:
+            for chunk in chunks:
                 if (pause := chunk[0] - now()) > 0:
                     time.sleep(pause)
                 gate.wait()

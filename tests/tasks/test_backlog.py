@@ -247,10 +247,10 @@ def test_celerys_own_purge_empties_the_backlog(site, way):
 
 REFUSE_ONE = """
 from celery_redlock._celery.backlog import base
-def add(self, entry, *args, add=base.Backlog._add, **kwargs):
-    if entry.task_id == "too large":
+def add(self, entries, add=base.Backlog._add, **kwargs):
+    if "too large" in [entry.task_id for entry, *_ in (entries := list(entries))]:
         raise ValueError("refused")
-    return add(self, entry, *args, **kwargs)
+    return add(self, entries, **kwargs)
 base.Backlog._add = add
 """
 

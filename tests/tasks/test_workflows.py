@@ -366,7 +366,7 @@ def test_a_call_that_waits_for_a_workflow_keeps_no_turn_that_a_step_needs(site, 
             send = site.both.delay if rival == "task" else site.both.apply
             call = pool.submit(send)
             site.witness.wait("waiting")
-        site.witness.wait("waiting", 2)
+        site.witness.wait("waiting", 2 if rival == "task" else 1)
         site.witness.open("go")
         assert workflow.get(30) == "b"
         assert call.result(30).get(30) == 0

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,9 @@ _PARTS = (
 _PAGE = 500
 #: How long a taken entry keeps its key's others back. A longer way to the lock is a full pool's.
 TRYING = 1.0
+
+#: What has become of an entry, as `settle.lua` takes it.
+type Outcome = tuple[Argument, ...]
 
 
 @dataclass(eq=False)
@@ -68,8 +71,10 @@ class Store(abc.ABC):
         """Return a queue's backlog."""
 
     @abc.abstractmethod
-    def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
-        """Run a script on the index."""
+    def run(
+        self, script: Script, keys: Sequence[bytes], calls: Sequence[Sequence[Argument]]
+    ) -> list[Any]:
+        """Run a script on the index with each of these lists of arguments, and wait only once."""
 
     @abc.abstractmethod
     def command(self, *words: Argument) -> Any:
@@ -118,7 +123,7 @@ class Backlog(abc.ABC):
         """Turn the broker's kind of priority into an `Entry.rank`."""
 
     @abc.abstractmethod
-    def _fetch(self, id_: str, entry: Entry, data: bytes) -> Taken | None:
+    def _fetch(self, id_: str, entry: Entry, data: bytes, *, due: bool) -> Taken | None:
         """Get the message of an entry that has just been taken, or settle the entry."""
 
     def take(self, key: str | None, *, alone: bool = True) -> Taken | None:
@@ -130,22 +135,21 @@ class Backlog(abc.ABC):
                 raise Busy
             if not found:
                 return None
-            if taken := self._fetch(id_.decode(), Entry.loads(found[0]), found[1]):
+            if taken := self._fetch(id_.decode(), Entry.loads(found[0]), found[1], due=not key):
                 taken.key = key or ""
                 return taken
 
     def keep(self, taken: Taken) -> Line | None:
         """Let the key's next waiter be taken. This and the next two return what is left."""
-        return self._settle(taken.id, taken.key, "kept")
+        return self._settle(taken.id, taken.key, ("kept",))
 
     def give_back(self, taken: Taken) -> Line | None:
         """Let it rest again, in its old place. Its entry may have a new key and a new `due`."""
-        entry = taken.entry
-        return self._settle(taken.id, taken.key, "back", ms_until(entry.due), _described(entry))
+        return self._settle(taken.id, taken.key, self._back(taken.entry))
 
     def remove(self, taken: Taken) -> Line | None:
         """End it."""
-        return self._forget(taken.id, taken.key, taken.entry)
+        return self._settle(taken.id, taken.key, self._gone(taken.entry))
 
     def reject(self, taken: Taken) -> Line | None:
         """End it as the queue would end a rejected message."""
@@ -153,8 +157,12 @@ class Backlog(abc.ABC):
 
     def line(self, key: str) -> Line | None:
         """Describe the waiters for a key."""
-        row = self._store.command("HMGET", self._stem + b"keys", digest(key))[0]
-        return Line.loads(row) if row else None
+        return self.lines([key])[0]
+
+    def lines(self, keys: Sequence[str]) -> list[Line | None]:
+        """Do so for several."""
+        rows = self._store.command("HMGET", self._stem + b"keys", *map(digest, keys))
+        return [Line.loads(row) if row else None for row in rows]
 
     def survey(self) -> Iterator[list[Line]]:
         """Go through the keys that have waiters, a page at a time."""
@@ -198,22 +206,38 @@ class Backlog(abc.ABC):
         return found[0] if found else None
 
     def _add(
-        self, entry: Entry, *, id_: str = "", data: bytes = b"", sides: int = 0, taken: bool = False
-    ) -> str:
-        """Add an entry. A new id gets one of the `sides`, if there are any."""
-        id_ = id_ or entry.id() + ("" if sides else "000")
-        described = _described(entry)
-        times = ms_until(entry.due), self._claim_ms if entry.claim else ""
-        ends = data, self._taken_ms if taken else "", sides, entry.nonces
-        added = self._run(_ADD, self.queue, id_, described, _encoded(entry.task_id), *times, *ends)
-        return str(added.decode())
+        self, entries: Iterable[tuple[Entry, str, bytes]], *, sides: int = 0, taken: bool = False
+    ) -> list[str]:
+        """Add entries, each with its id or "", and its message if the index keeps that.
 
-    def _forget(self, id_: str, key: str, entry: Entry) -> Line | None:
-        return self._settle(id_, key, "gone", _encoded(entry.task_id), self.queue, entry.nonces)
+        A new id gets one of the `sides`, if there are any.
+        """
+        calls = [
+            (
+                *(self.queue, id_ or entry.id() + ("" if sides else "000"), _described(entry)),
+                *(
+                    _encoded(entry.task_id),
+                    _ms_until(entry.due),
+                    self._claim_ms if entry.claim else "",
+                ),
+                *(data, self._taken_ms if taken else "", sides, entry.nonces),
+            )
+            for entry, id_, data in entries
+        ]
+        return [id_.decode() for id_ in self._store.run(_ADD, self._keys, calls)]
 
-    def _settle(self, id_: str, key: str, *outcome: Argument) -> Line | None:
+    def _gone(self, entry: Entry) -> Outcome:
+        return "gone", _encoded(entry.task_id), self.queue, entry.nonces
+
+    def _back(self, entry: Entry) -> Outcome:
+        return "back", _ms_until(entry.due), _described(entry)
+
+    def _settle(self, id_: str, key: str, outcome: Outcome) -> Line | None:
         row = self._run(_SETTLE, id_, digest(key), *outcome)
         return Line.loads(row) if row else None
+
+    def _settle_all(self, outcomes: Iterable[tuple[str, Outcome]]) -> None:
+        self._store.run(_SETTLE, self._keys, [(id_, "", *outcome) for id_, outcome in outcomes])
 
     def _scan(self, part: bytes) -> Iterator[list[bytes]]:
         cursor = b"0"
@@ -224,7 +248,7 @@ class Backlog(abc.ABC):
                 return
 
     def _run(self, script: Script, *args: Argument) -> Any:
-        return self._store.run(script, self._keys, *args)
+        return self._store.run(script, self._keys, [args])[0]
 
 
 def is_empty(connection: Any, queue: str) -> bool:
@@ -249,7 +273,7 @@ def _ms(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def ms_until(moment: float) -> int | str:
+def _ms_until(moment: float) -> int | str:
     """Give a moment as a duration, so that the index's clock need not agree with ours."""
     return _ms(max(moment - wall(), 0)) if moment else ""
 

@@ -7,6 +7,7 @@ entries has lost some.
 
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections import Counter, deque
@@ -26,7 +27,7 @@ from ..._node.settings import Settings
 from ..._quorum.votes import Quorum
 from ..context import Context
 from ..header import Header
-from .base import Backlog, Busy, Store, Taken, ms_until
+from .base import Backlog, Busy, Store, Taken
 from .entry import RUN, Entry, Line
 from .side_queues import SIDES, SideQueues
 from .stored import Stored
@@ -42,6 +43,7 @@ _PAUSES = (0.0, 0.01, 0.05, 0.25)
 _SEARCHING = 2.0
 #: A side queue is in use for this many times as long as its repair took, before the next.
 _REST = 4
+_BATCH = 200
 
 
 class RabbitStore(Store):
@@ -76,25 +78,28 @@ class RabbitStore(Store):
         """Show the broker that the process lives. Without that it takes back what we have taken."""
         self.connection.connection.send_heartbeat()
 
-    def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
+    def run(
+        self, script: Script, keys: Sequence[bytes], calls: Sequence[Sequence[Argument]]
+    ) -> list[Any]:
         """Run a script on the index."""
-        return self._ask(script(keys, *args))
+        return self._ask([script(keys, *args) for args in calls])
 
     def command(self, *words: Argument) -> Any:
         """Send a command to the index."""
-        return self._ask(pack(words))
+        return self._ask([pack(words)])[0]
 
     def tell_stand_ins(self, *words: Argument) -> None:
         """Send a command to the nodes after the one that last had the index, and do not wait."""
         for node in self._nodes[self._keeper + 1 :]:
             node.transport().post(Request(pack(words), awaited=False))
 
-    def _ask(self, command: bytes) -> Any:
+    def _ask(self, commands: Sequence[bytes]) -> list[Any]:
         for number, node in enumerate(self._nodes):
-            if not isinstance(reply := node.ask(command)[0], Exception):
+            replies = [each[0] for each in node.ask_all(commands)]
+            if not (errors := [each for each in replies if isinstance(each, Exception)]):
                 self._keeper = number
-                return reply
-        raise LockUnavailable(f"No lock node can keep the backlog's index: {reply}")
+                return replies
+        raise LockUnavailable(f"No lock node can keep the backlog's index: {errors[0]}")
 
 
 @functools.cache
@@ -116,13 +121,10 @@ class _RabbitBacklog(Backlog):
         self._taken_before: set[bytes] = set()
 
     def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
-        ids = []
-        for entry, _ in waiters:
-            try:
-                ids.append(self._add(entry, sides=SIDES, taken=True))
-            except LockUnavailable:  # `repair` will find it
-                ids.append(entry.id() + "000")
-                self._unindexed = True
+        try:
+            ids = self._add(((entry, "", b"") for entry, _ in waiters), sides=SIDES, taken=True)
+        except LockUnavailable:  # `repair` will find them
+            ids, self._unindexed = [entry.id() + "000" for entry, _ in waiters], True
         taken = [Taken(id_, *waiter) for id_, waiter in zip(ids, waiters, strict=True)]
         try:
             self._sides.declare(max(int(id_[-3:]) for id_ in ids))
@@ -133,12 +135,10 @@ class _RabbitBacklog(Backlog):
             self._rabbit.producer.channel.tx_commit()
         except Exception:
             with suppress(LockUnavailable):
-                for each in taken:
-                    super().remove(each)
+                self._settle_all((each.id, self._gone(each.entry)) for each in taken)
             raise
         with suppress(LockUnavailable):  # else they lapse, and so come to rest
-            for each in taken:
-                super().give_back(each)
+            self._settle_all((each.id, self._back(each.entry)) for each in taken)
 
     def rank(self, priority: int) -> int:
         return 255 - priority
@@ -187,20 +187,19 @@ class _RabbitBacklog(Backlog):
 
     def _index(self, side: int) -> None:
         with self._alone_in(side, repairing=True) as go_on, self._sides.search(side) as messages:
-            for message in messages:
-                id_, _, described = str(message.headers.get(_HEADER, "")).partition(" ")
-                if described:
-                    self._add(Entry.loads(described), id_=id_)
+            for batch in itertools.batched(messages, _BATCH, strict=False):
+                found = (str(each.headers.get(_HEADER, "")).partition(" ") for each in batch)
+                self._add((Entry.loads(text), id_, b"") for id_, _, text in found if text)
                 go_on()
 
-    def _fetch(self, id_: str, entry: Entry, _data: bytes) -> Taken | None:
-        if self._is_deep(id_):  # it is due, but far down its side queue: it ends at its turn
-            self._settle(id_, "", "back", "")
+    def _fetch(self, id_: str, entry: Entry, _data: bytes, *, due: bool) -> Taken | None:
+        if due and self._is_deep(id_):  # far down its side queue: it ends at its turn
+            self._settle(id_, "", ("back", ""))
             return None
         try:
             message = self._get(id_, _NEAR, set()) or self._search_for(id_, entry)
         except Busy:
-            self._settle(id_, "", "back", ms_until(entry.due))
+            self._settle(id_, "", self._back(entry))
             raise
         return message and Taken(id_, entry, Stored.of(message), message)
 
@@ -214,15 +213,16 @@ class _RabbitBacklog(Backlog):
                 if message := self._get(id_, most_passed, seen, go_on):
                     return message
             self._missed.append(id_)
-            self._forget(id_, "", entry)  # if wrongly, `repair` finds it
+            self._settle(id_, "", self._gone(entry))  # if wrongly, `repair` finds it
             # One miss is rarely alone: the index is stale, or the side queue has been purged.
             last = max(seen) if len(seen) > most_passed else f"{id_[:RUN]}~"
             ids = self._store.command("ZRANGEBYLEX", self._keys[0], f"({id_}", f"({last}")
-            for other in map(bytes.decode, ids):
-                if other[-3:] == id_[-3:] and other not in seen:
-                    if row := self._store.command("HGET", self._stem + b"entries", other):
-                        self._forget(other, "", Entry.of_row(row))
-                    go_on()
+            unseen = (i for i in map(bytes.decode, ids) if i[-3:] == id_[-3:] and i not in seen)
+            for batch in itertools.batched(unseen, _BATCH, strict=False):
+                rows = self._store.command("HMGET", self._stem + b"entries", *batch)
+                pairs = zip(batch, rows, strict=True)
+                self._settle_all((i, self._gone(Entry.of_row(row))) for i, row in pairs if row)
+                go_on()
         self._hasty_until = now() + _PAUSES[-1]
         return None
 

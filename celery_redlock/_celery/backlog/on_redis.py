@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -62,12 +63,18 @@ class RedisStore(Store):
         table = self._channel.get_table(exchange)
         return bool(self._channel.typeof(exchange).lookup(table, exchange, routing_key, None))
 
-    def run(self, script: Script, keys: Sequence[bytes], *args: Argument) -> Any:
+    def run(
+        self, script: Script, keys: Sequence[bytes], calls: Sequence[Sequence[Argument]]
+    ) -> list[Any]:
         """Run a script on the index."""
-        try:
-            return self.command("EVALSHA", script.sha, len(keys), *keys, *args)
-        except redis.exceptions.NoScriptError:
-            return self.command("EVAL", script.source, len(keys), *keys, *args)
+        if len(calls) == 1:  # a pipeline costs more than a command
+            with suppress(redis.exceptions.NoScriptError):
+                return [self.command("EVALSHA", script.sha, len(keys), *keys, *calls[0])]
+        pipeline = self._client.pipeline(transaction=False)
+        for index, args in enumerate(calls):
+            start = ("EVALSHA", script.sha) if index else ("EVAL", script.source)
+            pipeline.execute_command(*start, len(keys), *keys, *args)
+        return pipeline.execute()
 
     def command(self, *words: Argument) -> Any:
         """Send a command to the index."""
@@ -76,11 +83,10 @@ class RedisStore(Store):
 
 class _RedisBacklog(Backlog):
     def put(self, waiters: Sequence[tuple[Entry, Stored]]) -> None:
-        for entry, stored in waiters:
-            self._add(entry, data=stored.dumps())
+        self._add((entry, "", stored.dumps()) for entry, stored in waiters)
 
     def rank(self, priority: int) -> int:
         return priority
 
-    def _fetch(self, id_: str, entry: Entry, data: bytes) -> Taken:
+    def _fetch(self, id_: str, entry: Entry, data: bytes, *, due: bool) -> Taken:  # noqa: ARG002
         return Taken(id_, entry, Stored.loads(data))

@@ -49,7 +49,9 @@ def admitting(
     if outer and not target.rules:
         return Run(task, request, joint(wanted, outer), fresh=False)
     scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
-    member = options.drop and (is_errback(args) or _in_chunk(task) or internals.in_eager_workflow())
+    member = options.drop and (
+        is_errback(args) or _in_chunk(task) or internals.in_eager_workflow.get()
+    )
     attempt = policies.Attempt(task, request or {}, Header("", "", member), target, scope)
     label = Holder.label(task.name, task_id, scope=scope)
     heard_at = began = now()

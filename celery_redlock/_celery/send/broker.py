@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from celery.exceptions import OperationalError, SoftTimeLimitExceeded
 
 from ..._base.clock import now
 from ..._base.threads import log
+from .. import internals
 from ..backlog import base
 from ..calls.scope import Route
 
@@ -26,9 +26,8 @@ def is_outage(app: Celery, error: Exception) -> bool:
     passing = (OperationalError, OSError, *getattr(app.backend, "connection_errors", ()))
     if type(error) is RuntimeError:  # how the Redis backend fails to subscribe to the result
         return isinstance(error.__cause__ or error.__context__, passing)
-    if isinstance(error, AttributeError):  # kombu uses a channel whose connection it has given up
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        return error.obj is None and frame.f_globals["__name__"].startswith("kombu.transport.")
+    if isinstance(error, AttributeError):
+        return internals.is_from_dead_channel(error)
     return isinstance(error, passing)
 
 

@@ -1,9 +1,10 @@
 """Which backlogs' keys are free. Each backlog stands in its key's line as one waiter."""
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -93,7 +94,7 @@ class Turns:
         while self._ready:
             turn = next(iter(self._ready))
             if turn not in self._fresh:  # another worker may have used it since
-                self._ask({turn: self._read(turn)})
+                self._ask(self._read([turn]))
             self._ready.pop(turn, None)
             if self._fresh.pop(turn, None):
                 return turn
@@ -102,12 +103,14 @@ class Turns:
     def step(self) -> float:
         """Do what is due, and say in how many seconds there is more."""
         try:
+            due = []
             while self._timers and self._timers[0][0] <= now():
                 moment, turn = heapq.heappop(self._timers)
                 if self._due.get(turn) == moment:
                     del self._due[turn]
                     self._partial.pop(turn, None)
-                    self._joining[turn] = self._read(turn)
+                    due.append(turn)
+            self._joining |= self._read(due)
             joining, self._joining = self._joining, {}
             self._ask(joining)
             self._pass_on()
@@ -125,19 +128,25 @@ class Turns:
             f"{self._background.store.identity} {queue}"
         )
 
-    def _read(self, turn: Turn) -> Line | None:
-        return self._background.backlog(turn[0]).line(turn[1])
+    def _read(self, turns: Iterable[Turn]) -> dict[Turn, Line | None]:
+        by_queue, found = defaultdict(list), dict[Turn, Line | None]()
+        for queue, key in turns:
+            by_queue[queue].append(key)
+        for queue, keys in by_queue.items():
+            for batch in itertools.batched(keys, _ENOUGH, strict=False):
+                lines = self._background.backlog(queue).lines(batch)
+                found |= {(queue, key): line for key, line in zip(batch, lines, strict=True)}
+        return found
 
     def _ask(self, lines: dict[Turn, Line | None]) -> None:
+        empty = [turn for turn, line in lines.items() if line is None]
+        for queue, key in empty:
+            self._line.leave(self._channel(queue), key)
         by_queue = defaultdict(list)
-        for turn, line in lines.items():
-            queue, key = turn
-            if line is None:
-                self._line.leave(self._channel(queue), key)
-                # Whoever has stored a waiter meanwhile may have joined before we left.
-                if (line := self._read(turn)) is None:
-                    continue
-            by_queue[queue].append((key, line.since, line.limit))
+        # Whoever has stored a waiter meanwhile may have joined before we left.
+        for (queue, key), line in (lines | self._read(empty)).items():
+            if line is not None:
+                by_queue[queue].append((key, line.since, line.limit))
         for queue, items in by_queue.items():
             for (key, *_), pause in zip(
                 items, self._line.join(self._channel(queue), items), strict=True
