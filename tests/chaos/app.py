@@ -27,6 +27,7 @@ TTL = 3.0
 #: Short, so that waiting and long bodies meet redeliveries all the time.
 VISIBILITY_TIMEOUT = 5.0
 UNIQUE_TTL = 3.0
+HEARTBEAT = 3
 #: Done marks last longest.
 RETENTION = VISIBILITY_TIMEOUT + UNIQUE_TTL
 POOL_LIMIT = 3
@@ -143,6 +144,7 @@ def build(folder, broker_url, store_url, nodes):
             "visibility_timeout": VISIBILITY_TIMEOUT,
             "confirm_publish": True,
         },
+        broker_heartbeat=HEARTBEAT,
         broker_connection_max_retries=None,
         task_queues=QUEUES,
         task_routes=[_route],

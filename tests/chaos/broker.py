@@ -15,11 +15,10 @@ from kombu.exceptions import OperationalError
 from kombu.utils.json import loads
 from redis import ConnectionError as RedisConnectionError
 
-from celery_redlock._celery.backlog.whereabouts import SILENCE
 from celery_redlock.testing import RedisServer
 
 from ..support.processes import rabbitmq
-from .app import QUEUES, VISIBILITY_TIMEOUT
+from .app import HEARTBEAT, QUEUES, VISIBILITY_TIMEOUT
 from .transport import OWED, Transport
 
 _TAG = re.compile(rb'"delivery_tag": "([^"]+)"')
@@ -89,7 +88,7 @@ class RabbitMQ:
     #: It keeps a message until that is acknowledged, so kombu has none to drop.
     dropped = ()
     #: It does not show what a killed worker has, so that is waited for.
-    doubt = SILENCE
+    doubt = 4 * HEARTBEAT
 
     def __init__(self, stack):
         self.url = stack.enter_context(rabbitmq())
@@ -113,13 +112,13 @@ class RabbitMQ:
             connection.ensure_connection(timeout=90, interval_start=0.2, interval_step=0)
 
     def queued(self):
-        """Count the messages that no worker has taken."""
-        return self._count(queue.name for queue in QUEUES)
+        """Count the messages that no worker has taken, in the backlogs too."""
+        sides = (map(f"{queue.name}.redlock.{{}}".format, itertools.count()) for queue in QUEUES)
+        return sum(map(self._count, [(queue.name for queue in QUEUES), *sides]))
 
     def is_drained(self):
         """It does not show the messages that workers have."""
-        sides = (map(f"{queue.name}.redlock.{{}}".format, itertools.count()) for queue in QUEUES)
-        return not (self.queued() or any(map(self._count, sides)))
+        return not self.queued()
 
     def leftovers(self):
         return [] if self.is_drained() else ["messages in its queues"]

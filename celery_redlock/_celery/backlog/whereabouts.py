@@ -11,7 +11,7 @@ from ..context import Context
 from .base import Store
 from .entry import Entry
 
-#: For how long a worker that has gone silent is remembered. RabbitMQ has noticed by then.
+#: The longest that a worker which has gone silent is remembered. RabbitMQ has noticed by then.
 SILENCE = 300.0
 #: Workers report the messages that they hold every second.
 QUIET = 2.0

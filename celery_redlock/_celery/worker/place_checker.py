@@ -44,6 +44,9 @@ class PlaceChecker:
     def __init__(self, context: Context, loop: Loop) -> None:
         self._context, self._loop, self._consumer = context, loop, loop.consumer
         self._name, self._due = new_name(), 0.0
+        #: RabbitMQ takes a worker's messages back after three heartbeats' silence at the latest.
+        heartbeat = context.transport == "amqp" and self._consumer.amqheartbeat
+        self._silence = min(3 * (heartbeat or SILENCE) + 2 * QUIET, SILENCE)
         # From the first report on, which comes before the connection and may be the last.
         self._queues: list[str] = list(context.app.amqp.queues.consume_from)
         #: By nonce, when each first place's message was first found out of its queue.
@@ -122,7 +125,7 @@ class PlaceChecker:
         if consumer := self._loop.session and self._consumer.task_consumer:
             self._queues, self._connected_at = [queue.name for queue in consumer.queues], now()
         behind = max(behind, now() - self._connected_at)
-        return self._context.places.report(self._name, SILENCE, behind, self._queues)
+        return self._context.places.report(self._name, self._silence, behind, self._queues)
 
     def _end_revoked(self) -> None:
         """Celery looks at a revoke or an expiry only when the countdown is over."""
