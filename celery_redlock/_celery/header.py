@@ -90,6 +90,19 @@ class Header(NamedTuple):
         )
         return json.dumps({"v": _VERSION, **fields})
 
+    def name(self, retries: int, *, queue: str = "", worker: str = "") -> MessageName:
+        """Name its message, for a broadcast's `worker` or the `queue` that an exchange fed."""
+
+        def named(nonce: str) -> str:
+            return f"{self.task_id}:{retries}:{nonce}" + (worker and f":{worker}")
+
+        own = named(self.nonce)
+        if self.digest == self.nonce:
+            return MessageName(own)
+        if self.digest:  # it was no copy when it first came, and its copies go by its digest
+            return MessageName(own, named(self.digest), self.arrived)
+        return MessageName(f"{own}:{queue}", own) if queue and not worker else MessageName(own)
+
     @property
     def claim(self) -> Claim:
         """The claim that the message has, if it has one."""
@@ -102,11 +115,6 @@ _TYPES = (
 )
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))
-
-
-def message_name(task_id: str, retries: int, nonce: str) -> str:
-    """Name a message so that all its copies, and no other message, have that name."""
-    return f"{task_id}:{retries}:{nonce}"
 
 
 class MessageName(NamedTuple):

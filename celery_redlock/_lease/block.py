@@ -15,7 +15,7 @@ from .lease import Lease
 from .leases import Lifetime
 from .locker import Locker
 from .loss import OnLost, call_on_loss
-from .nesting import SUSPENDS, Entrance, entrances
+from .nesting import SUSPENDS, entrances
 from .target import Target
 from .waiting import acquire
 
@@ -70,17 +70,19 @@ class Block:
         lifetime, visits = self._own_exit(frame) if frame else (None, self._visits)
         leases = self._locker.leases()
         outer, target = reentry.reenter(leases, who, self._target)
-        if outer and not target.names:
+        if outer and not target.rules:
             visits.append((who, lease := reentry.joint(self._target, outer), False))
             return lease
         lease = leases.transport.run(self._acquire(target, lifetime, on_loop=False))
         lease._outer = outer
         code = frame and frame.f_code
-        if frame and lifetime and code and not (code.co_flags & SUSPENDS or code is _ENTER_CONTEXT):
-            # The statement ends before its function does, and no cycle can keep it open.
-            lease._entrances, bounded = [Entrance(frame, frame.f_lasti)], True
-        else:
-            lease._entrances, bounded = entrances(frame), False
+        # Such a statement ends before its function does. So whatever its thread runs meanwhile is
+        # inside it, and no cycle can keep it open.
+        bounded = bool(
+            lifetime and code and not (code.co_flags & SUSPENDS or code is _ENTER_CONTEXT)
+        )
+        if not bounded:
+            lease._entrances = entrances(frame)
         return self._begin(who, lease, visits, bounded)
 
     if TYPE_CHECKING:
@@ -95,7 +97,7 @@ class Block:
         outer, target = reentry.reenter(leases, who, self._target)
         for lease in outer:
             await leases.transport.run_async(lease._await_token())
-        if outer and not target.names:
+        if outer and not target.rules:
             self._visits.append((who, lease := reentry.joint(self._target, outer), False))
             return lease
         lease = await leases.transport.run_async(self._acquire(target, None, on_loop=True))

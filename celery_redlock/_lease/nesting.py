@@ -1,4 +1,4 @@
-"""Telling whether code runs inside the block that took a lease.
+"""Telling whether code runs inside a block that was entered by other than a plain `with`.
 
 To be on the same thread is not enough: a pool gives a thread to other work while a block that was
 entered there is still open. Code is inside a block if the function that entered it is among its

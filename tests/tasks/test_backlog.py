@@ -480,3 +480,53 @@ def test_purging_a_waiting_copy_leaves_the_running_original_alone(site):
     state = call.state
     site.witness.open("go")
     assert state == "PENDING"
+
+
+COUNT_SEARCHES = """
+from celery_redlock._celery.backlog.on_rabbitmq import _RabbitBacklog as Backlog
+def get(*args, get=Backlog._get):
+    return get(*args) or app.witness.note("missed")
+Backlog._get = get
+"""
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_an_index_that_comes_back_stale_costs_no_search_for_each_entry(site, servers):
+    nodes = servers(3)
+    site.declare({"redlock_nodes": [node.url for node in nodes]}, COUNT_SEARCHES, job=ONE_KEY)
+    site.start()
+    with site.locks.lock("k"):
+        calls = [site.job.delay(n) for n in range(100)]
+        until(lambda: resting(site) == 100)
+        nodes[0].client.save()
+    results(calls)
+    with site.locks.lock("k"):
+        last = site.job.delay(100)
+        until(lambda: resting(site) == 1)
+        nodes[0].restart()
+        until(lambda: resting(site) >= 100)
+    assert last.get(60) == 100
+    assert len(site.witness.events("missed")) < 30
+
+
+REFUSE_ONCE = """
+from celery_redlock._celery.backlog import base, stored
+def refusing_once(method):
+    def refuse(*args, **kwargs):
+        if not app.witness.events(method.__name__):
+            app.witness.note(method.__name__)
+            raise OSError("refused")
+        return method(*args, **kwargs)
+    return refuse
+base.Backlog._add = refusing_once(base.Backlog._add)
+stored.Stored.publish = refusing_once(stored.Stored.publish)
+"""
+
+
+def test_a_waiter_that_the_broker_refused_is_stored_later(site):
+    site.declare({"redlock_ttl": 6}, REFUSE_ONCE, job=ONE_KEY).start()
+    with site.locks.lock("k"):
+        call = site.job.delay(1)
+        site.witness.wait("publish")
+        until(lambda: resting(site) == 1)
+    assert call.get(30) == 1

@@ -110,7 +110,7 @@ def requeue(context: Context) -> int:
         def publish(queue: str, taken: Taken) -> None:
             taken.stored.publish(producer, queue, mandatory=True)
 
-        return sum(stores.drain(each, bool, partial(publish, each.queue)) for each in backlogs)
+        return sum(stores.drain(each, bool, publish) for each in backlogs)
 
 
 def queues(context: Context) -> list[QueueState]:

@@ -14,7 +14,7 @@ from ..._base.errors import LockUnavailable, RedlockError
 from .. import steps
 from ..carried import Carried
 from ..context import Context
-from ..header import Header, MessageName, message_name
+from ..header import Header
 from .base import Backlog, Busy, Store, Taken
 from .entry import Line
 from .on_rabbitmq import RabbitStore
@@ -88,7 +88,7 @@ def lines(backlog: Backlog) -> dict[str, Line]:
 
 
 def drain(
-    backlog: Backlog, matches: Callable[[str], object], end: Callable[[Taken], object]
+    backlog: Backlog, matches: Callable[[str], object], end: Callable[[str, Taken], object]
 ) -> int:
     """Remove the present waiters for the matching keys, each after its `end`, and count them."""
     count = 0
@@ -96,7 +96,7 @@ def drain(
         for _ in range(line.length if matches(line.key) else 0):
             if not (taken := _take(backlog, line.key)):
                 break
-            end(taken)
+            end(backlog.queue, taken)
             backlog.remove(taken)
             count += 1
     return count
@@ -109,13 +109,14 @@ def _take(backlog: Backlog, key: str) -> Taken | None:
         time.sleep(_BUSY_PAUSE)
 
 
-def revoke(context: Context, taken: Taken) -> None:
+def revoke(context: Context, queue: str, taken: Taken) -> None:
     """End a purged call: its claim, its result, and those of the workflow that waits for it."""
     app, stored, entry = context.app, taken.stored, taken.entry
     header = Header.read(stored.headers, entry.task_id) or Header(entry.task_id, "")
-    name = message_name(entry.task_id, stored.headers.get("retries") or 0, header.nonce)
+    fed = queue if header.route and header.route[0] else ""
+    name = header.name(stored.headers.get("retries") or 0, queue=fed)
     with suppress(RedlockError):
-        if context.progress(MessageName(name)):  # a copy, which must leave its original alone
+        if context.progress(name):  # a copy, which must leave its original alone
             return
         if header.stamp:  # so that it supersedes no earlier call
             context.cancellations.revoke([entry.task_id], wait=True)

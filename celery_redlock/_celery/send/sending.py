@@ -28,7 +28,7 @@ from ..call import call_name
 from ..calls.scope import Route
 from ..carried import Carried
 from ..declared import DeclaredTask
-from ..header import Header, MessageName, message_name
+from ..header import Header
 from ..run.body import current_run
 from . import broker
 
@@ -243,11 +243,7 @@ class Sending:
     def _has_run(self) -> bool:
         """Say whether this tick was sent before and has started. Then it must claim nothing."""
         with suppress(RedlockError):
-            return bool(
-                self._task._context.progress(
-                    MessageName(message_name(self._task_id, 0, self._nonce))
-                )
-            )
+            return bool(self._task._context.progress(Header(self._task_id, self._nonce).name(0)))
         return False
 
     def _collapse(self, rival: Rival) -> Any:

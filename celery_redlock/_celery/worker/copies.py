@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._base.chance import new_name
 from ..._base.clock import now, wall
-from ..header import Header, MessageName, message_name
+from ..header import Header, MessageName
 
 #: A worker that has not read for this long may not know that RabbitMQ has given it up.
 _UNREAD = 1.0
@@ -15,20 +15,11 @@ _SILENT = 10.0
 
 def name_of(request: Any, header: Header, queue: str, *, broadcast: bool) -> MessageName:
     """Name a message. An exchange may feed several queues, and each has its own to run."""
-    retries = request.request_dict.get("retries") or 0
-    worker = f":{request.hostname}" if broadcast else ""
-
-    def named(nonce: str) -> str:
-        return message_name(request.id, retries, nonce) + worker
-
-    own = named(header.nonce)
-    if header.digest == header.nonce:
-        return MessageName(own)
-    if header.digest:  # it was no copy when it first came, and its copies go by its digest
-        return MessageName(own, named(header.digest), header.arrived)
-    if request.delivery_info["exchange"] and not broadcast:
-        return MessageName(f"{own}:{queue}", own)
-    return MessageName(own)
+    return header.name(
+        request.request_dict.get("retries") or 0,
+        queue=queue if request.delivery_info["exchange"] else "",
+        worker=request.hostname if broadcast else "",
+    )
 
 
 def exposed_at(
