@@ -3,11 +3,15 @@
 They may be plain tasks, or many, and may replace themselves in turn. A stamp names the claim.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from celery.canvas import StampingVisitor
+from celery.exceptions import TaskPredicate
 from celery.utils.functional import maybe_list
 
+from .._base.errors import RedlockError
 from .._quorum.claims import DELEGATED
 from . import results
 from .context import Context
@@ -16,29 +20,54 @@ from .header import Header
 _STAMP = "redlock_claim"
 
 
-def delegate(task: Any, replacement: Any) -> None:
+class _Everywhere(StampingVisitor):  # type: ignore[misc]
+    """Without a visitor, Celery leaves a chord's body unstamped."""
+
+    def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:  # noqa: ARG002
+        return {}
+
+
+def delegate(task: Any) -> None:
     """Claim the running call again, on behalf of its replacement."""
     request, context = task.request, Context.of(task.app)
     header = Header.read(request.headers, request.id)
     if header and header.call and results.are_shared(task) and not request.ignore_result:
         if isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int):
             context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
-            stamp(replacement, header)
+            stamps = [*map(Header.dumps, calls_of(request)), header.dumps()]
+            request.stamps = {**(request.stamps or {}), _STAMP: stamps}
 
 
-def stamp(replacement: Any, header: Header) -> None:
-    """Give a replacement a share in this call's claim."""
-    replacement.stamp(append_stamps=True, **{_STAMP: header.dumps()})
+def pass_on(request: Any, replacement: Any) -> None:
+    """Give a replacement a share in the claims that this request has one in."""
+    if headers := calls_of(request):
+        replacement.stamp(_Everywhere(), **{_STAMP: [*map(Header.dumps, headers)]})
 
 
-def calls_of(stamps: Mapping[str, Any] | None) -> list[Header]:
-    """Return the headers of the calls whose claims a task with these stamps has a share in."""
-    texts = maybe_list(stamps.get(_STAMP)) if stamps else None
+def calls_of(request: Any) -> list[Header]:
+    """Return the headers of the calls whose claims a request has a share in."""
+    texts = maybe_list(request.stamps.get(_STAMP)) if request.stamps else None
     return [header for text in texts or () if (header := Header.loads(text))]
 
 
-def end(task: Any, request: Any) -> None:
-    """End the claims of the calls that end with this request."""
-    for header in calls_of(request.stamps):
-        if header.task_id == request.id:
-            Context.of(task.app).claims.end(header.claim, wait=False)
+@contextmanager
+def ending(task: Any) -> Iterator[None]:
+    """Surround a body, and `end` before its result is stored."""
+    succeeded = None
+    try:
+        yield
+        succeeded = True
+    except Exception as error:
+        succeeded = None if isinstance(error, TaskPredicate) else False
+        raise
+    finally:
+        if succeeded is not None:
+            with suppress(RedlockError):
+                end(task.app, task.request, succeeded=succeeded, wait=True)
+
+
+def end(app: Any, request: Any, *, succeeded: bool, wait: bool = False) -> None:
+    """End the claims of the calls that end with this request. Unless it succeeded, all do."""
+    for header in calls_of(request):
+        if header.task_id == request.id or not succeeded:
+            Context.of(app).claims.end(header.claim, wait=wait)

@@ -44,13 +44,16 @@ class Step:
     @contextmanager
     def body(self) -> Iterator[None]:
         """Surround the body."""
-        if brief := [place for place in self.carried.places if place.brief]:
-            self.context.places.end(brief)
         self.in_body = True
         try:
             yield
         finally:
             self.in_body, self.following = False, _following(self.request)
+
+    def start(self) -> None:
+        """End its brief places, now that nothing can hold its body back any more."""
+        if brief := [place for place in self.carried.places if place.brief]:
+            self.context.places.end(brief)
 
     def end(self, *, over: bool) -> None:
         """End its places if the message is `over`, and will not come again."""

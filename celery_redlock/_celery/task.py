@@ -84,7 +84,7 @@ class LockedTask(TypedTask[P, R]):
     def replace(self, sig: Any) -> Any:
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
         if self._options.unique == "until_done" and not self.request.is_eager:
-            delegation.delegate(self, sig)
+            delegation.delegate(self)
         return super().replace(sig)
 
 

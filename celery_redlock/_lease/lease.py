@@ -146,7 +146,7 @@ class Lease:
         state = self._open
         if state.rates and now() < state.starts_at:
             yield Wait(state.starts_at)
-        if state.rates and now() >= state.rates.valid_until:
+        if state.start_has_lapsed:
             raise LockLost(f"The start that was granted on {self.target} was not renewed")
         if request := state.count_start():
             yield request

@@ -96,6 +96,11 @@ class OpenLease:
         return self.lease() is None or (self.lifetime is not None and not self.lifetime())
 
     @property
+    def start_has_lapsed(self) -> bool:
+        """Whether the starts that it was granted may have gone to another, for want of renewal."""
+        return self.rates is not None and now() >= self.rates.valid_until
+
+    @property
     def is_ours(self) -> bool:
         """Whether this process took it, and has not begun to release it."""
         return not (self.releasing or self.leases.inherited)

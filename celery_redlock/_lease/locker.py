@@ -103,6 +103,8 @@ class Locker:
                     if refusal is None:
                         if rates and lead is None:
                             yield from lease._start()
+                        elif outcome.delay and not lead:
+                            yield pause(outcome.delay)
                         return lease
                     entry.close()
                     yield locking.release(attempt)

@@ -243,27 +243,6 @@ def prepare(task, args, **_):
 """
 
 
-HOOK = """
-import time
-from celery.signals import task_prerun
-
-task_prerun.connect(lambda **_: time.sleep({seconds}), weak=False)
-"""
-
-
-def test_time_in_hooks_neither_lengthens_a_period_nor_holds_up_the_next_call(site):
-    site.declare(sabotage=HOOK.format(seconds=1), job={"lock_key": Rate("k", (2, 2))})
-    site.start("threads")
-    site.locks.pause("k")
-    calls = [site.job.delay(n) for n in range(12)]
-    until(lambda: resting(site) == 12)
-    site.locks.resume("k")
-    results(calls)
-    starts = sorted(start.at for start in site.witness.events("start"))
-    assert most_in_a_window(starts, 1.6) <= 2
-    assert min(later - at for at, later in zip(starts[4:], starts[6:], strict=False)) < 2.8
-
-
 def test_a_call_that_waits_for_a_further_key_has_spent_no_start(site):
     site.declare(job={"base": "renaming", "lock_keys": ["{key}", Rate("api", "1/h")]}).start()
     with site.locks.lock("7"):

@@ -1,6 +1,7 @@
 """Equal calls collapse inside `.delay()`, and no claim outlives its call."""
 
 import os
+import re
 import signal
 import threading
 import uuid
@@ -360,13 +361,21 @@ def test_a_call_that_must_run_is_not_collapsed_into_one_that_may_expire(site):
     assert collapses(site, lasting)
 
 
-def test_a_replaced_calls_claim_ends_though_its_result_is_forgotten(site):
-    site.declare(job=UNIQUE).start()
+SLOW_SUCCESS = """
+from celery.signals import task_success
+from tests.support.waiting import until
+
+task_success.connect(lambda **_: until(lambda: app.witness.is_open("hook")), weak=False)
+"""
+
+
+def test_a_replaced_calls_claim_ends_before_its_result_can_be_forgotten(site):
+    site.declare({}, SLOW_SUCCESS, job=UNIQUE).start()
     site.witness.open("replacement")
     first = site.job.delay(do="replace_with_plain")
     first.get(30)
     first.forget()
-    until(lambda: not collapses(site, first), 10)
+    assert not collapses(site, first)
 
 
 def test_claims_of_messages_that_a_worker_holds_or_refuses_end(site):
@@ -562,6 +571,36 @@ def test_nor_one_whose_other_tasks_go_on(site):
     next(each for each in site.workers if each.name() in runner).container.kill_everything()
     site.witness.open("go")
     until(lambda: not collapses(site, first), 10)
+
+
+SHAPES = """
+from celery import chord, group
+from tests.support.app import Deeds
+
+def shaped(task, shape):
+    s = task.app.tasks["plain"].si
+    return task.replace({
+        "group": group(s(1), s(2)),
+        "failing group": group(s(1), s(do="fail")),
+        "chord": chord([s(1), s(2)], s(3)),
+        "chain into a group": s(1) | group(s(2), s(3)),
+        "failing chain": s(do="fail") | s(2),
+        "ignoring chain": s(do="ignore") | s(2),
+        "expiring chain": s(1) | s(2).set(expires=-1) | s(3),
+        "dying chain": s(do="exit") | s(2),
+    }[shape])
+
+Deeds.shaped = shaped
+"""
+
+
+def test_a_replacement_of_any_shape_ends_its_claim_however_it_ends(site):
+    site.declare({}, SHAPES, job=UNIQUE).start()
+    shapes = re.findall(r'"([a-z ]+)":', SHAPES)
+    for shape in shapes:
+        site.job.delay(shape, do="shaped")
+    site.witness.wait("end", len(shapes), task="job")
+    until(lambda: not leftovers_of(site, "claim", "replacement"))
 
 
 def test_a_replacement_that_replaces_itself_keeps_the_claim(site):

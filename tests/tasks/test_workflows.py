@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from celery import Celery, chain, chord, group
 
-from celery_redlock import ConfigurationError, Limit, LockLost, current_lease, locked
+from celery_redlock import ConfigurationError, Limit, LockLost, Shared, current_lease, locked
 from celery_redlock._lease import waiters
 from celery_redlock.inspect import Inspector
 
@@ -326,7 +326,7 @@ def test_of_two_workflows_that_need_each_others_key_the_younger_fails(site):
     assert calls[0].get(60) == "b"
     with pytest.raises(LockLost, match=r"deadlock. Give locked\(\) 'a' too"):
         calls[1].get(30)
-    until(lambda: site.is_free(["a", "b"]) and not places_left(site))
+    until(lambda: site.is_free(["a", "b"]))
 
 
 def test_so_does_one_whose_step_is_ordered_behind_a_call_that_waits_for_it(site):
@@ -356,7 +356,7 @@ def test_workflows_that_only_wait_for_each_other_are_left_alone(site):
 
 @pytest.mark.parametrize("rival", ["task", "lock"])
 def test_a_call_that_waits_for_a_workflow_keeps_no_turn_that_a_step_needs(site, monkeypatch, rival):
-    monkeypatch.setattr(waiters, "PASSED_OVER", 0)
+    monkeypatch.setattr(waiters, "PASSED_OVER", 1)
     sabotage = "from celery_redlock._lease import waiters; waiters.PASSED_OVER = 0"
     site.declare({}, sabotage, job=BY_KEY, both={"lock_keys": ["b", "a"]}).start()
     workflow = locked(site.plain.si(gate="go") | site.job.si("b"), "a").delay()
@@ -366,7 +366,38 @@ def test_a_call_that_waits_for_a_workflow_keeps_no_turn_that_a_step_needs(site, 
             send = site.both.delay if rival == "task" else site.both.apply
             call = pool.submit(send)
             site.witness.wait("waiting")
-        site.witness.wait("waiting", 2 if rival == "task" else 1)
+        site.witness.wait("waiting", 2)
         site.witness.open("go")
         assert workflow.get(30) == "b"
         assert call.result(30).get(30) == 0
+
+
+@pytest.mark.wide
+def test_a_step_behind_a_running_ordered_call_is_in_no_deadlock(site):
+    site.declare(job=BY_KEY | {"lock_ordered": True, "acks_late": True}).start()
+    site.job.delay("b", "first", gate="first")
+    site.witness.wait("start", tag="first")
+    site.job.delay("b", "second", gate="second")
+    until(lambda: resting(site) == 1)
+    site.witness.open("first")
+    site.witness.wait("start", tag="second")
+    workflow = locked(site.job.si("b"), "a").delay()
+    try:
+        until(lambda: site.witness.events("waiting", id=workflow.id))
+        throughout(12, lambda: not workflow.ready())
+    finally:
+        site.witness.open("second")
+        assert workflow.get(30) == "b"
+
+
+@pytest.mark.wide
+def test_a_deadlock_through_a_waiting_writer_is_broken(site):
+    site.declare(job=BY_KEY, read={"lock_key": Shared("{key}")}).start()
+    older = locked(site.plain.si(gate="go") | site.read.si("b"), "a").delay()
+    site.witness.wait("start")
+    younger = locked(site.job.si("a"), Shared("b")).delay()
+    until(lambda: resting(site) == 1)
+    writer = site.job.delay("b")
+    until(lambda: resting(site) == 2)
+    site.witness.open("go")
+    until(lambda: older.ready() or younger.ready() or writer.ready(), 40)

@@ -13,6 +13,8 @@ from .entry import Entry
 from .whereabouts import resting
 
 _MOST_STEPS = 500
+#: One who has been first in line for this long is taken not to give up.
+_SETTLED = 5.0
 
 
 class Search:
@@ -30,12 +32,14 @@ class Search:
         return self._waits(step) and all(other < token for other in self._tokens)
 
     def _waits(self, entry: Entry) -> bool:
+        if not entry.key:  # a worker has taken it
+            return False
         if entry.key.startswith("order:"):
             return self._is_stuck(entry.key)
-        holders = Lookup.of(self._context.locker.quorum).workflows(entry.key)
-        limits = [limit for name, limit in holders.items() if self._is_stuck(f"workflow:{name}")]
-        excluded = any((limit == SHARED) != (entry.limit == SHARED) for limit in limits)
-        return excluded or SHARED > min([entry.limit, *limits]) <= len(limits)
+        holders, first = Lookup.of(self._context.locker.quorum).workflows(entry.key, _SETTLED)
+        held = [limit for name, limit in holders.items() if self._is_stuck(f"workflow:{name}")]
+        # Nobody passes the first in line, as no reader passes a writer.
+        return any(_excludes(held, wanted) for wanted in (entry.limit, first) if wanted)
 
     def _is_stuck(self, sequence: str) -> bool:
         if sequence not in self._stuck:
@@ -49,3 +53,10 @@ class Search:
             if self._stuck[sequence]:
                 self._tokens += [place.ticket for place in places if place.nonce == OWN]
         return self._stuck[sequence]
+
+
+def _excludes(held: list[int], wanted: int) -> bool:
+    """Say whether holders with these limits leave no room for a waiter with that one."""
+    if any((limit == SHARED) != (wanted == SHARED) for limit in held):
+        return True
+    return wanted != SHARED and len(held) >= min([wanted, *held])

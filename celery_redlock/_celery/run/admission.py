@@ -48,9 +48,9 @@ class Admission:
         self._also, self.carried = message.header.also, steps.carried_by(request)
         self._places = self.carried.places if self.carried else []
         self._attempt: Attempt | None = None
-        # The usual time in hooks, which only a message that has waited has any use for.
+        # Its time in hooks, but for an outlier. Only a message that has waited has a use for that.
         leads = task._leads if message.header.since else None
-        self._lead, self._answered_at = sorted(leads)[len(leads) // 2] if leads else 0.0, 0.0
+        self._lead, self._answered_at = sorted(leads)[-2:][0] if leads else 0.0, 0.0
         #: None until it is decided, and again once it is carried out.
         self.outcome: Outcome | None = None
 
@@ -125,11 +125,13 @@ class Admission:
             raise waiting
         return Run(self._task, None, outcome, fresh=True)
 
-    def announce(self) -> None:
+    def announce(self, lease: Lease) -> None:
         """Have the message acknowledged, since its body is about to start. Or raise `Waiting`."""
         assert self._attempt  # noqa: S101
         if self._attempt.message is None and self._message.exposed:
             # Its connection has ended since the attempt, which took nothing to keep a copy out.
+            raise self._waiting(self._attempt, Refusal())
+        if lease._open.start_has_lapsed:
             raise self._waiting(self._attempt, Refusal())
         outcomes.announce(self._message.serial)
         self._task._leads.append(now() - self._answered_at)

@@ -19,6 +19,7 @@ from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.leases import Lifetime
 from ..._lease.watchdog import supervisor
+from .. import steps
 from ..call import target_of
 from ..calls.decorators import around, with_innermost
 from ..declared import DeclaredTask
@@ -55,12 +56,18 @@ class Start:
     def announce(self) -> None:
         """Have the message acknowledged, now that nothing else can send it back to wait."""
         if admission := self.admission:
+            assert self.run  # noqa: S101
             try:
-                admission.announce()
+                admission.announce(self.run.lease)
             except Waiting as waiting:
                 self.postpone(waiting)
                 raise
             self.admission = None
+
+    def pass_place_on(self) -> None:
+        """Let the next ordered call start beside this one, where a limit allows that."""
+        if (step := steps.current.get()) and step.request is self.request:
+            step.start()
 
     def postpone(self, waiting: Waiting) -> None:
         """Note that the message goes back to wait after all."""
@@ -213,6 +220,7 @@ def _running(start: Start, alarm: type[Alarm]) -> Iterator[Any]:
             body = MethodType(wrapped, task) if inspect.ismethod(body) else wrapped
         else:
             start.announce()
+            start.pass_place_on()
         with run.body(alarm):
             try:
                 yield body
@@ -247,6 +255,7 @@ def _at_body(
     with _widened(start, more, alarm):
         for run in filter(None, (more, start.run)):
             transport.run(run.start())
+        start.pass_place_on()
         yield
 
 
@@ -259,6 +268,7 @@ async def _at_async_body(
     with _widened(start, more, CoroutineAlarm.if_possible()):
         for run in filter(None, (more, start.run)):
             await run_async(run.start())
+        start.pass_place_on()
         yield
 
 

@@ -137,15 +137,16 @@ def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_:
         _end_run(task, state)
         raise
     request = task.request
-    if request.stamps and state != states.RETRY and not isinstance(retval, Waiting):
-        if "redlock_replaced" not in vars(request):
-            delegation.end(task, request)
+    again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
+    if request.stamps and not (
+        again or state == states.RETRY or "redlock_replaced" in vars(request)
+    ):
+        delegation.end(task.app, request, succeeded=state == states.SUCCESS)
     if (start := starting.get()) and start.request is request:
         starting.set(start.outer)
         if start.admission and start.refusal and not start.run and _is_final(task, state):
             start.admission.refused_for_good()
     if (step := steps.current.get()) and step.request is request:
-        again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
         step.end(over=state is not None and not again)
 
 

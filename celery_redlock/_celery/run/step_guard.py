@@ -28,45 +28,41 @@ _OUTAGE_PAUSE = 0.25
 
 
 def install(task: Any) -> bool:
-    """Wrap `run`, `replace` and `on_replace` on the instance. Say whether that was still to do."""
+    """Wrap `run` and `on_replace` on the instance. Say whether that was still to do."""
     if "_redlock_guarded" in vars(task):
         return False
     _follow_steps()
-    run, replace, on_replace = task.run, task.replace, task.on_replace
+    run, on_replace = task.run, task.on_replace
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if (step := steps.entering(task)) is None:
+        if not (steps.current.get() or task.request.stamps):
             return run(*args, **kwargs)
-        with _running(step, Alarm):
+        with delegation.ending(task), _running(steps.entering(task), Alarm):
             return run(*args, **kwargs)
 
-    async def awaited(step: steps.Step, args: Any, kwargs: Any) -> Any:
-        with _running(step, CoroutineAlarm):
+    async def awaited(args: Any, kwargs: Any) -> Any:
+        with delegation.ending(task), _running(steps.entering(task), CoroutineAlarm):
             return await run(*args, **kwargs)
 
     async def guarded_coroutine(*args: Any, **kwargs: Any) -> Any:
-        step = steps.entering(task)
-        return await (Interruptible(awaited(step, args, kwargs)) if step else run(*args, **kwargs))
+        if not (steps.current.get() or task.request.stamps):
+            return await run(*args, **kwargs)
+        return await Interruptible(awaited(args, kwargs))
 
     def replacing(signature: Any) -> Any:
         if (step := steps.current.get()) and step.task is task:
             step.replacing = True
-        return on_replace(signature)
-
-    def passing_claims_on(sig: Any) -> Any:
-        request = task.request
-        for header in delegation.calls_of(request.stamps):
-            delegation.stamp(sig, header)
+        delegation.pass_on(task.request, signature)
         try:
-            return replace(sig)
+            return on_replace(signature)
         except Ignore:
-            request.redlock_replaced = True
+            task.request.redlock_replaced = True
             raise
 
     task.run = functools.wraps(run)(
         guarded_coroutine if inspect.iscoroutinefunction(run) else guarded
     )
-    task.replace, task.on_replace, task._redlock_guarded = passing_claims_on, replacing, True
+    task.on_replace, task._redlock_guarded = replacing, True
     return True
 
 
@@ -86,7 +82,10 @@ def _follow_steps() -> None:
 
 
 @contextmanager
-def _running(step: steps.Step, alarm: type[Alarm]) -> Iterator[None]:
+def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
+    if step is None:
+        yield
+        return
     workflows = [place for place in step.carried.places if place.workflow]
     own = None
     if not is_locked(step.task):  # a locked one has done this with its own attempt
@@ -97,6 +96,8 @@ def _running(step: steps.Step, alarm: type[Alarm]) -> Iterator[None]:
     try:
         _restore(step, workflows)
         with step.body(), own.body(alarm) if own else nullcontext():
+            if not is_locked(step.task):
+                step.start()
             yield
     finally:
         _restore(step, workflows)

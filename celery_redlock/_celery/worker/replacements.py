@@ -9,6 +9,8 @@ import weakref
 from functools import partial
 from typing import Any
 
+from celery import signals
+
 from ..._base.clock import now
 from .. import delegation
 from ..context import Context
@@ -17,7 +19,7 @@ from .loop import is_here
 
 
 class Replacements:
-    """Runs in the background thread, but for `received`."""
+    """`step` runs in the background thread."""
 
     def __init__(self, context: Context, background: Background) -> None:
         self._context, self._background = context, background
@@ -25,11 +27,22 @@ class Replacements:
         self._requests: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
         #: By nonce and task id, when the next report is due.
         self._due: dict[tuple[str, str], float] = {}
+        # Where no process of the pool gets to end a task.
+        signals.task_revoked.connect(self._revoked)
+        signals.task_failure.connect(self._failed)
 
     def received(self, request: Any) -> None:
         """Hear of any task's message."""
-        if nonces := [each.nonce for each in delegation.calls_of(request.stamps)]:
+        if nonces := [each.nonce for each in delegation.calls_of(request)]:
             self._background.submit(partial(self._requests.__setitem__, request, nonces))
+
+    def _revoked(self, request: Any, **_: Any) -> None:
+        delegation.end(self._context.app, request, succeeded=False)
+
+    def _failed(self, task_id: str, **_: Any) -> None:
+        for request in filter(None, (each() for each in self._requests.keyrefs())):
+            if request.id == task_id:
+                self._revoked(request)
 
     def step(self) -> float:
         """Report those that are still here, and those that have gone."""

@@ -108,13 +108,17 @@ class Lookup:
         records, tally = self._look([self._quorum.key("run", call)])
         return standing(holders(records[0], tally))
 
-    def workflows(self, key: str) -> dict[str, int]:
-        """By id, give the limit of each workflow that holds a `Rule.key` on a majority."""
+    def workflows(self, key: str, waited: float) -> tuple[dict[str, int], int]:
+        """By id, give the limit of each workflow that holds a `Rule.key` on a majority.
+
+        Also give that of the first in its line if it has `waited` so long, or else 0.
+        """
         (record,), tally = self._look([self._quorum.root + key.encode(errors="surrogatepass")])
-        held = Counter(
-            (seen.owner[:24].decode(), seen.limit) for seen in record if seen.kind == b"k"
-        )
-        return dict(holder for holder, nodes in held.items() if nodes >= tally.majority)
+        rows = Counter((seen.kind, seen.owner, seen.limit) for seen in record)
+        agreed = [s for s in record if rows[s.kind, s.owner, s.limit] >= tally.majority]
+        line = [(s.age, s.limit) for s in agreed if s.kind == b"w" and s.age >= waited]
+        held = {s.owner[:24].decode(): s.limit for s in agreed if s.kind == b"k"}
+        return held, max(line)[1] if line else 0
 
     def claims(self, calls: Sequence[str]) -> Iterator[ClaimState]:
         """Read claims. One that is on a minority keeps nothing out, and is left out."""

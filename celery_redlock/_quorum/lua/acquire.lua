@@ -43,7 +43,8 @@ function kinds.h(key, rows, limit, first, _, turn)
   return slot, lowest and firm, lowest and lowest.owner
 end
 
-function kinds.r(key, rows, limit, first, _, lead)
+function kinds.r(key, rows, limit, first, period, turn)
+  local lead = math.min(turn or 0, lead_within(period))  -- the turn's may be another task's
   local number, wait, starter = next_start(key, rows, limit, first, lead)
   if not number and first > 0 then number, wait, starter = next_start(key, rows, limit, 0, lead) end
   if number then delay = math.max(delay, wait) end
@@ -91,7 +92,9 @@ for i = 2, #KEYS do
     table.remove(rows, index)
   end
   local slot, firm, other = mine and mine.slot
-  if not mine then
+  if mine and kind == 'r' then  -- its first answer had at most this
+    delay = math.max(delay, AHEAD + lead_within(mine.since))
+  elseif not mine then
     slot, firm, other =
         kinds[kind](key, rows, limit, ARGV[3 * i - 1] + 0, string.sub(terms, 2), turn)
     if behind and waiter and (kind == 'h' or kind == 'r') then slot = nil end
