@@ -38,16 +38,20 @@ def delegate(task: Any) -> None:
             request.stamps = {**(request.stamps or {}), _STAMP: stamps}
 
 
-def pass_on(request: Any, replacement: Any) -> None:
+def stamped(request: Any, replacement: Any) -> Any:
     """Give a replacement a share in the claims that this request has one in."""
     if headers := calls_of(request):
+        replacement = results.with_one_result(replacement)  # or Celery adds a last task, unstamped
         replacement.stamp(_Everywhere(), **{_STAMP: [*map(Header.dumps, headers)]})
+    return replacement
 
 
 def calls_of(request: Any) -> list[Header]:
-    """Return the headers of the calls whose claims a request has a share in."""
+    """Return the latest header of each call whose claim a request has a share in."""
     texts = maybe_list(request.stamps.get(_STAMP)) if request.stamps else None
-    return [header for text in texts or () if (header := Header.loads(text))]
+    return [
+        *{header.call: header for header in filter(None, map(Header.loads, texts or ()))}.values()
+    ]
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""What a task's result backend can tell."""
+"""What a task's result backend can tell, and giving a replacement a result to tell of."""
 
 from contextlib import suppress
 from typing import Any
 
-from celery import states
+from celery import canvas, states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
@@ -19,3 +19,16 @@ def has_ended(task: Any, task_id: str | None) -> bool:
         if task_id and are_shared(task):
             return task.backend.get_state(task_id) in states.READY_STATES
     return False
+
+
+def with_one_result(workflow: Any) -> Any:
+    """End each last group with a task that gathers its results. `replace` does so only for some."""
+    workflow = canvas.maybe_signature(workflow, app=getattr(workflow, "_app", None))
+    if workflow.subtask_type == "group":
+        gather = workflow.app.tasks["celery.accumulate"].s(index=0)
+        return canvas.chord(workflow, gather, app=workflow.app)
+    if workflow.subtask_type == "chord":
+        workflow.body = with_one_result(workflow.body)
+    elif workflow.subtask_type == "chain" and workflow.tasks:
+        workflow.tasks = [*workflow.tasks[:-1], with_one_result(workflow.tasks[-1])]
+    return workflow

@@ -85,7 +85,7 @@ class LockedTask(TypedTask[P, R]):
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
         if self._options.unique == "until_done" and not self.request.is_eager:
             delegation.delegate(self)
-        return super().replace(sig)
+        return super().replace(delegation.stamped(self.request, sig))
 
 
 class SingletonTask(LockedTask[P, R]):

@@ -530,3 +530,36 @@ def test_a_waiter_that_the_broker_refused_is_stored_later(site):
         site.witness.wait("publish")
         until(lambda: resting(site) == 1)
     assert call.get(30) == 1
+
+
+SLOW_SEARCH = """
+from celery_redlock._celery.backlog.side_queues import Search
+from tests.support.waiting import until
+
+def slowly(search, each=Search.__iter__):
+    yield from each(search)
+    app.witness.note("searched")
+    until(lambda: app.witness.is_open("search"), 60)
+
+Search.__iter__ = slowly
+"""
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_an_outage_of_the_nodes_in_a_repair_strands_no_call(site, servers):
+    (node,) = servers(1)
+    conf = {"redlock_nodes": node.url, "redlock_ttl": 3}
+    site.declare(conf, SLOW_SEARCH, job={"lock_key": "k"}).start()
+    site.locks.pause("k")
+    calls = [site.job.delay(n) for n in range(3)]
+    until(lambda: resting(site) == 3)
+    throughout(1, lambda: resting(site) == 3)
+    node.client.delete(*node.client.keys("*:backlog:*"))
+    site.witness.wait("searched")
+    node.freeze()
+    site.witness.open("search")
+    throughout(3, lambda: not calls[0].ready())
+    node.thaw()
+    site.locks.resume("k")
+    until(lambda: all(call.ready() for call in calls), 20)
+    assert results(calls) == [0, 1, 2]

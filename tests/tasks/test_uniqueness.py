@@ -1,7 +1,6 @@
 """Equal calls collapse inside `.delay()`, and no claim outlives its call."""
 
 import os
-import re
 import signal
 import threading
 import uuid
@@ -523,104 +522,6 @@ def test_a_run_does_not_swallow_a_call_that_it_sends_through_an_applied_task(sit
         outer.delay(7)
         until(lambda: sent)
     assert not sent[0].deduplicated
-
-
-REPLACEMENTS = """
-from celery import group
-from tests.support.app import Deeds
-
-def replace_with(do):
-    return lambda task, key: task.replace(task.app.tasks["plain"].si(key, "replacement", do=do))
-
-def send_again(task, key):
-    task.app.witness.note("sent", deduplicated=task.app.tasks["job"].delay(key).deduplicated)
-
-def to_group(task, key):
-    plain = task.app.tasks["plain"]
-    return task.replace(group(plain.si(key, gate, gate=gate) for gate in ("never", "go")))
-
-Deeds.to_group, Deeds.twice = to_group, replace_with("replace_with_plain")
-Deeds.to_ignore = replace_with("ignore")
-Deeds.to_send_again, Deeds.send_again = replace_with("send_again"), send_again
-"""
-
-
-def test_a_replacement_that_ends_without_a_result_swallows_no_call(site):
-    site.declare({}, REPLACEMENTS, job=UNIQUE).start()
-    site.job.delay(7, do="to_ignore")
-    site.witness.wait("end", tag="replacement")
-    until(lambda: not site.job.delay(7).deduplicated, 5)
-
-
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_a_replacement_whose_worker_dies_swallows_no_call(site):
-    site.declare({"redlock_ttl": 2}, REPLACEMENTS, job=UNIQUE).start(concurrency=1, workers=2)
-    first = site.job.delay(do="replace_with_plain")
-    runner = site.witness.wait("start", tag="replacement").worker
-    throughout(3, lambda: collapses(site, first))
-    next(each for each in site.workers if each.name() in runner).container.kill_everything()
-    until(lambda: not collapses(site, first), 10)
-
-
-def test_nor_one_whose_other_tasks_go_on(site):
-    conf = {"redlock_ttl": 2, "worker_disable_prefetch": True}
-    site.declare(conf, REPLACEMENTS, job=UNIQUE).start(concurrency=1, workers=2)
-    first = site.job.delay(do="to_group")
-    runner = site.witness.wait("start", tag="never").worker
-    site.witness.wait("start", tag="go")
-    next(each for each in site.workers if each.name() in runner).container.kill_everything()
-    site.witness.open("go")
-    until(lambda: not collapses(site, first), 10)
-
-
-SHAPES = """
-from celery import chord, group
-from tests.support.app import Deeds
-
-def shaped(task, shape):
-    s = task.app.tasks["plain"].si
-    return task.replace({
-        "group": group(s(1), s(2)),
-        "failing group": group(s(1), s(do="fail")),
-        "chord": chord([s(1), s(2)], s(3)),
-        "chain into a group": s(1) | group(s(2), s(3)),
-        "failing chain": s(do="fail") | s(2),
-        "ignoring chain": s(do="ignore") | s(2),
-        "expiring chain": s(1) | s(2).set(expires=-1) | s(3),
-        "dying chain": s(do="exit") | s(2),
-    }[shape])
-
-Deeds.shaped = shaped
-"""
-
-
-def test_a_replacement_of_any_shape_ends_its_claim_however_it_ends(site):
-    site.declare({}, SHAPES, job=UNIQUE).start()
-    shapes = re.findall(r'"([a-z ]+)":', SHAPES)
-    for shape in shapes:
-        site.job.delay(shape, do="shaped")
-    site.witness.wait("end", len(shapes), task="job")
-    until(lambda: not leftovers_of(site, "claim", "replacement"))
-
-
-def test_a_replacement_that_replaces_itself_keeps_the_claim(site):
-    site.declare({"redlock_ttl": 2}, REPLACEMENTS, job=UNIQUE).start()
-    first = site.job.delay(do="twice")
-    site.witness.wait("start", 2, tag="replacement")
-    throughout(3, lambda: collapses(site, first))
-    site.witness.open("replacement")
-    assert first.get(30) == 0
-    until(lambda: not leftovers_of(site, "claim", "replacement"))
-
-
-def leftovers_of(site, *kinds):
-    return [key for kind in kinds for key in site.redis.client.keys(f"*:{{v1}}:{kind}:*")]
-
-
-def test_a_plain_replacement_does_not_swallow_the_call_that_it_sends(site):
-    site.declare({}, REPLACEMENTS, job=UNIQUE).start()
-    site.job.delay(7, do="to_send_again")
-    assert not site.witness.wait("sent").deduplicated
 
 
 def test_a_tick_that_is_sent_again_supersedes_no_debounced_call(site):

@@ -245,7 +245,8 @@ class _RabbitBacklog(Backlog):
             raise Busy
         renewed = began
         yield go_on
-        ask(0, (now() - began) * _REST)
+        with suppress(LockUnavailable):  # it lapses, and what was found must not be dropped
+            ask(0, (now() - began) * _REST)
 
     def _has(self, taken: Taken) -> bool:
         """Say whether it came by this connection. RabbitMQ has requeued those of an earlier one."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from amqp import NotFound
 
+from ..._base.errors import RedlockError
+
 SIDES = 64
 # Each message that a search passes counts as delivered, and RabbitMQ 4 drops one after 20.
 _QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
@@ -51,8 +53,12 @@ class SideQueues:
         """Go through one's messages. Those that are not kept go back to their places."""
         self.declare(side)
         search = Search(self._channel, self.name(side))
-        yield search
-        search.close()  # after an error the connection is closed, which does the same
+        try:
+            yield search
+        except RedlockError:  # after any other the connection is closed, which does the same
+            search.close()
+            raise
+        search.close()
 
 
 class Search:

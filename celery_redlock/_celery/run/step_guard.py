@@ -28,11 +28,11 @@ _OUTAGE_PAUSE = 0.25
 
 
 def install(task: Any) -> bool:
-    """Wrap `run` and `on_replace` on the instance. Say whether that was still to do."""
+    """Wrap `run`, `replace` and `on_replace` on the instance. Say whether that was still to do."""
     if "_redlock_guarded" in vars(task):
         return False
     _follow_steps()
-    run, on_replace = task.run, task.on_replace
+    run, replace, on_replace = task.run, task.replace, task.on_replace
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if not (steps.current.get() or task.request.stamps):
@@ -52,7 +52,6 @@ def install(task: Any) -> bool:
     def replacing(signature: Any) -> Any:
         if (step := steps.current.get()) and step.task is task:
             step.replacing = True
-        delegation.pass_on(task.request, signature)
         try:
             return on_replace(signature)
         except Ignore:
@@ -62,6 +61,8 @@ def install(task: Any) -> bool:
     task.run = functools.wraps(run)(
         guarded_coroutine if inspect.iscoroutinefunction(run) else guarded
     )
+    if not is_locked(task):  # a locked one does this after it has claimed its own call
+        task.replace = lambda sig: replace(delegation.stamped(task.request, sig))
     task.on_replace, task._redlock_guarded = replacing, True
     return True
 

@@ -31,7 +31,7 @@ def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **
             return workflow.apply().get()
     step = _hand_over(self, current_lease())
     if results.are_shared(self):
-        return self.replace(_with_one_result(workflow))
+        return self.replace(results.with_one_result(workflow))
     if not _ends_in_group(workflow):
         return self.replace(workflow)
     step.replacing = True  # `replace` would make a chord of it, which these backends cannot run
@@ -67,19 +67,6 @@ def _given(workflow: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
         workflow.args = ()
     else:
         workflow.args, workflow.kwargs = (*args, *workflow.args), {**workflow.kwargs, **kwargs}
-    return workflow
-
-
-def _with_one_result(workflow: Any) -> Any:
-    """End each last group with a task that gathers its results. `replace` does so only for some."""
-    workflow = canvas.maybe_signature(workflow, app=getattr(workflow, "_app", None))
-    if workflow.subtask_type == "group":
-        gather = workflow.app.tasks["celery.accumulate"].s(index=0)
-        return canvas.chord(workflow, gather, app=workflow.app)
-    if workflow.subtask_type == "chord":
-        workflow.body = _with_one_result(workflow.body)
-    elif workflow.subtask_type == "chain":
-        workflow.tasks = [*workflow.tasks[:-1], _with_one_result(workflow.tasks[-1])]
     return workflow
 
 

@@ -1,0 +1,148 @@
+"""The claim of an "until_done" call lasts as long as its replacement, and no longer."""
+
+import re
+
+import pytest
+
+from ..support.waiting import throughout, until
+from .test_uniqueness import UNIQUE, collapses
+
+REPLACEMENTS = """
+from celery import group
+from tests.support.app import Deeds
+
+def replace_with(do):
+    return lambda task, key: task.replace(task.app.tasks["plain"].si(key, "replacement", do=do))
+
+def send_again(task, key):
+    task.app.witness.note("sent", deduplicated=task.app.tasks["job"].delay(key).deduplicated)
+
+def to_group(task, key):
+    plain = task.app.tasks["plain"]
+    return task.replace(group(plain.si(key, gate, gate=gate) for gate in ("never", "go")))
+
+Deeds.to_group, Deeds.twice = to_group, replace_with("replace_with_plain")
+Deeds.to_ignore = replace_with("ignore")
+Deeds.to_send_again, Deeds.send_again = replace_with("send_again"), send_again
+"""
+
+
+def test_a_replacement_that_ends_without_a_result_swallows_no_call(site):
+    site.declare({}, REPLACEMENTS, job=UNIQUE).start()
+    site.job.delay(7, do="to_ignore")
+    site.witness.wait("end", tag="replacement")
+    until(lambda: not site.job.delay(7).deduplicated, 5)
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_replacement_whose_worker_dies_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, REPLACEMENTS, job=UNIQUE).start(concurrency=1, workers=2)
+    first = site.job.delay(do="replace_with_plain")
+    runner = site.witness.wait("start", tag="replacement").worker
+    throughout(3, lambda: collapses(site, first))
+    next(each for each in site.workers if each.name() in runner).container.kill_everything()
+    until(lambda: not collapses(site, first), 10)
+
+
+def test_nor_one_whose_other_tasks_go_on(site):
+    conf = {"redlock_ttl": 2, "worker_disable_prefetch": True}
+    site.declare(conf, REPLACEMENTS, job=UNIQUE).start(concurrency=1, workers=2)
+    first = site.job.delay(do="to_group")
+    runner = site.witness.wait("start", tag="never").worker
+    site.witness.wait("start", tag="go")
+    next(each for each in site.workers if each.name() in runner).container.kill_everything()
+    site.witness.open("go")
+    until(lambda: not collapses(site, first), 10)
+
+
+SHAPES = """
+from celery import chord, group
+from tests.support.app import Deeds
+
+def shaped(task, shape):
+    s = task.app.tasks["plain"].si
+    return task.replace({
+        "group": group(s(1), s(2)),
+        "failing group": group(s(1), s(do="fail")),
+        "chord": chord([s(1), s(2)], s(3)),
+        "chain into a group": s(1) | group(s(2), s(3)),
+        "failing chain": s(do="fail") | s(2),
+        "ignoring chain": s(do="ignore") | s(2),
+        "expiring chain": s(1) | s(2).set(expires=-1) | s(3),
+        "dying chain": s(do="exit") | s(2),
+    }[shape])
+
+Deeds.shaped = shaped
+"""
+
+
+def test_a_replacement_of_any_shape_ends_its_claim_however_it_ends(site):
+    site.declare({}, SHAPES, job=UNIQUE).start()
+    shapes = re.findall(r'"([a-z ]+)":', SHAPES)
+    for shape in shapes:
+        site.job.delay(shape, do="shaped")
+    site.witness.wait("end", len(shapes), task="job")
+    until(lambda: not leftovers_of(site, "claim", "replacement"))
+
+
+def test_a_replacement_that_replaces_itself_keeps_the_claim(site):
+    site.declare({"redlock_ttl": 2}, REPLACEMENTS, job=UNIQUE).start()
+    first = site.job.delay(do="twice")
+    site.witness.wait("start", 2, tag="replacement")
+    throughout(3, lambda: collapses(site, first))
+    site.witness.open("replacement")
+    assert first.get(30) == 0
+    until(lambda: not leftovers_of(site, "claim", "replacement"))
+
+
+def leftovers_of(site, *kinds):
+    return [key for kind in kinds for key in site.redis.client.keys(f"*:{{v1}}:{kind}:*")]
+
+
+def test_a_plain_replacement_does_not_swallow_the_call_that_it_sends(site):
+    site.declare({}, REPLACEMENTS, job=UNIQUE).start()
+    site.job.delay(7, do="to_send_again")
+    assert not site.witness.wait("sent").deduplicated
+
+
+PAGES = """
+from tests.support.app import Deeds
+
+def page(task, key):
+    stamps = (task.request.stamps or {}).get("redlock_claim") or []
+    task.app.witness.note("page", stamps=len(stamps))
+    return task.replace(task.si(key - 1, do="page")) if key else key
+
+Deeds.page = page
+"""
+
+
+@pytest.mark.parametrize("chained", [True, False])
+def test_stamps_do_not_pile_up_as_a_call_replaces_itself(site, chained):
+    site.declare({}, PAGES, job={"lock_unique": "until_done"}).start()
+    pages = site.job.si(10, do="page")
+    (pages | site.plain.si() if chained else pages).delay().get(40)
+    counts = [page.stamps for page in site.witness.events("page")]
+    assert max(counts) <= len(counts)
+
+
+STAGES = """
+from celery import chain
+from tests.support.app import Deeds
+
+def stages(task, key):
+    return task.replace(chain(task.app.tasks["plain"].si(n, do="stage") for n in range(7)))
+
+def stage(task, key):
+    task.app.witness.note("stage", stamps=len(task.request.stamps["redlock_claim"]))
+    return task.replace(task.si(key))
+
+Deeds.stages, Deeds.stage = stages, stage
+"""
+
+
+def test_nor_as_the_steps_of_its_replacement_replace_themselves(site):
+    site.declare({}, STAGES, job=UNIQUE).start()
+    call = site.job.delay(do="stages")
+    assert call.get(30) == 6
+    assert max(stage.stamps for stage in site.witness.events("stage")) == 1
