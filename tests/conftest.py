@@ -35,6 +35,7 @@ _WIDE_FILES = (
     *("tests/lock/test_topologies", "tests/lock/test_guard_length", "tests/lock/test_refusals"),
     *("tests/lock/test_nameless_nodes", "tests/django_app/", "tests/web/test_command"),
     *("tests/lock/test_forgetful_nodes", "tests/operating/test_plugin", "tests/beat/test_example"),
+    "tests/tasks/test_replacements",
 )
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from celery.canvas import StampingVisitor
-from celery.exceptions import TaskPredicate
+from celery.exceptions import Ignore, TaskPredicate
 from celery.utils.functional import maybe_list
 
 from .._base.errors import RedlockError
@@ -27,15 +27,29 @@ class _Everywhere(StampingVisitor):  # type: ignore[misc]
         return {}
 
 
-def delegate(task: Any) -> None:
-    """Claim the running call again, on behalf of its replacement."""
+@contextmanager
+def delegated(task: Any) -> Iterator[None]:
+    """Claim the running call again, on behalf of the replacement that is sent in here."""
     request, context = task.request, Context.of(task.app)
     header = Header.read(request.headers, request.id)
-    if header and header.call and results.are_shared(task) and not request.ignore_result:
-        if isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int):
-            context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
-            stamps = [*map(Header.dumps, calls_of(request)), header.dumps()]
-            request.stamps = {**(request.stamps or {}), _STAMP: stamps}
+    if not (
+        header
+        and header.call
+        and results.are_shared(task)
+        and not request.ignore_result
+        and isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int)
+    ):
+        yield
+        return
+    # Briefly at first, since this worker may die before the publish.
+    context.claims.keep(header.claim, context.locker.settings.ttl, DELEGATED)
+    stamps = [*map(Header.dumps, calls_of(request)), header.dumps()]
+    request.stamps = {**(request.stamps or {}), _STAMP: stamps}
+    try:
+        yield
+    except Ignore:  # which is how `replace` returns
+        context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
+        raise
 
 
 def stamped(request: Any, replacement: Any) -> Any:

@@ -1,6 +1,7 @@
 """The task base classes."""
 
 import functools
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
@@ -83,9 +84,9 @@ class LockedTask(TypedTask[P, R]):
 
     def replace(self, sig: Any) -> Any:
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
-        if self._options.unique == "until_done" and not self.request.is_eager:
-            delegation.delegate(self)
-        return super().replace(delegation.stamped(self.request, sig))
+        claims = self._options.unique == "until_done" and not self.request.is_eager
+        with delegation.delegated(self) if claims else nullcontext():
+            return super().replace(delegation.stamped(self.request, sig))
 
 
 class SingletonTask(LockedTask[P, R]):

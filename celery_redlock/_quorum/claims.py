@@ -140,9 +140,9 @@ class Claims:
         yield Request(pack((b"DEL", self._key("claim", call))), awaited=False)
 
     @blocking
-    def attend(self, nonce: str, task_id: str, again_in: float, lasts: float) -> Operation[None]:
+    def attend(self, nonce: str, name: str, again_in: float, lasts: float) -> Operation[None]:
         """Say that a task of a claim's replacement is here, or with 0 that it has left."""
-        terms = task_id, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
+        terms = name, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
         yield Request(_ATTEND(self._attended(nonce), *terms), awaited=False, owed_since=ALWAYS)
 
     @blocking

@@ -146,3 +146,74 @@ def test_nor_as_the_steps_of_its_replacement_replace_themselves(site):
     call = site.job.delay(do="stages")
     assert call.get(30) == 6
     assert max(stage.stamps for stage in site.witness.events("stage")) == 1
+
+
+MOVING = """
+from tests.support.app import Deeds
+
+def to_plain(task, key):
+    return task.replace(task.app.tasks["plain"].si(key, "first", gate="move", do="move"))
+
+def move(task, key):
+    return task.replace(task.si(key, "second", gate="never"))
+
+def move_and_linger(task, key):
+    try:
+        return move(task, key)
+    finally:
+        task.app.witness.wait("start", tag="second")
+
+Deeds.to_plain, Deeds.move = to_plain, move_and_linger
+"""
+
+
+def test_a_replacement_that_moves_to_a_worker_that_dies_swallows_no_call(site):
+    conf = {"redlock_ttl": 6, "worker_disable_prefetch": True}
+    site.declare(conf, MOVING, job=UNIQUE).start(concurrency=1, workers=2)
+    first = site.job.delay(do="to_plain")
+    site.witness.wait("start", tag="first")
+    site.witness.open("move")
+    runner = site.witness.wait("start", tag="second").worker
+    throughout(0.8, lambda: collapses(site, first))  # the first worker lets it go meanwhile
+    next(each for each in site.workers if each.name() in runner).container.kill_everything()
+    until(lambda: not collapses(site, first))
+
+
+PUBLISHING = """
+from celery import signals
+from tests.support.app import wait_for
+
+@signals.before_task_publish.connect(weak=False)
+def slow_broker(sender, **_):
+    from celery import current_task
+    if sender == "plain":
+        current_task.app.witness.note("publishing")
+        wait_for(current_task, "never")
+"""
+
+
+def test_a_call_whose_worker_dies_as_it_publishes_its_replacement_swallows_no_call(site):
+    site.declare({"redlock_ttl": 4}, PUBLISHING, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="replace_with_plain")
+    site.witness.wait("publishing")
+    assert collapses(site, first)
+    site.workers[0].container.kill_everything()
+    until(lambda: not collapses(site, first))
+
+
+OVERRIDING = """
+from celery import Task
+from tests.support.app import BASES, Deeds
+
+class Routing(Task):
+    def replace(self, sig, priority=0):
+        return super().replace(sig.set(priority=priority))
+
+BASES["plain"] = Routing
+Deeds.urgently = lambda task, key: task.replace(task.si(key), priority=3)
+"""
+
+
+def test_a_plain_task_keeps_the_parameters_of_its_own_replace(site):
+    site.declare({}, OVERRIDING, job=UNIQUE).start(concurrency=1)
+    assert site.plain.delay(7, do="urgently").get(30) == 7

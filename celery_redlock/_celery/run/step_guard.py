@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from celery import signals
+from celery.canvas import Signature
 from celery.exceptions import Ignore
 
 from ..._base.errors import ConfigurationError, LockLost, RedlockError
@@ -58,11 +59,20 @@ def install(task: Any) -> bool:
             task.request.redlock_replaced = True
             raise
 
+    @functools.wraps(replace)
+    def stamping(*args: Any, **kwargs: Any) -> Any:
+        def stamp(given: Any) -> Any:
+            return (
+                delegation.stamped(task.request, given) if isinstance(given, Signature) else given
+            )
+
+        return replace(*map(stamp, args), **{name: stamp(kwargs[name]) for name in kwargs})
+
     task.run = functools.wraps(run)(
         guarded_coroutine if inspect.iscoroutinefunction(run) else guarded
     )
     if not is_locked(task):  # a locked one does this after it has claimed its own call
-        task.replace = lambda sig: replace(delegation.stamped(task.request, sig))
+        task.replace = stamping
     task.on_replace, task._redlock_guarded = replacing, True
     return True
 

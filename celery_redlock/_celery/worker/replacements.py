@@ -11,6 +11,7 @@ from typing import Any
 
 from celery import signals
 
+from ..._base.chance import new_name
 from ..._base.clock import now
 from .. import delegation
 from ..context import Context
@@ -23,9 +24,11 @@ class Replacements:
 
     def __init__(self, context: Context, background: Background) -> None:
         self._context, self._background = context, background
+        #: A retry has its task's id, and may reach another worker before that has left this one.
+        self._name = new_name(6)
         #: Each request, with the nonces of the claims that it has a share in.
         self._requests: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
-        #: By nonce and task id, when the next report is due.
+        #: By nonce, and this worker's name with the task's id, when the next report is due.
         self._due: dict[tuple[str, str], float] = {}
         # Where no process of the pool gets to end a task.
         signals.task_revoked.connect(self._revoked)
@@ -48,16 +51,17 @@ class Replacements:
         """Report those that are still here, and those that have gone."""
         claims, ttl = self._context.claims, self._context.locker.settings.ttl
         here = {
-            (nonce, request.id): self._due.get((nonce, request.id), 0.0)
+            (nonce, name): self._due.get((nonce, name), 0.0)
             for request, nonces in self._requests.items()
             if is_here(request)
+            for name in [f"{self._name} {request.id}"]
             for nonce in nonces
         }
-        for nonce, task_id in self._due.keys() - here.keys():
-            claims.attend(nonce, task_id, 0, 0)
+        for nonce, name in self._due.keys() - here.keys():
+            claims.attend(nonce, name, 0, 0)
         self._due = here
-        for (nonce, task_id), due in here.items():
+        for (nonce, name), due in here.items():
             if now() >= due:
-                here[nonce, task_id] = now() + ttl / 3
-                claims.attend(nonce, task_id, ttl, ttl + self._context.unique_ttl)
+                here[nonce, name] = now() + ttl / 3
+                claims.attend(nonce, name, ttl, ttl + self._context.unique_ttl)
         return math.inf

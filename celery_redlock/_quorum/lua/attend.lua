@@ -1,7 +1,7 @@
 -- Follow the tasks that have replaced a call, so that one whose worker has died shows.
 --
--- KEYS[2]  a hash: the id of each such task that a worker has -> ms by which it will say so again
--- ARGV     nothing, to ask; or a task id, ms until it is said again or 0 if the worker has let the
+-- KEYS[2]  a hash: "<worker> <task id>" -> ms by which the worker will say again that it has it
+-- ARGV     nothing, to ask; or such a field, ms until it is said again or 0 if the worker has let the
 --          task go, and ms for which the hash must last
 -- Returns  1 if a worker has gone silent, else 0
 clock()
