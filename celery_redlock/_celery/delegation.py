@@ -20,11 +20,20 @@ from .header import Header
 _STAMP = "redlock_claim"
 
 
-class _Everywhere(StampingVisitor):  # type: ignore[misc]
-    """Without a visitor, Celery leaves a chord's body unstamped."""
+class _Visitor(StampingVisitor):  # type: ignore[misc]
+    """Looks for an expiry. Without a visitor, Celery also leaves a chord's body unstamped."""
+
+    expires = False
 
     def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:  # noqa: ARG002
+        usual = getattr(sig.app.tasks.get(sig.task), "expires", None)
+        self.expires |= sig.options.get("expires", usual) is not None
         return {}
+
+    def on_chord_body(self, sig: Any, **headers: Any) -> dict[str, Any]:
+        return self.on_signature(sig, **headers)
+
+    on_chain_start = on_group_start = on_chord_body
 
 
 @contextmanager
@@ -52,20 +61,21 @@ def delegated(task: Any) -> Iterator[None]:
         raise
 
 
-def stamped(request: Any, replacement: Any) -> Any:
-    """Give a replacement a share in the claims that this request has one in."""
-    if headers := calls_of(request):
+def stamped(task: Any, replacement: Any) -> Any:
+    """Give a replacement a share in the claims that the task's request has one in."""
+    if headers := calls_of(task.request):
         replacement = results.with_one_result(replacement)  # or Celery adds a last task, unstamped
-        replacement.stamp(_Everywhere(), **{_STAMP: [*map(Header.dumps, headers)]})
+        replacement.stamp(visitor := _Visitor(), **{_STAMP: [*map(Header.dumps, headers)]})
+        if visitor.expires:  # it may end in its queue, where nobody would hear of it
+            end(task.app, task.request, succeeded=False)
     return replacement
 
 
 def calls_of(request: Any) -> list[Header]:
     """Return the latest header of each call whose claim a request has a share in."""
-    texts = maybe_list(request.stamps.get(_STAMP)) if request.stamps else None
-    return [
-        *{header.call: header for header in filter(None, map(Header.loads, texts or ()))}.values()
-    ]
+    texts = maybe_list(request.stamps.get(_STAMP)) if isinstance(request.stamps, dict) else None
+    headers = filter(None, map(Header.loads, texts or ()))
+    return [*{header.call: header for header in headers}.values()]
 
 
 @contextmanager

@@ -86,7 +86,7 @@ class LockedTask(TypedTask[P, R]):
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
         claims = self._options.unique == "until_done" and not self.request.is_eager
         with delegation.delegated(self) if claims else nullcontext():
-            return super().replace(delegation.stamped(self.request, sig))
+            return super().replace(delegation.stamped(self, sig))
 
 
 class SingletonTask(LockedTask[P, R]):

@@ -141,11 +141,15 @@ class Lease:
             self.check()
             yield pause(self._open.leases.quorum.settings.poll_interval)
 
+    def _await_start(self) -> Operation[None]:
+        """Wait for the moment from which its rates were granted."""
+        while self._open.rates and now() < self._open.starts_at:
+            yield Wait(self._open.starts_at)
+
     def _start(self) -> Operation[None]:
-        """Wait for the moment from which its rates were granted, and have the start counted."""
+        """Have its rates count it, as soon as they allow."""
         state = self._open
-        if state.rates and now() < state.starts_at:
-            yield Wait(state.starts_at)
+        yield from self._await_start()
         if state.start_has_lapsed:
             raise LockLost(f"The start that was granted on {self.target} was not renewed")
         if request := state.count_start():

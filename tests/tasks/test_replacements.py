@@ -1,6 +1,7 @@
 """The claim of an "until_done" call lasts as long as its replacement, and no longer."""
 
 import re
+import signal
 
 import pytest
 
@@ -217,3 +218,48 @@ Deeds.urgently = lambda task, key: task.replace(task.si(key), priority=3)
 def test_a_plain_task_keeps_the_parameters_of_its_own_replace(site):
     site.declare({}, OVERRIDING, job=UNIQUE).start(concurrency=1)
     assert site.plain.delay(7, do="urgently").get(30) == 7
+
+
+DEEDS = """
+from tests.support.app import Deeds
+
+def to_expiring(task, key):
+    plain = task.app.tasks["plain"]
+    return task.replace(plain.si(key).set(queue=key, expires=1))
+
+def to_unknown(task, key):
+    unknown = task.app.signature("not_deployed_yet", immutable=True)
+    return task.replace(unknown | task.app.tasks["plain"].si(key))
+
+def to_later(task, key):
+    return task.replace(task.app.tasks["plain"].si(key).set(countdown=120))
+
+Deeds.to_expiring, Deeds.to_unknown, Deeds.to_later = to_expiring, to_unknown, to_later
+"""
+
+
+def test_a_replacement_that_expires_in_its_queue_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, DEEDS, job=UNIQUE).start(concurrency=1)
+    queue = f"{site.app.conf.task_default_queue}.slow"
+    first = site.job.delay(queue, do="to_expiring")
+    site.witness.wait("end", task="job")
+    until(lambda: not collapses(site, first, queue))
+
+
+def test_a_replacement_whose_first_task_is_unknown_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, DEEDS, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="to_unknown")
+    site.witness.wait("end", task="job")
+    until(lambda: not collapses(site, first))
+
+
+def test_a_replacement_keeps_its_claim_through_a_warm_shutdown(site):
+    site.declare({"redlock_ttl": 3}, DEEDS, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="to_later")
+    until(lambda: site.redis.client.keys("*:replacement:*"))
+    old = site.workers[0]
+    site.start(concurrency=1)
+    assert collapses(site, first)
+    old.container.kill(signal.SIGTERM)
+    until(lambda: old.container.status != "running")
+    throughout(5, lambda: collapses(site, first))

@@ -134,7 +134,13 @@ class Admission:
         if lease._open.start_has_lapsed:
             raise self._waiting(self._attempt, Refusal())
         outcomes.announce(self._message.serial)
-        self._task._leads.append(now() - self._answered_at)
+        self.note_lead()
+
+    def note_lead(self) -> None:
+        """Note how long it has taken from its grant to its body, unless that is done."""
+        if self._answered_at:
+            self._task._leads.append(now() - self._answered_at)
+            self._answered_at = 0.0
 
     def refused_for_good(self) -> None:
         """Keep a copy from running, now that the call's failure is stored."""

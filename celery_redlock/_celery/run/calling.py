@@ -53,6 +53,12 @@ class Start:
         if self.refusal is not None:
             raise self.refusal
 
+    def await_rates(self) -> Operation[None]:
+        """Sit out what is left of an early grant's lead. The message is not acknowledged yet."""
+        if self.admission and self.run:
+            self.admission.note_lead()
+            yield from self.run.lease._await_start()
+
     def announce(self) -> None:
         """Have the message acknowledged, now that nothing else can send it back to wait."""
         if admission := self.admission:
@@ -251,6 +257,7 @@ def _at_body(
 ) -> Iterator[None]:
     """Also hold the keys of the arguments that the body gets, and only then count its start."""
     transport = start.task._context.locker.quorum.transport()
+    transport.run(start.await_rates())
     more = transport.run(_widen(start, args, kwargs, on_loop=False)) if changeable else None
     with _widened(start, more, alarm):
         for run in filter(None, (more, start.run)):
@@ -264,6 +271,7 @@ async def _at_async_body(
     start: Start, changeable: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> AsyncIterator[None]:
     run_async = start.task._context.locker.quorum.transport().run_async
+    await run_async(start.await_rates())
     more = await run_async(_widen(start, args, kwargs, on_loop=True)) if changeable else None
     with _widened(start, more, CoroutineAlarm.if_possible()):
         for run in filter(None, (more, start.run)):

@@ -62,9 +62,7 @@ def install(task: Any) -> bool:
     @functools.wraps(replace)
     def stamping(*args: Any, **kwargs: Any) -> Any:
         def stamp(given: Any) -> Any:
-            return (
-                delegation.stamped(task.request, given) if isinstance(given, Signature) else given
-            )
+            return delegation.stamped(task, given) if isinstance(given, Signature) else given
 
         return replace(*map(stamp, args), **{name: stamp(kwargs[name]) for name in kwargs})
 

@@ -39,6 +39,11 @@ class Replacements:
         if nonces := [each.nonce for each in delegation.calls_of(request)]:
             self._background.submit(partial(self._requests.__setitem__, request, nonces))
 
+    def leave(self) -> None:
+        """Say that all have gone, as the worker ends and the broker has them back."""
+        self._requests.clear()
+        self.step()
+
     def _revoked(self, request: Any, **_: Any) -> None:
         delegation.end(self._context.app, request, succeeded=False)
 

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import bootsteps, current_app, signals
+from celery.app.task import Context as Request
 from celery.concurrency import get_implementation
 
 from ..._base.errors import ConfigurationError
 from ..._lease.watchdog import supervisor
-from .. import exposure, internals, order
+from .. import delegation, exposure, internals, order
 from ..calls.options import check_task, is_locked
 from ..context import Context
 from ..header import Header
@@ -101,6 +102,8 @@ def _end_claim_of_unknown_task(sender: Any, id: str, message: Any, **_: Any) -> 
     context, header = Context.in_use(sender.app), Header.read(message.headers, id)
     if context and header and header.call:
         context.claims.end(header.claim, wait=False)
+    if context:
+        delegation.end(sender.app, Request(message.headers, id=id), succeeded=False)
 
 
 def _unless_waiting(_record: logging.LogRecord) -> bool:

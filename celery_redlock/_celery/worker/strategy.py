@@ -97,6 +97,7 @@ def _attach(consumer: Any) -> Deliveries:
         background.steps.append(deliveries.taking.step)
     background.start()
     atexit.register(background.flush, _FLUSH)  # a warm shutdown's last acknowledgements
+    atexit.register(background.submit, deliveries.replacements.leave)  # which comes before that
     internals.hear_dead_children()
     internals.follow_commands(control.REVOKES, _revoking)
     internals.follow_connections(consumer, partial(_open, deliveries), partial(_close, deliveries))
