@@ -1,7 +1,9 @@
 import gc
 import os
+import re
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,6 +29,7 @@ settings.load_profile("seeded")
 # Each of hundreds of workers would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+_PROMISES = Path(__file__).parents[1] / "docs" / "guarantees.md"
 _STARTS_SERVERS = {"site", "servers", "stack", "example", "nodes"}
 #: Whole programs and unusual servers, which are slow to start and to fail over.
 _WIDE_FILES = (
@@ -35,20 +38,24 @@ _WIDE_FILES = (
     *("tests/lock/test_topologies", "tests/lock/test_guard_length", "tests/lock/test_refusals"),
     *("tests/lock/test_nameless_nodes", "tests/django_app/", "tests/web/test_command"),
     *("tests/lock/test_forgetful_nodes", "tests/operating/test_plugin", "tests/beat/test_example"),
-    "tests/tasks/test_replacements",
 )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that starts servers, `make test` runs the first case. The others are wide."""
-    seen = set()
+    """Of a test that starts servers, `make test` runs the first case. The others are wide.
+
+    So are the tests with workers, which are slow to start, unless a promise cites them.
+    """
+    seen, cited = set(), set(re.findall(r"test_\w+", _PROMISES.read_text()))
     for item in items:
         # RabbitMQ is slow to start, so one test process runs all that need it.
         if "rabbitmq" in item.name:
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))
             item.add_marker(pytest.mark.wide)
-        elif item.nodeid.startswith(_WIDE_FILES):
+        elif item.nodeid.startswith(_WIDE_FILES) or (
+            "site" in item.fixturenames and item.originalname not in cited
+        ):
             item.add_marker(pytest.mark.wide)
         elif _STARTS_SERVERS & set(item.fixturenames):
             if item.function in seen:

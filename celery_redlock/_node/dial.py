@@ -15,7 +15,7 @@ from .._base.chance import new_name
 from .._base.clock import now
 from .._base.errors import ConfigurationError, LockUnavailable, RedlockError
 from .._base.threads import log
-from . import memory
+from . import memory, remote
 from .address import Address, Endpoint
 from .greeting import GREET, Greeter
 from .link import Link
@@ -71,6 +71,9 @@ class Dialer:
             self.greeter.greet(connection, server, recent)
             if (later := self._with_counts(connection, server)).flushes != server.flushes:
                 self.greeter.greet_again(connection, later)
+            if self.greeter.remote and server.named and self.address.kind == "server":
+                remote.note_in_server(connection, self._settings.prefix)
+                remote.note_on_host(server, self._settings.prefix)
             loads = [pack(("SCRIPT", "LOAD", source)) for source in Script.sources]
             connection.send_packed_command([b"".join(loads)])
             for _ in loads:

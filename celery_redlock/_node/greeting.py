@@ -63,9 +63,6 @@ class Greeter:
         self._born, self._identity, self.remote = b"%d" % born, server.identity, bool(marked_remote)
         if not server.named:
             call(connection, "SCRIPT", "LOAD", self._receipt(server, self._born))
-        elif self.remote and self._address.kind == "server":
-            remote.note_in_server(connection, settings.prefix)
-            remote.note_on_host(server, settings.prefix)
 
     def greet_again(self, connection: AbstractConnection, server: Server) -> None:
         """Greet a server that was flushed during the greeting, which may have dated the marker."""

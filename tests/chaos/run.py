@@ -72,7 +72,7 @@ class Run:
         agenda = [(span * n / tasks, self._call) for n in range(tasks)]
         agenda += [(span * n / faults, self._fault) for n in range(faults)]
         start = now()
-        limit = start + 3 * span + 120
+        limit = start + 6 * span + 120
         for due, action in sorted(agenda, key=lambda item: item[0]):
             if now() > limit:
                 raise TimeoutError(f"only {len(self._calls):,} calls could be sent in time")

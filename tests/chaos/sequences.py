@@ -65,7 +65,10 @@ def lost_locks(calls, steps, refusals, faults, nodes):
     finished = {step["done"] for step in steps}
     for call in calls:
         if call.id in refusals and call.id not in finished:
-            if len(wiped(faults, nodes, call.sent_at, refusals[call.id])) <= len(nodes) // 2:
+            span = call.sent_at, refusals[call.id]
+            # A node that was out of reach as the workflow began never had its lock.
+            absent = {f.target for f in faults if f.target in nodes and f.start < span[0] < f.end}
+            if len(wiped(faults, nodes, *span) | absent) <= len(nodes) // 2:
                 yield f"{call} had lost its lock at {refusals[call.id]:.3f}"
 
 

@@ -248,7 +248,8 @@ def test_celerys_own_purge_empties_the_backlog(site, way):
 REFUSE_ONE = """
 from celery_redlock._celery.backlog import base
 def add(self, entries, add=base.Backlog._add, **kwargs):
-    if "too large" in [entry.task_id for entry, *_ in (entries := list(entries))]:
+    entries = list(entries)
+    if "too large" in [entry.task_id for entry, *_ in entries]:
         raise ValueError("refused")
     return add(self, entries, **kwargs)
 base.Backlog._add = add

@@ -471,7 +471,7 @@ def test_nor_does_one_that_is_killed_while_cut_off(site, servers, stack, options
 
 
 def test_a_call_is_collapsed_only_into_one_that_was_given_as_long(site):
-    site.declare(job=UNIQUE)
+    await_guards(site.declare(job=UNIQUE).locks)
     sent = [site.job.apply_async([7], expires=seconds) for seconds in (60, 60, 30, 3600, 3600)]
     assert [call.deduplicated for call in sent] == [False, True, True, False, True]
 

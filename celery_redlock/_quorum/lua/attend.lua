@@ -6,7 +6,7 @@
 -- Returns  1 if a worker has gone silent, else 0
 clock()
 if not ARGV[1] then
-  local fields = redis.call('HGETALL', KEYS[2])
+  local fields = redis.call('HSCAN', KEYS[2], 0, 'COUNT', 100000)[2]
   for i = 2, #fields, 2 do
     if fields[i] + 0 < now then return 1 end
   end

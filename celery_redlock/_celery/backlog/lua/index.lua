@@ -21,8 +21,8 @@
 -- searches  hash: side queue -> "<deadline> <who searches it>"; "repaired <side queue>" -> the ms
 --           before which it is not repaired again
 -- queues    hash: the names of all queues that have a backlog
-local waiting, taken, trying, entries, keys, groups, fronts, timers, claims, tasks, messages, sides,
-    searches, queues = unpack(KEYS)
+local waiting, taken, trying, entries, keys, groups, fronts, timers, claims, tasks, messages, sides, searches, queues =
+    unpack(KEYS)
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
