@@ -33,7 +33,12 @@ class _Visitor(StampingVisitor):  # type: ignore[misc]
     def on_chord_body(self, sig: Any, **headers: Any) -> dict[str, Any]:
         return self.on_signature(sig, **headers)
 
-    on_chain_start = on_group_start = on_chord_body
+    def on_group_start(self, group: Any, **headers: Any) -> dict[str, Any]:
+        if not isinstance(group.tasks, dict):  # a generator's would be visited too late
+            group.tasks = list(group.tasks)
+        return self.on_signature(group, **headers)
+
+    on_chain_start = on_chord_body
 
 
 @contextmanager
@@ -65,7 +70,8 @@ def stamped(task: Any, replacement: Any) -> Any:
     """Give a replacement a share in the claims that the task's request has one in."""
     if headers := calls_of(task.request):
         replacement = results.with_one_result(replacement)  # or Celery adds a last task, unstamped
-        replacement.stamp(visitor := _Visitor(), **{_STAMP: [*map(Header.dumps, headers)]})
+        # Not a list, which Celery would extend with itself wherever a signature is used again.
+        replacement.stamp(visitor := _Visitor(), **{_STAMP: tuple(map(Header.dumps, headers))})
         if visitor.expires:  # it may end in its queue, where nobody would hear of it
             end(task.app, task.request, succeeded=False)
     return replacement

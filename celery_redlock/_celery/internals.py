@@ -106,11 +106,12 @@ def request_base() -> type:
         def was_revoked(self) -> bool:
             return bool(self._already_revoked)
 
-        @property
-        def was_cancelled(self) -> bool:
-            return bool(self._already_cancelled)
-
     return Base
+
+
+def was_cancelled(request: Any) -> bool:
+    """Say whether a lost connection or a cold shutdown has ended a request, with no signal."""
+    return bool(request._already_cancelled)
 
 
 def refund(consumer: Any, task_name: str) -> None:

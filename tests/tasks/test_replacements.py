@@ -263,3 +263,52 @@ def test_a_replacement_keeps_its_claim_through_a_warm_shutdown(site):
     old.container.kill(signal.SIGTERM)
     until(lambda: old.container.status != "running")
     throughout(5, lambda: collapses(site, first))
+
+
+ODD_ENDS = """
+from celery import group
+from tests.support.app import Deeds
+
+def to_generated(task, key):
+    plain = task.app.tasks["plain"]
+    options = [{}, {}, {}, {"queue": key, "expires": 1}]
+    return task.replace(group(plain.si().set(**each) for each in options))
+
+def to_repeated(task, key):
+    return task.replace(group([task.app.tasks["plain"].si(do="count")] * key))
+
+def to_stuck(task, key):
+    return task.replace(task.app.tasks["plain"].si(key, "replacement", do="stuck_in_c"))
+
+def count(task, key):
+    return len(task.request.stamps["redlock_claim"])
+
+Deeds.to_stuck = to_stuck
+Deeds.to_generated, Deeds.to_repeated, Deeds.count = to_generated, to_repeated, count
+"""
+
+
+def test_a_replacement_that_is_killed_after_a_cold_shutdown_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, ODD_ENDS, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="to_stuck")
+    site.witness.wait("start", tag="replacement")
+    until(lambda: site.redis.client.keys("*:replacement:*"))
+    site.workers[0].container.kill(signal.SIGQUIT)
+    until(lambda: first.state == "RETRY")  # Celery has cancelled it, and sends no retry
+    until(lambda: not leftovers_of(site, "replacement"))
+    site.workers[0].container.kill_everything()
+    assert not site.redis.client.llen(site.app.conf.task_default_queue)
+    until(lambda: not collapses(site, first))
+
+
+def test_a_generated_group_that_expires_in_its_queue_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, ODD_ENDS, job=UNIQUE).start(concurrency=1)
+    queue = f"{site.app.conf.task_default_queue}.slow"
+    first = site.job.delay(queue, do="to_generated")
+    site.witness.wait("end", task="job")
+    until(lambda: not collapses(site, first, queue))
+
+
+def test_stamps_do_not_double_with_each_repeat_of_a_signature(site):
+    site.declare({}, ODD_ENDS, job=UNIQUE).start(concurrency=1)
+    assert max(site.job.delay(8, do="to_repeated").get(30)) <= 8

@@ -13,7 +13,7 @@ from celery import signals
 
 from ..._base.chance import new_name
 from ..._base.clock import now
-from .. import delegation
+from .. import delegation, internals
 from ..context import Context
 from .background import Background
 from .loop import is_here
@@ -41,8 +41,15 @@ class Replacements:
 
     def leave(self) -> None:
         """Say that all have gone, as the worker ends and the broker has them back."""
+        self._end_cancelled()
         self._requests.clear()
         self.step()
+
+    def _end_cancelled(self) -> None:
+        for request in list(self._requests):
+            if request.acknowledged and internals.was_cancelled(request):
+                self._revoked(request)
+                del self._requests[request]
 
     def _revoked(self, request: Any, **_: Any) -> None:
         delegation.end(self._context.app, request, succeeded=False)
@@ -55,6 +62,7 @@ class Replacements:
     def step(self) -> float:
         """Report those that are still here, and those that have gone."""
         claims, ttl = self._context.claims, self._context.locker.settings.ttl
+        self._end_cancelled()
         here = {
             (nonce, name): self._due.get((nonce, name), 0.0)
             for request, nonces in self._requests.items()

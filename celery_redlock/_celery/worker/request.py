@@ -88,7 +88,7 @@ class LockedRequest(internals.request_base()):  # type: ignore[misc]
             if killed:
                 exc_info = self._report_loss()
                 self.acknowledge()
-        if self.was_cancelled or state.should_terminate is not None:
+        if internals.was_cancelled(self) or state.should_terminate is not None:
             delivery.give_back()
         else:
             delivery.start()
