@@ -3,10 +3,13 @@
 They may be plain tasks, or many, and may replace themselves in turn. A stamp names the claim.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from celery import current_app
+from celery.app.task import Context as Request
 from celery.canvas import StampingVisitor
 from celery.exceptions import Ignore, TaskPredicate
 from celery.utils.functional import maybe_list
@@ -18,27 +21,15 @@ from .context import Context
 from .header import Header
 
 _STAMP = "redlock_claim"
+#: Of calls that replace each other, the first and this many more keep their claims.
+_LATEST = 3
 
 
-class _Visitor(StampingVisitor):  # type: ignore[misc]
-    """Looks for an expiry. Without a visitor, Celery also leaves a chord's body unstamped."""
-
-    expires = False
+class _Everywhere(StampingVisitor):  # type: ignore[misc]
+    """Without a visitor, Celery leaves a chord's body unstamped."""
 
     def on_signature(self, sig: Any, **headers: Any) -> dict[str, Any]:  # noqa: ARG002
-        usual = getattr(sig.app.tasks.get(sig.task), "expires", None)
-        self.expires |= sig.options.get("expires", usual) is not None
         return {}
-
-    def on_chord_body(self, sig: Any, **headers: Any) -> dict[str, Any]:
-        return self.on_signature(sig, **headers)
-
-    def on_group_start(self, group: Any, **headers: Any) -> dict[str, Any]:
-        if not isinstance(group.tasks, dict):  # a generator's would be visited too late
-            group.tasks = list(group.tasks)
-        return self.on_signature(group, **headers)
-
-    on_chain_start = on_chord_body
 
 
 @contextmanager
@@ -69,12 +60,30 @@ def delegated(task: Any) -> Iterator[None]:
 def stamped(task: Any, replacement: Any) -> Any:
     """Give a replacement a share in the claims that the task's request has one in."""
     if headers := calls_of(task.request):
+        for header in headers[1:-_LATEST]:
+            Context.of(task.app).claims.end(header.claim, wait=False)
+        del headers[1:-_LATEST]
         replacement = results.with_one_result(replacement)  # or Celery adds a last task, unstamped
         # Not a list, which Celery would extend with itself wherever a signature is used again.
-        replacement.stamp(visitor := _Visitor(), **{_STAMP: tuple(map(Header.dumps, headers))})
-        if visitor.expires:  # it may end in its queue, where nobody would hear of it
-            end(task.app, task.request, succeeded=False)
+        replacement.stamp(_Everywhere(), **{_STAMP: tuple(map(Header.dumps, headers))})
     return replacement
+
+
+def note_sent(headers: Any, exchange: Any, routing_key: str, **_: Any) -> None:
+    """Hear `before_task_publish` in a worker."""
+    if headers and headers.get("stamps") and (task := current_app.current_worker_task):
+        request, context = Request(headers), Context.of(task.app)
+        if request.expires:  # it may end in its queue, where nobody would hear of it
+            end(task.app, request, succeeded=False)
+            return
+        name = in_queue((getattr(exchange, "name", exchange) or "", routing_key or ""), request.id)
+        for header in calls_of(request):
+            context.claims.attend(header.nonce, name, context.unique_ttl, context.unique_ttl * 2)
+
+
+def in_queue(address: tuple[str, str], task_id: str) -> str:
+    """Name a message for as long as no worker has fetched it."""
+    return json.dumps([*address, task_id])
 
 
 def calls_of(request: Any) -> list[Header]:

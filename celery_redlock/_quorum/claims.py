@@ -141,16 +141,27 @@ class Claims:
 
     @blocking
     def attend(self, nonce: str, name: str, again_in: float, lasts: float) -> Operation[None]:
-        """Say that a task of a claim's replacement is here, or with 0 that it has left."""
+        """Say where a message of a claim's replacement is, or with 0 that it has left there."""
         terms = name, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
         yield Request(_ATTEND(self._attended(nonce), *terms), awaited=False, owed_since=ALWAYS)
 
     @blocking
-    def is_orphaned(self, nonce: str) -> Operation[bool]:
-        """Say whether a worker may have died with a task of this claim's replacement."""
-        command, majority = _ATTEND(self._attended(nonce)), self._quorum.majority
-        yield (request := Request(command, lambda got: got.count(0) >= majority, PATIENCE))
-        return request.replies.count(0) < majority
+    def unfetched(self, nonce: str, within: float) -> Operation[set[bytes] | None]:
+        """Name the messages of a claim's replacement that are to be fetched `within` that time.
+
+        Return None if any is overdue, or a worker may have died with one.
+        """
+        command, majority = (
+            _ATTEND(self._attended(nonce), int(within * 1000)),
+            self._quorum.majority,
+        )
+
+        def sound(replies: list[Any]) -> list[list[bytes]]:
+            return [reply for reply in replies if type(reply) is list]
+
+        yield (request := Request(command, lambda got: len(sound(got)) >= majority, PATIENCE))
+        answers = sound(request.replies)
+        return set[bytes]().union(*answers) if len(answers) >= majority else None
 
     def _attended(self, nonce: str) -> tuple[bytes, bytes]:
         return self._quorum.state_key, self._key("replacement", nonce)

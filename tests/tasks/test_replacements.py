@@ -5,8 +5,11 @@ import signal
 
 import pytest
 
+from celery_redlock.inspect import Inspector
+
 from ..support.waiting import throughout, until
 from .test_uniqueness import UNIQUE, collapses
+from .test_waiting import resting
 
 REPLACEMENTS = """
 from celery import group
@@ -124,7 +127,7 @@ def test_stamps_do_not_pile_up_as_a_call_replaces_itself(site, chained):
     pages = site.job.si(10, do="page")
     (pages | site.plain.si() if chained else pages).delay().get(40)
     counts = [page.stamps for page in site.witness.events("page")]
-    assert max(counts) <= len(counts)
+    assert max(counts) <= 4
 
 
 STAGES = """
@@ -312,3 +315,41 @@ def test_a_generated_group_that_expires_in_its_queue_swallows_no_call(site):
 def test_stamps_do_not_double_with_each_repeat_of_a_signature(site):
     site.declare({}, ODD_ENDS, job=UNIQUE).start(concurrency=1)
     assert max(site.job.delay(8, do="to_repeated").get(30)) <= 8
+
+
+ELSEWHERE = """
+from tests.support.app import Deeds
+
+def to_queued(task, key):
+    return task.replace(task.app.tasks["plain"].si(key).set(queue=key))
+
+Deeds.to_queued = to_queued
+"""
+
+
+def test_a_purged_replacement_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, ELSEWHERE, job=UNIQUE).start(concurrency=1)
+    queue = f"{site.app.conf.task_default_queue}.slow"
+    first = site.job.delay(queue, do="to_queued")
+    until(lambda: site.redis.client.llen(queue))
+    throughout(3, lambda: collapses(site, first, queue))
+    with site.app.connection_for_write() as connection:
+        assert connection.default_channel.queue_purge(queue) == 1
+    until(lambda: not collapses(site, first, queue))
+
+
+QUIET = """
+from tests.support.app import Deeds
+
+Deeds.to_quiet = lambda task, key: task.replace(task.app.tasks["quiet"].si(key))
+"""
+
+
+def test_a_replacement_that_is_purged_from_a_backlog_swallows_no_call(site):
+    quiet = {"lock_key": "k", "ignore_result": True}
+    site.declare({"redlock_ttl": 2}, QUIET, job=UNIQUE, quiet=quiet).start(concurrency=1)
+    with site.locks.lock("k"):
+        first = site.job.delay(do="to_quiet")
+        until(lambda: resting(site) == 1)
+        assert Inspector(site.app).purge("k") == 1
+    until(lambda: not collapses(site, first))

@@ -11,7 +11,7 @@ from kombu.exceptions import KombuError
 from kombu.serialization import loads, prepare_accept_content
 
 from ..._base.errors import LockUnavailable, RedlockError
-from .. import steps
+from .. import delegation, steps
 from ..carried import Carried
 from ..context import Context
 from ..header import Header
@@ -126,6 +126,8 @@ def revoke(context: Context, queue: str, taken: Taken) -> None:
     with suppress(KombuError, LookupError, TypeError):  # the first protocol embeds no workflow
         accept = prepare_accept_content(app.conf.accept_content)
         request.update(loads(stored.body, stored.content_type, stored.content_encoding, accept)[2])
+    with suppress(RedlockError):
+        delegation.end(app, request, succeeded=False, wait=True)
     steps.end(context, Carried.read(stored.headers, entry.task_id))
     task = app.tasks.get(entry.task)
     (task or app).backend.mark_as_failure(

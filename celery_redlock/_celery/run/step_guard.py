@@ -88,6 +88,7 @@ def lost_workflow(context: Context, rule: Rule) -> LockLost:
 def _follow_steps() -> None:
     signals.task_prerun.connect(steps.begin)
     signals.before_task_publish.connect(steps.hand_on)
+    signals.before_task_publish.connect(delegation.note_sent)
 
 
 @contextmanager

@@ -12,9 +12,12 @@ from celery.exceptions import OperationalError, SoftTimeLimitExceeded
 
 from ..._base.clock import now
 from ..._base.threads import log
+from ..._quorum.places import Sent
 from .. import internals
 from ..backlog import base
+from ..backlog.whereabouts import queues_of
 from ..calls.scope import Route
+from ..context import Context
 
 _LOOK_INTERVAL = 1.0
 #: Until when each queue is taken not to be empty.
@@ -69,3 +72,9 @@ def is_empty(app: Celery, route: Route) -> bool:
     if empty:
         looked.pop(name, None)
     return empty
+
+
+def has_left(context: Context, exchange: str, routing_key: str) -> bool:
+    """Say whether all queues that a message sent like this may have reached are empty."""
+    queues = queues_of(context, Sent("", "", exchange, routing_key, 0, []))
+    return all(is_empty(context.app, Route(("", name), 0)) for name in queues)

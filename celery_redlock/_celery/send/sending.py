@@ -1,6 +1,7 @@
 """Publishing a call: its header, its claim, and collapsing it into an equal one."""
 
 import datetime
+import json
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -216,10 +217,21 @@ class Sending:
         task = self._task
         if rival.kind == EXPIRING and self._outlives(rival):
             return True
-        if rival.kind == DELEGATED and task._context.claims.is_orphaned(rival.nonce):
+        if rival.kind == DELEGATED and self._has_lost_a_message(rival):
             return True
         stored = rival.kind == DELEGATED or task.store_errors_even_if_ignored
         return (stored or not task.ignore_result) and results.has_ended(task, rival.task_id)
+
+    def _has_lost_a_message(self, rival: Rival) -> bool:
+        """Say whether a task of the rival's replacement has gone with its worker or its queue."""
+        context = self._task._context
+        ask = partial(context.claims.unfetched, rival.nonce, context.unique_ttl - _FETCHED_WITHIN)
+        if not (names := ask()):
+            return names is None
+        empty = {name for name in names if broker.has_left(context, *json.loads(name)[:2])}
+        if empty:
+            time.sleep(_IN_TRANSIT)
+        return bool(empty) and ((names := ask()) is None or bool(names & empty))
 
     def _outlives(self, rival: Rival) -> bool:
         """Say whether the rival might expire, and take a call that must run with it."""

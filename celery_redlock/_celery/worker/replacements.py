@@ -14,6 +14,7 @@ from celery import signals
 from ..._base.chance import new_name
 from ..._base.clock import now
 from .. import delegation, internals
+from ..calls.scope import Route
 from ..context import Context
 from .background import Background
 from .loop import is_here
@@ -30,6 +31,8 @@ class Replacements:
         self._requests: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
         #: By nonce, and this worker's name with the task's id, when the next report is due.
         self._due: dict[tuple[str, str], float] = {}
+        #: The names that the latest had in their queues.
+        self._fetched: list[tuple[str, str]] = []
         # Where no process of the pool gets to end a task.
         signals.task_revoked.connect(self._revoked)
         signals.task_failure.connect(self._failed)
@@ -37,7 +40,12 @@ class Replacements:
     def received(self, request: Any) -> None:
         """Hear of any task's message."""
         if nonces := [each.nonce for each in delegation.calls_of(request)]:
-            self._background.submit(partial(self._requests.__setitem__, request, nonces))
+            self._background.submit(partial(self._take_in, request, nonces))
+
+    def _take_in(self, request: Any, nonces: list[str]) -> None:
+        self._requests[request] = nonces
+        name = delegation.in_queue(Route.of_delivery(request.delivery_info).address, request.id)
+        self._fetched += [(nonce, name) for nonce in nonces]
 
     def leave(self) -> None:
         """Say that all have gone, as the worker ends and the broker has them back."""
@@ -77,4 +85,6 @@ class Replacements:
             if now() >= due:
                 here[nonce, name] = now() + ttl / 3
                 claims.attend(nonce, name, ttl, ttl + self._context.unique_ttl)
+        while self._fetched:  # last, so that each is always somewhere
+            claims.attend(*self._fetched.pop(), 0, 0)
         return math.inf
