@@ -76,9 +76,16 @@ def note_sent(headers: Any, exchange: Any, routing_key: str, **_: Any) -> None:
         if request.expires:  # it may end in its queue, where nobody would hear of it
             end(task.app, request, succeeded=False)
             return
-        name = in_queue((getattr(exchange, "name", exchange) or "", routing_key or ""), request.id)
-        for header in calls_of(request):
-            context.claims.attend(header.nonce, name, context.unique_ttl, context.unique_ttl * 2)
+        if headers.get("task") in task.app.tasks:  # another app's workers may not report it
+            address = getattr(exchange, "name", exchange) or "", routing_key or ""
+            note_queued(context, request, address)
+
+
+def note_queued(context: Context, request: Any, address: tuple[str, str]) -> None:
+    """Say that a message is going to a queue. It waits, so that word of the fetch comes later."""
+    name, lasts = in_queue(address, request.id), context.unique_ttl
+    for header in calls_of(request):
+        context.claims.attend(header.nonce, name, lasts, 2 * lasts, wait=True)
 
 
 def in_queue(address: tuple[str, str], task_id: str) -> str:

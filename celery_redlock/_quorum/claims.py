@@ -5,6 +5,7 @@ A claim fails open. When the nodes cannot agree the call is sent, and its lock d
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -140,10 +141,18 @@ class Claims:
         yield Request(pack((b"DEL", self._key("claim", call))), awaited=False)
 
     @blocking
-    def attend(self, nonce: str, name: str, again_in: float, lasts: float) -> Operation[None]:
-        """Say where a message of a claim's replacement is, or with 0 that it has left there."""
-        terms = name, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
-        yield Request(_ATTEND(self._attended(nonce), *terms), awaited=False, owed_since=ALWAYS)
+    def attend(
+        self, nonce: str, name: str, again_in: float, lasts: float, *, wait: bool = False
+    ) -> Operation[None]:
+        """Say where a message of a claim's replacement is, or with 0 that it has left there.
+
+        With `wait` a majority has time to answer, and no node hears of it late.
+        """
+        command = _ATTEND(
+            self._attended(nonce), name, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
+        )
+        owed_since = math.inf if wait else ALWAYS
+        yield Request(command, self._quorum.answered, PATIENCE, awaited=wait, owed_since=owed_since)
 
     @blocking
     def unfetched(self, nonce: str, within: float) -> Operation[set[bytes] | None]:
@@ -161,7 +170,12 @@ class Claims:
 
         yield (request := Request(command, lambda got: len(sound(got)) >= majority, PATIENCE))
         answers = sound(request.replies)
-        return set[bytes]().union(*answers) if len(answers) >= majority else None
+        named = Counter(name for answer in answers for name in answer)
+        return (
+            {name for name, nodes in named.items() if nodes >= majority}
+            if len(answers) >= majority
+            else None
+        )
 
     def _attended(self, nonce: str) -> tuple[bytes, bytes]:
         return self._quorum.state_key, self._key("replacement", nonce)

@@ -228,7 +228,11 @@ class Sending:
         ask = partial(context.claims.unfetched, rival.nonce, context.unique_ttl - _FETCHED_WITHIN)
         if not (names := ask()):
             return names is None
-        empty = {name for name in names if broker.has_left(context, *json.loads(name)[:2])}
+        addresses = {name: tuple(json.loads(name)[:2]) for name in names}
+        left = {
+            address for address in set(addresses.values()) if broker.has_left(context, *address)
+        }
+        empty = {name for name in names if addresses[name] in left}
         if empty:
             time.sleep(_IN_TRANSIT)
         return bool(empty) and ((names := ask()) is None or bool(names & empty))

@@ -31,8 +31,6 @@ class Replacements:
         self._requests: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
         #: By nonce, and this worker's name with the task's id, when the next report is due.
         self._due: dict[tuple[str, str], float] = {}
-        #: The names that the latest had in their queues.
-        self._fetched: list[tuple[str, str]] = []
         # Where no process of the pool gets to end a task.
         signals.task_revoked.connect(self._revoked)
         signals.task_failure.connect(self._failed)
@@ -44,12 +42,14 @@ class Replacements:
 
     def _take_in(self, request: Any, nonces: list[str]) -> None:
         self._requests[request] = nonces
-        name = delegation.in_queue(Route.of_delivery(request.delivery_info).address, request.id)
-        self._fetched += [(nonce, name) for nonce in nonces]
+        for nonce in nonces:  # at once, for it may have ended by the next step
+            self._report(nonce, f"{self._name} {request.id}", request)
 
     def leave(self) -> None:
         """Say that all have gone, as the worker ends and the broker has them back."""
         self._end_cancelled()
+        for request in [each for each in self._requests if not each.acknowledged]:
+            delegation.note_queued(self._context, request, _address(request))
         self._requests.clear()
         self.step()
 
@@ -69,22 +69,28 @@ class Replacements:
 
     def step(self) -> float:
         """Report those that are still here, and those that have gone."""
-        claims, ttl = self._context.claims, self._context.locker.settings.ttl
         self._end_cancelled()
         here = {
-            (nonce, name): self._due.get((nonce, name), 0.0)
+            (nonce, f"{self._name} {request.id}"): request
             for request, nonces in self._requests.items()
             if is_here(request)
-            for name in [f"{self._name} {request.id}"]
             for nonce in nonces
         }
         for nonce, name in self._due.keys() - here.keys():
-            claims.attend(nonce, name, 0, 0)
-        self._due = here
-        for (nonce, name), due in here.items():
-            if now() >= due:
-                here[nonce, name] = now() + ttl / 3
-                claims.attend(nonce, name, ttl, ttl + self._context.unique_ttl)
-        while self._fetched:  # last, so that each is always somewhere
-            claims.attend(*self._fetched.pop(), 0, 0)
+            self._context.claims.attend(nonce, name, 0, 0)
+        self._due = {key: self._due.get(key, 0.0) for key in here}
+        for (nonce, name), request in here.items():
+            if now() >= self._due[nonce, name]:
+                self._report(nonce, name, request)
         return math.inf
+
+    def _report(self, nonce: str, name: str, request: Any) -> None:
+        claims, ttl = self._context.claims, self._context.locker.settings.ttl
+        self._due[nonce, name] = now() + ttl / 3
+        claims.attend(nonce, name, ttl, ttl + self._context.unique_ttl)
+        # Each time, since a worker that gave the message back may have said so only now.
+        claims.attend(nonce, delegation.in_queue(_address(request), request.id), 0, 0)
+
+
+def _address(request: Any) -> tuple[str, str]:
+    return Route.of_delivery(request.delivery_info).address

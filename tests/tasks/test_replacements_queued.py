@@ -1,0 +1,94 @@
+"""A replacement's messages are followed through their queues."""
+
+import signal
+import subprocess
+import sys
+
+from ..support.waiting import throughout, until
+from .test_uniqueness import UNIQUE, collapses
+
+DEEDS = """
+from celery import group
+from tests.support.app import Deeds
+
+def to_many(task, key):
+    s = task.app.tasks["plain"].si
+    return task.replace(group(s(n).set(queue=key) for n in range(100)))
+
+def to_later(task, key):
+    return task.replace(task.app.tasks["plain"].si(key).set(countdown=120))
+
+def to_steps(task, key):
+    s = task.app.tasks["plain"].si
+    return task.replace(s(1) | s(2) | s(3) | s(4) | s(5) | s(key, "last", gate="never"))
+
+def to_foreign(task, key):
+    return task.replace(task.app.signature("foreign", queue=key))
+
+Deeds.to_foreign = to_foreign
+Deeds.to_many, Deeds.to_later, Deeds.to_steps = to_many, to_later, to_steps
+"""
+
+
+def purge(site, queue):
+    with site.app.connection_for_write() as connection:
+        return connection.default_channel.queue_purge(queue)
+
+
+def test_a_step_that_a_new_child_sends_keeps_duplicates_out(site):
+    site.declare({"worker_max_tasks_per_child": 1}, DEEDS, job=UNIQUE).start(concurrency=2)
+    first = site.job.delay(do="to_steps")
+    site.witness.wait("start", tag="last")
+    throughout(3, lambda: collapses(site, first))
+
+
+def test_a_call_asks_once_about_the_queue_of_a_purged_group(site):
+    site.declare({}, DEEDS, job=UNIQUE).start(concurrency=1)
+    queue = f"{site.app.conf.task_default_queue}.slow"
+    site.job.delay(queue, do="to_many")
+    until(lambda: site.redis.client.llen(queue) == 100)
+    throughout(2.2, lambda: site.redis.client.llen(queue))  # until it is old enough to be missed
+    purge(site, queue)
+    before = site.redis.client.info()["total_connections_received"]
+    assert not site.job.delay(queue, gate="never").deduplicated
+    opened = site.redis.client.info()["total_connections_received"] - before
+    assert opened < 20
+
+
+def test_a_replacement_that_is_given_back_and_then_purged_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, DEEDS, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="to_later")
+    site.witness.wait("end", task="job")
+    throughout(1, lambda: collapses(site, first))
+    site.workers[0].container.kill(signal.SIGTERM)
+    until(lambda: site.workers[0].container.status != "running")
+    assert purge(site, site.app.conf.task_default_queue) == 1
+    until(lambda: not collapses(site, first))
+
+
+FOREIGN = """
+import pathlib, sys, time
+from celery import Celery
+
+app = Celery(broker=sys.argv[1])
+
+@app.task(name="foreign")
+def foreign():
+    pathlib.Path(sys.argv[3]).touch()
+    time.sleep(30)
+
+app.worker_main(["worker", "-Psolo", "-Q", sys.argv[2], "--without-mingle", "--without-gossip"])
+"""
+
+
+def test_a_replacement_in_a_worker_without_locks_keeps_duplicates_out(site, tmp_path):
+    site.declare({}, DEEDS, job=UNIQUE).start(concurrency=1)
+    queue, started = f"{site.app.conf.task_default_queue}.slow", tmp_path / "started"
+    command = [sys.executable, "-c", FOREIGN, site.app.conf.broker_url, queue, started]
+    with subprocess.Popen(command) as worker:
+        try:
+            first = site.job.delay(queue, do="to_foreign")
+            until(started.exists)
+            throughout(4, lambda: collapses(site, first, queue))
+        finally:
+            worker.kill()
