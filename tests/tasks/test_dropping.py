@@ -64,11 +64,18 @@ def test_members_of_workflows_wait_instead(site):
     assert site.witness.peak(task="job") == 1
 
 
+UNMARKED = """
+from celery_redlock._celery import results
+from celery_redlock._celery.run.body import Run
+Run.finish = results.has_ended = lambda *_: False
+"""
+
+
 @pytest.mark.parametrize(
     ("sabotage", "dropped"),
     [
         ("", False),
-        ("from celery_redlock._celery.run.body import Run; Run.finish = lambda _: 0", True),
+        (UNMARKED, True),
     ],
     ids=["with the mark", "without it"],
 )
