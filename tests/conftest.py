@@ -31,13 +31,14 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 _PROMISES = Path(__file__).parents[1] / "docs" / "guarantees.md"
 _STARTS_SERVERS = {"site", "servers", "stack", "example", "nodes"}
-#: Whole programs and unusual servers, which are slow to start and to fail over.
+#: Whole programs, unusual servers and large loads, which are slow.
 _WIDE_FILES = (
     *("tests/examples/", "tests/observing/test_flower", "tests/observing/test_otel_prefork"),
     *("tests/beat/test_processes", "tests/beat/test_django", "tests/beat/test_singleton"),
     *("tests/lock/test_topologies", "tests/lock/test_guard_length", "tests/lock/test_refusals"),
     *("tests/lock/test_nameless_nodes", "tests/django_app/", "tests/web/test_command"),
     *("tests/lock/test_forgetful_nodes", "tests/operating/test_plugin", "tests/beat/test_example"),
+    *("tests/simulation/test_simulation.py::test_with", "tests/lock/test_crowds"),
 )
 
 
