@@ -16,7 +16,7 @@ test: $(VENV)/.test redis
 	$(VENV)/bin/pytest -n 6 -m "not wide" $(ARGS)
 
 test-wide: $(VENV)/.test redis
-	$(VENV)/bin/pytest -n 6 -m wide $(ARGS)
+	$(VENV)/bin/pytest -n 5 -m wide $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint user-types
 	$(VENV)/bin/ruff check .

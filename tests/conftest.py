@@ -72,6 +72,8 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _no_strays():
     retire_strays()
+    gc.collect()
+    gc.freeze()  # or what earlier tests have left makes each full collection longer
 
 
 @pytest.fixture

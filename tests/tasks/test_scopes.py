@@ -9,6 +9,7 @@ import pytest
 from celery_redlock import ConfigurationError, DuplicateTask
 
 from ..support.app import build
+from ..support.looking import await_guards
 from ..support.processes import ROOT, Process
 from ..support.site import results
 from ..support.waiting import throughout, until
@@ -100,7 +101,7 @@ def by_tag(name, args, kwargs, options, task):
 
 
 def test_calls_to_other_queues_or_with_other_priorities_are_all_sent(site):
-    site.declare({"task_routes": [by_tag]}, job=UNIQUE)
+    await_guards(site.declare({"task_routes": [by_tag]}, job=UNIQUE).locks)
     ways = [{}, {"queue": "eu"}, {"queue": "us"}, {"queue": "us", "priority": 9}]
     calls = [site.job.apply_async(**way) for way in ways]
     assert not any(call.deduplicated for call in calls)
