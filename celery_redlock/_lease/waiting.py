@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from threading import get_ident
 
 from .._base.chance import dice
@@ -11,6 +12,7 @@ from .._base.operations import Operation, Wait, pause
 from .._base.threads import caller
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
+from .._quorum.rules import Rule
 from . import transactions
 from .lease import Lease
 from .locker import Locker
@@ -20,6 +22,12 @@ from .waiters import Waiter
 
 #: Makes one attempt, from a place in the line or from none.
 type TryOnce = Callable[[bytes], Operation[Lease | Refusal]]
+
+#: Makes what looks for a deadlock in one wait that has no time limit. That is told every second of
+#: the key which is in the way, must not block, and may raise to end the wait.
+watcher: ContextVar[Callable[[], Callable[[Rule], None]] | None]
+watcher = ContextVar("watcher", default=None)
+_WATCH_INTERVAL = 1.0
 
 
 def acquire(
@@ -40,6 +48,8 @@ def acquire(
     if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
         explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
+    watch = new_watch() if wait is None and (new_watch := watcher.get()) else None
+    recheck = min(recheck, _WATCH_INTERVAL) if watch else recheck
     try:
         # Not `while condition`: its jump back can lie outside the `try`.
         while True:
@@ -55,6 +65,8 @@ def acquire(
                 locker.report(str(outcome.outage), outcome.guarded_for)
                 yield pause(outcome.guarded_for if now() >= end else _backoff(outcome, end))
             else:
+                if watch and lined_up:
+                    watch(target.rules[outcome.key_index])
                 turn, lined_up = Wait(min(end, now() + recheck)), True
                 waiter.wake = turn.finish
                 waiters.enter(waiter, outcome.key_index)

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from kombu import Connection
 
 from celery_redlock.testing.servers import reserved_port
 
+from . import command
 from .waiting import need, until
 
 ROOT = Path(__file__).parents[2]
@@ -40,27 +42,20 @@ class Process:
     def __init__(self, folder, name):
         self.name = self.id = name
         self._folder, self._log = folder, folder / f"{name}.log"
-        self._popen, self._family = None, set()
+        self._process, self._family = None, set()
         #: A folder with another version of the library.
         self.package = None
 
     def start(self, *arguments):
-        with self._log.open("wb") as log:
-            self._popen = subprocess.Popen(
-                [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments],
-                cwd=self._folder,
-                env=self._environment(),
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self.pid = self._popen.pid
+        self._log.write_bytes(b"")
+        arguments = ["-A", "tests.support.worker_app", *arguments]
+        self._process = command.start(arguments, self._folder, self._environment(), self._log)
+        self.pid = self._process.pid
 
     def python(self, program):
         """Run a program as this process would, and return what it prints."""
-        command = [sys.executable, "-c", program]
         return subprocess.check_output(
-            command, cwd=self._folder, env=self._environment(), text=True
+            [sys.executable, "-c", program], cwd=self._folder, env=self._environment(), text=True
         )
 
     def _environment(self):
@@ -74,7 +69,7 @@ class Process:
 
     @property
     def status(self):
-        return "running" if self._popen and self._popen.poll() is None else "exited"
+        return "running" if self._process and self._process.exitcode is None else "exited"
 
     def ready(self):
         return " ready." in self.logs()
@@ -83,7 +78,8 @@ class Process:
         return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     def exit_code(self):
-        return self._popen.wait(60)
+        until(lambda: self.status == "exited", 60)
+        return self._process.exitcode
 
     def watchdogs(self):
         """List the live watchdog processes that this worker has started."""
@@ -96,7 +92,8 @@ class Process:
 
     def kill(self, signal="SIGKILL"):
         self._descendants()
-        self._popen.send_signal(_number(signal))
+        if self.status == "running":
+            os.kill(self.pid, _number(signal))
 
     def kill_everything(self):
         """End the worker and its watchdog at one moment, as the death of their host would."""
@@ -106,15 +103,15 @@ class Process:
             for process in family:
                 with suppress(psutil.Error):
                     process.send_signal(number)
-        self._popen.wait()
+        self._process.join()
         for folder in folders:
-            subprocess.run(["rm", "-rf", folder], check=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def reload(self):
         pass
 
     def teardown(self):
-        if self._popen:
+        if self._process:
             self.kill_everything()
             print(f"--- {self.name}\n{self.logs()[-6000:]}")
 
@@ -158,10 +155,10 @@ def rabbitmq(*config):
                 "-rabbit channel_tick_interval 500 -kernel inet_dist_use_interface {127,0,0,1}"
             ),
         }
-        for command in ([need("epmd", path), "-address", "127.0.0.1"], [program]):
+        for words in ([need("epmd", path), "-address", "127.0.0.1"], [program]):
             log = stack.enter_context((folder / "output").open("ab"))
             process = subprocess.Popen(
-                command, env=env, cwd=folder, stdout=log, stderr=log, start_new_session=True
+                words, env=env, cwd=folder, stdout=log, stderr=log, start_new_session=True
             )
             stack.callback(process.wait)
             stack.callback(os.killpg, process.pid, signal.SIGKILL)
@@ -196,9 +193,9 @@ def postgresql(*databases):
             **how,
         )
         port = str(stack.enter_context(reserved_port()))
-        command = [programs / "postgres", "-FD", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
-        command += ["-c", "log_min_messages=panic"]
-        server = stack.enter_context(subprocess.Popen(command, **how))
+        words = [programs / "postgres", "-FD", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
+        words += ["-c", "log_min_messages=panic"]
+        server = stack.enter_context(subprocess.Popen(words, **how))
         stack.callback(server.send_signal, signal.SIGQUIT)
 
         def connect():

@@ -9,10 +9,10 @@ from celery_redlock._base.clock import now
 
 def until(condition, timeout=30):
     """Return the condition's first true value."""
-    end = now() + timeout
+    began = now()
     while not (value := condition()):
-        assert now() < end, f"still false after {timeout} s"
-        time.sleep(0.005)
+        assert (waited := now() - began) < timeout, f"still false after {timeout} s"
+        time.sleep(min(0.005 + waited / 20, 0.03))  # the polling of all tests shares the CPU
     return value
 
 

@@ -362,16 +362,21 @@ def test_a_plain_task_does_not_wait_for_the_nodes(site, servers):
     assert results(calls, 20) == list(range(10))
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize(("name", "attempts"), [("jobs", 4), ("jobs.fifo", 7)])
-def test_on_another_transport_the_back_off_grows(site, stack, name, attempts):
+def attempts_after(site, moment):
+    moments = [event.at for event in site.witness.events("waiting") if event.at > moment]
+    return moments[1:] and moments[:2]
+
+
+@pytest.mark.parametrize("name", ["jobs", "jobs.fifo"])
+def test_on_another_transport_the_back_off_grows(site, stack, name):
     site.declare(sqs.queue(stack, name), sqs.WITHOUT_CURL, job=ONE_KEY).start("gevent", 1)
     with site.locks.lock("k"):
         call = site.job.delay(1)
-        site.witness.wait("waiting", attempts)
+        first = site.witness.wait("waiting").at
+        # By time, not by count: a slow first attempt would double with each further one.
+        before, last = until(lambda: attempts_after(site, first + 3), 60)
         assert site.plain.delay(2).get(30) == 2
-    assert call.get(30) == 1
-    first, *_, before, last = (event.at for event in site.witness.events("waiting")[:attempts])
+    assert call.get(60) == 1
     assert last - before > (before - first) / 2
     assert started(site) == [1]
 

@@ -12,6 +12,7 @@ from celery.canvas import Signature
 from celery.exceptions import Ignore
 
 from ..._base.errors import ConfigurationError, LockLost, RedlockError
+from ..._lease import waiting
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.lease import Lease
@@ -24,6 +25,7 @@ from ..call import share_token, within
 from ..calls.options import is_locked
 from ..context import Context
 from .body import Run, current_run
+from .step_wait import StepWait
 
 _OUTAGE_PAUSE = 0.25
 
@@ -104,12 +106,14 @@ def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
         if workflows and step.task.name != steps.UNLOCK:
             own = Run(step.task, step.request, _enter(step), fresh=True)
     try:
+        waiting.watcher.set(functools.partial(StepWait, step) if workflows else None)
         _restore(step, workflows)
         with step.body(), own.body(alarm) if own else nullcontext():
             if not is_locked(step.task):
                 step.start()
             yield
     finally:
+        waiting.watcher.set(None)
         _restore(step, workflows)
         if own:
             own.end(done=False)

@@ -146,7 +146,7 @@ class PlaceChecker:
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         found = [locate(context, store, look, messages[0])]
         if own and store and (step := found[0].entry):
-            if deadlocks.Search(context, store, key).must_yield(step, own.ticket):
+            if deadlocks.Search(context, store, key).must_yield(step.key, step.limit, own.ticket):
                 self._break_deadlock(key, own, step, store, messages[0].sent)
                 return
         again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
@@ -171,11 +171,7 @@ class PlaceChecker:
         self, key: str, own: Sighting, step: Entry, store: Store, sent: Sent
     ) -> None:
         """Take the workflow's lock from it. Its step then fails, and finds the reason in a mark."""
-        context, needed = self._context, name_of(step.key)
-        reason = (
-            f"{step.task}[{step.task_id}] waited for {needed!r} behind a call or workflow that "
-            f"waited for this one, in a deadlock. Give locked() {needed!r} too"
-        )
+        context, reason = self._context, deadlocks.reason(step.task, step.task_id, step.key)
         log.warning("A workflow loses its lock: %s", reason)
         context.marks.write(context.key("deadlock", key), reason, context.unique_ttl, wait=True)
         self._release(key, own)
