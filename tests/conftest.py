@@ -28,6 +28,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Each of hundreds of workers would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Linux shares the CPU out by session. With one for each test process, no test can starve another.
+# Ctrl-C would not reach their servers, so this is only for CI.
+if os.environ.get("CI") and os.environ.get("PYTEST_XDIST_WORKER") and os.getsid(0) != os.getpid():
+    os.setsid()
 
 _PROMISES = Path(__file__).parents[1] / "docs" / "guarantees.md"
 _STARTS_SERVERS = {"site", "servers", "stack", "example", "nodes"}

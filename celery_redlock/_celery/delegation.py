@@ -1,11 +1,17 @@
 """Keeping equal calls out while the tasks that replace an `"until_done"` call are pending.
 
 They may be plain tasks, or many, and may replace themselves in turn. A stamp names the claim.
+
+The nodes are told where each of their messages is: in a queue, in a worker, or out of sight. A
+message names its successors before it ends. So the claim counts for as long as some message is
+left and none is lost, and nothing has to recognise the ways in which a replacement can end.
 """
 
 import json
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 from celery import current_app
@@ -15,10 +21,12 @@ from celery.exceptions import Ignore, TaskPredicate
 from celery.utils.functional import maybe_list
 
 from .._base.errors import RedlockError
-from .._quorum.claims import DELEGATED
+from .._quorum.claims import DELEGATED, FETCHED_WITHIN, IN_TRANSIT
 from . import results
+from .calls.scope import address_of
 from .context import Context
 from .header import Header
+from .steps import UNLOCK
 
 _STAMP = "redlock_claim"
 #: Of calls that replace each other, the first and this many more keep their claims.
@@ -69,28 +77,54 @@ def stamped(task: Any, replacement: Any) -> Any:
     return replacement
 
 
-def note_sent(headers: Any, exchange: Any, routing_key: str, **_: Any) -> None:
+def note_sent(
+    sender: str, body: Any, headers: Any, exchange: Any, routing_key: str, **_: Any
+) -> None:
     """Hear `before_task_publish` in a worker."""
-    if headers and headers.get("stamps") and (task := current_app.current_worker_task):
-        request, context = Request(headers), Context.of(task.app)
-        if request.expires:  # it may end in its queue, where nobody would hear of it
-            end(task.app, request, succeeded=False)
-            return
-        if headers.get("task") in task.app.tasks:  # another app's workers may not report it
-            address = getattr(exchange, "name", exchange) or "", routing_key or ""
-            note_queued(context, request, address)
+    if not (headers and (task := current_app.current_worker_task)):
+        return
+    if sender == UNLOCK and (stamp := body[0][1]["options"].get(_STAMP)):
+        # It stands for the chord's body until that is sent.
+        headers.update(stamps={_STAMP: stamp}, stamped_headers=[_STAMP])
+    if not headers.get("stamps"):
+        return
+    request, context = Request(headers), Context.of(task.app)
+    if request.expires:  # no equal call may expire with it
+        end(task.app, request, succeeded=False)
+    elif sender in task.app.tasks:
+        note(context, request, in_queue(address_of(exchange, routing_key), request.id))
+    else:
+        note(context, request, out_of_sight(request.id))
 
 
-def note_queued(context: Context, request: Any, address: tuple[str, str]) -> None:
-    """Say that a message is going to a queue. It waits, so that word of the fetch comes later."""
-    name, lasts = in_queue(address, request.id), context.unique_ttl
+def note(context: Context, request: Any, where: str, *, wait: bool = True) -> None:
+    """Say where a message is going. With `wait`, word of its next fetch cannot come first."""
     for header in calls_of(request):
-        context.claims.attend(header.nonce, name, lasts, 2 * lasts, wait=True)
+        context.claims.attend(
+            header.nonce, where, context.unique_ttl, 2 * context.unique_ttl, wait=wait
+        )
 
 
 def in_queue(address: tuple[str, str], task_id: str) -> str:
     """Name a message for as long as no worker has fetched it."""
     return json.dumps([*address, task_id])
+
+
+def out_of_sight(task_id: str) -> str:
+    """Name a message that rests in a backlog, or is for another app's workers."""
+    return f"- {task_id}"
+
+
+def is_pending(context: Context, nonce: str, has_left: Callable[..., bool]) -> bool:
+    """Say whether a claim's replacement goes on. `has_left` asks about an address's queues."""
+    ask = partial(context.claims.unfetched, nonce, context.unique_ttl - FETCHED_WITHIN)
+    if not (names := ask()):
+        return names is not None
+    has_left = cache(has_left)
+    if not (missing := {name for name in names if has_left(tuple(json.loads(name)[:2]))}):
+        return True
+    time.sleep(IN_TRANSIT)
+    return (names := ask()) is not None and not names & missing
 
 
 def calls_of(request: Any) -> list[Header]:

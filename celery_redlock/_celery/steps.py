@@ -17,7 +17,7 @@ from celery.utils.time import maybe_iso8601
 from .._base.clock import now, wall
 from .._base.errors import RedlockError
 from .._quorum.places import Place, Sent
-from .calls.scope import Route
+from .calls.scope import Route, address_of
 from .carried import NAME, Carried
 from .context import Context
 
@@ -132,7 +132,7 @@ def hand_on(
     }
     if own := Carried.read(headers, task_id):
         places |= {place.key: place for place in own.places if place.key not in places}
-    route = getattr(exchange, "name", exchange) or "", routing_key or ""
+    route = address_of(exchange, routing_key)
     sent = Sent(sender, task_id, *route, properties.get("priority") or 0, step.context.origin)
     carried = Carried(sent, list(places.values()))
     headers.update(carried.added_to(None))

@@ -27,6 +27,9 @@ _UNCONFIRMED_MS = b"%d" % (_UNCONFIRMED * 1000)
 #: How long a producer waits for nodes that do not answer.
 PATIENCE = 1.0
 _LONGEST_OUTAGE = 3600.0
+#: An empty queue shows that a message is gone only if it is this old, and its worker has had this
+#: long to say that it has fetched it.
+FETCHED_WITHIN, IN_TRANSIT = 2.0, 0.05
 
 #: Not yet confirmed; in the broker; there, but may expire unrun; replaced by another task.
 PUBLISHING, QUEUED, EXPIRING, DELEGATED = "p", "q", "e", "d"
@@ -158,7 +161,7 @@ class Claims:
     def unfetched(self, nonce: str, within: float) -> Operation[set[bytes] | None]:
         """Name the messages of a claim's replacement that are to be fetched `within` that time.
 
-        Return None if any is overdue, or a worker may have died with one.
+        Return None if none is left, one is overdue, or a worker may have died with one.
         """
         command, majority = (
             _ATTEND(self._attended(nonce), int(within * 1000)),

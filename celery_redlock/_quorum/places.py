@@ -38,6 +38,11 @@ class Sent(NamedTuple):
     origin: list[str]
 
     @property
+    def address(self) -> tuple[str, str]:
+        """Its exchange and routing key."""
+        return self.exchange, self.routing_key
+
+    @property
     def route(self) -> str:
         """What it shares with the messages that cannot overtake it."""
         return json.dumps(self[2:5])

@@ -24,7 +24,7 @@ class Program(Process, AbstractContextManager):
                 env=environment(**env),
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                process_group=0,
             )
         self.pid = self._popen.pid
 

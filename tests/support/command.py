@@ -27,7 +27,8 @@ def start(arguments, folder, environment, log):
 
 
 def _run(arguments, folder, environment, log):
-    os.setsid()
+    os.setpgid(0, 0)
+    multiprocessing.current_process().name = "MainProcess"
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -11,7 +11,8 @@ def until(condition, timeout=30):
     """Return the condition's first true value."""
     began = now()
     while not (value := condition()):
-        assert (waited := now() - began) < timeout, f"still false after {timeout} s"
+        waited = now() - began
+        assert waited < timeout, f"still false after {timeout} s"
         time.sleep(min(0.005 + waited / 20, 0.03))  # the polling of all tests shares the CPU
     return value
 

@@ -69,6 +69,7 @@ def shaped(task, shape):
         "group": group(s(1), s(2)),
         "failing group": group(s(1), s(do="fail")),
         "chord": chord([s(1), s(2)], s(3)),
+        "gated chord": chord([s(1), s(2)], s(3, gate="body")),
         "chain into a group": s(1) | group(s(2), s(3)),
         "failing chain": s(do="fail") | s(2),
         "ignoring chain": s(do="ignore") | s(2),
@@ -82,11 +83,32 @@ Deeds.shaped = shaped
 
 def test_a_replacement_of_any_shape_ends_its_claim_however_it_ends(site):
     site.declare({}, SHAPES, job=UNIQUE).start()
+    site.witness.open("body")
     shapes = re.findall(r'"([a-z ]+)":', SHAPES)
     for shape in shapes:
         site.job.delay(shape, do="shaped")
     site.witness.wait("end", len(shapes), task="job")
+    for shape in shapes:
+        until(lambda shape=shape: not site.job.delay(shape).deduplicated)
+    until(lambda: not leftovers_of(site, "replacement"))
+
+
+def test_a_replacement_keeps_its_claim_in_a_backlog(site):
+    site.declare({"redlock_ttl": 2}, QUIET, job=UNIQUE, quiet={"lock_key": "k"}).start()
+    with site.locks.lock("k"):
+        first = site.job.delay(do="to_quiet")
+        until(lambda: resting(site) == 1)
+        throughout(3, lambda: collapses(site, first))
+    assert first.get(30) == 0
     until(lambda: not leftovers_of(site, "claim", "replacement"))
+
+
+def test_and_while_its_chord_is_polled_for(site):
+    (results := site.folder / "results").mkdir()
+    site.declare({"result_backend": f"file://{results}"}, SHAPES, job=UNIQUE).start()
+    first = site.job.delay("gated chord", do="shaped")
+    site.witness.wait("end", key=1)
+    throughout(3, lambda: collapses(site, first, "gated chord"))
 
 
 def test_a_replacement_that_replaces_itself_keeps_the_claim(site):
@@ -295,10 +317,9 @@ def test_a_replacement_that_is_killed_after_a_cold_shutdown_swallows_no_call(sit
     site.declare({"redlock_ttl": 2}, ODD_ENDS, job=UNIQUE).start(concurrency=1)
     first = site.job.delay(do="to_stuck")
     site.witness.wait("start", tag="replacement")
-    until(lambda: site.redis.client.keys("*:replacement:*"))
+    until(lambda: any((site.app.control.inspect(limit=1).active() or {}).values()))
     site.workers[0].container.kill(signal.SIGQUIT)
     until(lambda: first.state == "RETRY")  # Celery has cancelled it, and sends no retry
-    until(lambda: not leftovers_of(site, "replacement"))
     site.workers[0].container.kill_everything()
     assert not site.redis.client.llen(site.app.conf.task_default_queue)
     until(lambda: not collapses(site, first))

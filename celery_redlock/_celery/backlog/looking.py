@@ -87,7 +87,7 @@ def first_place(context: Context, name: str) -> PlaceState | None:
 
 def described(context: Context, place: Sighting, state: str) -> PlaceState:
     """Describe a place."""
-    sent, queues = place.sent, ", ".join(queues_of(context, place.sent))
+    sent, queues = place.sent, ", ".join(queues_of(context, place.sent.address))
     return PlaceState(sent.task, sent.task_id, queues, state, max(place.due_for, 0.0))
 
 

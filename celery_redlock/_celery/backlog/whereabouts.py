@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..._quorum.inspection.lookup import Lookup
-from ..._quorum.places import Look, Sent, Sighting
+from ..._quorum.places import Look, Sighting
 from ..context import Context
 from .base import Store
 from .entry import Entry
@@ -38,34 +38,34 @@ class Whereabouts(NamedTuple):
         return "fetched" * self.fetched if self.missing is None else self.missing
 
 
-def queues_of(context: Context, sent: Sent) -> list[str]:
-    """Name the queues that a message may have gone to."""
-    queues = context.app.amqp.queues
-    if not sent.exchange:
-        return [sent.routing_key]
-    bound = {
-        name: q for name, q in queues.items() if q.exchange and q.exchange.name == sent.exchange
-    }
+def queues_of(context: Context, address: tuple[str, str]) -> list[str]:
+    """Name the queues that a message with this exchange and routing key may have gone to."""
+    queues, (exchange, routing_key) = context.app.amqp.queues, address
+    if not exchange:
+        return [routing_key]
+    bound = {name: q for name, q in queues.items() if q.exchange and q.exchange.name == exchange}
     # A "#" may stand for no word at all, and so swallow its dot. Too many queues do no harm.
     matching = [
         name
         for name, queue in bound.items()
         if queue.exchange.type not in ("direct", "topic")
-        or fnmatchcase(sent.routing_key, re.sub(r"\.?#\.?|\[", "*", queue.routing_key))
+        or fnmatchcase(routing_key, re.sub(r"\.?#\.?|\[", "*", queue.routing_key))
     ]
     return [*(matching or bound), *(name for name, q in queues.items() if q.bindings)] or [*queues]
 
 
 def resting(context: Context, store: Store, place: Sighting) -> Entry | None:
     """Return the entry of a message that is in a backlog. It has no key while a worker tries it."""
-    found = (store.backlog(queue).keeper(place.nonce) for queue in queues_of(context, place.sent))
+    found = (
+        store.backlog(queue).keeper(place.nonce) for queue in queues_of(context, place.sent.address)
+    )
     return next(filter(None, found), None)
 
 
 def locate(context: Context, store: Store | None, look: Look, place: Sighting) -> Whereabouts:
     """Look for a message. When in doubt it is still coming."""
     sent = place.sent
-    queues, quiet = queues_of(context, sent), min(place.due_for, place.unseen_for)
+    queues, quiet = queues_of(context, sent.address), min(place.due_for, place.unseen_for)
     if place.due_for < 0:
         return Whereabouts("waiting to retry")
     if store is None:
@@ -106,7 +106,9 @@ def locate_closely(
     """
     if store is not None:
         store.check_intake()
-        for queue in {queue for place in places for queue in queues_of(context, place.sent)}:
+        for queue in {
+            queue for place in places for queue in queues_of(context, place.sent.address)
+        }:
             if not store.backlog(queue).repair():
                 return []
     keys = Lookup.of(context.locker.quorum).keys(dict.fromkeys(names, ()))

@@ -22,6 +22,11 @@ _REDIS = ("redis", "rediss", "sentinel")
 _USUAL_ADDRESS = ("", "celery")
 
 
+def address_of(exchange: Any, routing_key: str | None) -> tuple[str, str]:
+    """Give the `Route.address` of a message that is being published."""
+    return getattr(exchange, "name", exchange) or "", routing_key or ""
+
+
 class Route(NamedTuple):
     """Where a message goes."""
 

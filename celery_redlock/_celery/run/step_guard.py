@@ -9,7 +9,6 @@ from typing import Any
 
 from celery import signals
 from celery.canvas import Signature
-from celery.exceptions import Ignore
 
 from ..._base.errors import ConfigurationError, LockLost, RedlockError
 from ..._lease import waiting
@@ -55,11 +54,7 @@ def install(task: Any) -> bool:
     def replacing(signature: Any) -> Any:
         if (step := steps.current.get()) and step.task is task:
             step.replacing = True
-        try:
-            return on_replace(signature)
-        except Ignore:
-            task.request.redlock_replaced = True
-            raise
+        return on_replace(signature)
 
     @functools.wraps(replace)
     def stamping(*args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,6 @@ from celery.exceptions import OperationalError, SoftTimeLimitExceeded
 
 from ..._base.clock import now
 from ..._base.threads import log
-from ..._quorum.places import Sent
 from .. import internals
 from ..backlog import base
 from ..backlog.whereabouts import queues_of
@@ -74,7 +73,7 @@ def is_empty(app: Celery, route: Route) -> bool:
     return empty
 
 
-def has_left(context: Context, exchange: str, routing_key: str) -> bool:
+def has_left(context: Context, address: tuple[str, str]) -> bool:
     """Say whether all queues that a message sent like this may have reached are empty."""
-    queues = queues_of(context, Sent("", "", exchange, routing_key, 0, []))
+    queues = queues_of(context, address)
     return all(is_empty(context.app, Route(("", name), 0)) for name in queues)

@@ -1,7 +1,6 @@
 """Publishing a call: its header, its claim, and collapsing it into an equal one."""
 
 import datetime
-import json
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -23,8 +22,17 @@ from ..._base.errors import (
     LockUnavailable,
     RedlockError,
 )
-from ..._quorum.claims import DELEGATED, EXPIRING, PATIENCE, QUEUED, Claim, Rival
-from .. import events, order, results, steps
+from ..._quorum.claims import (
+    DELEGATED,
+    EXPIRING,
+    FETCHED_WITHIN,
+    IN_TRANSIT,
+    PATIENCE,
+    QUEUED,
+    Claim,
+    Rival,
+)
+from .. import delegation, events, order, results, steps
 from ..call import call_name
 from ..calls.scope import Route
 from ..carried import Carried
@@ -34,8 +42,6 @@ from ..run.body import current_run
 from . import broker
 
 _WORKFLOW_OPTIONS = ("link", "link_error", "chord", "parent_id")
-#: A worker that has fetched a message shortens its claim within this time.
-_FETCHED_WITHIN, _IN_TRANSIT = 2.0, 0.05
 #: The nonce of a claim that may expire ends with this, and the seconds that its call was given.
 _LIVES_FOR = "+"
 
@@ -205,7 +211,7 @@ class Sending:
         if self._collapsible and self._is_unattended(outcome):
             if broker.is_empty(self._task.app, self._route):
                 # Its message has gone, unless a worker is fetching it at this moment.
-                time.sleep(_IN_TRANSIT)
+                time.sleep(IN_TRANSIT)
                 if isinstance(outcome := take(), Rival) and self._is_unattended(outcome):
                     outcome = take(outcome.nonce)
         if not (isinstance(outcome, Rival) and self._is_unreliable(outcome)):
@@ -217,25 +223,12 @@ class Sending:
         task = self._task
         if rival.kind == EXPIRING and self._outlives(rival):
             return True
-        if rival.kind == DELEGATED and self._has_lost_a_message(rival):
-            return True
+        if rival.kind == DELEGATED:
+            has_left = partial(broker.has_left, task._context)
+            if not delegation.is_pending(task._context, rival.nonce, has_left):
+                return True
         stored = rival.kind == DELEGATED or task.store_errors_even_if_ignored
         return (stored or not task.ignore_result) and results.has_ended(task, rival.task_id)
-
-    def _has_lost_a_message(self, rival: Rival) -> bool:
-        """Say whether a task of the rival's replacement has gone with its worker or its queue."""
-        context = self._task._context
-        ask = partial(context.claims.unfetched, rival.nonce, context.unique_ttl - _FETCHED_WITHIN)
-        if not (names := ask()):
-            return names is None
-        addresses = {name: tuple(json.loads(name)[:2]) for name in names}
-        left = {
-            address for address in set(addresses.values()) if broker.has_left(context, *address)
-        }
-        empty = {name for name in names if addresses[name] in left}
-        if empty:
-            time.sleep(_IN_TRANSIT)
-        return bool(empty) and ((names := ask()) is None or bool(names & empty))
 
     def _outlives(self, rival: Rival) -> bool:
         """Say whether the rival might expire, and take a call that must run with it."""
@@ -253,7 +246,7 @@ class Sending:
         return (
             isinstance(outcome, Rival)
             and outcome.kind == QUEUED
-            and context.locker.settings.ttl < outcome.left < context.unique_ttl - _FETCHED_WITHIN
+            and context.locker.settings.ttl < outcome.left < context.unique_ttl - FETCHED_WITHIN
         )
 
     def _has_run(self) -> bool:

@@ -209,6 +209,8 @@ class Delivery:
         )
         entry = entry_of(request, header, wait, self.places)
         waiter = Waiter(held, header, entry, wait, self._broadcast)
+        if request.stamps:
+            shared.background.submit(partial(shared.replacements.rests, request))
         shared.background.submit(partial(shared.waiting.add, waiter))
 
     def end(self, *, ran: bool = False, final: bool = False) -> None:

@@ -175,7 +175,7 @@ class PlaceChecker:
         log.warning("A workflow loses its lock: %s", reason)
         context.marks.write(context.key("deadlock", key), reason, context.unique_ttl, wait=True)
         self._release(key, own)
-        for queue in queues_of(context, sent):
+        for queue in queues_of(context, sent.address):
             store.backlog(queue).hasten([step.task_id])
 
     def _is_stranded(self, place: Sighting, where: Whereabouts) -> bool:

@@ -1,19 +1,13 @@
-"""Reporting the tasks here that have replaced an `"until_done"` call.
-
-Its claim outlasts any worker, since they may lie in a queue. These reports show a producer that
-one of them has died with its worker, and that the call will not do its work.
-"""
+"""Reporting the tasks here that have replaced an `"until_done"` call, as `delegation` describes."""
 
 import math
 import weakref
 from functools import partial
 from typing import Any
 
-from celery import signals
-
 from ..._base.chance import new_name
 from ..._base.clock import now
-from .. import delegation, internals
+from .. import delegation
 from ..calls.scope import Route
 from ..context import Context
 from .background import Background
@@ -21,7 +15,7 @@ from .loop import is_here
 
 
 class Replacements:
-    """`step` runs in the background thread."""
+    """Runs in the background thread, but for `received`."""
 
     def __init__(self, context: Context, background: Background) -> None:
         self._context, self._background = context, background
@@ -29,11 +23,8 @@ class Replacements:
         self._name = new_name(6)
         #: Each request, with the nonces of the claims that it has a share in.
         self._requests: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
-        #: By nonce, and this worker's name with the task's id, when the next report is due.
+        #: By nonce and task id, when the next report is due.
         self._due: dict[tuple[str, str], float] = {}
-        # Where no process of the pool gets to end a task.
-        signals.task_revoked.connect(self._revoked)
-        signals.task_failure.connect(self._failed)
 
     def received(self, request: Any) -> None:
         """Hear of any task's message."""
@@ -43,54 +34,43 @@ class Replacements:
     def _take_in(self, request: Any, nonces: list[str]) -> None:
         self._requests[request] = nonces
         for nonce in nonces:  # at once, for it may have ended by the next step
-            self._report(nonce, f"{self._name} {request.id}", request)
+            self._report(nonce, request)
+            self._context.claims.attend(nonce, delegation.out_of_sight(request.id), 0, 0)
+
+    def rests(self, request: Any) -> None:
+        """Hear that a message is going to a backlog."""
+        delegation.note(self._context, request, delegation.out_of_sight(request.id), wait=False)
 
     def leave(self) -> None:
         """Say that all have gone, as the worker ends and the broker has them back."""
-        self._end_cancelled()
         for request in [each for each in self._requests if not each.acknowledged]:
-            delegation.note_queued(self._context, request, _address(request))
+            delegation.note(self._context, request, _in_queue(request))
         self._requests.clear()
         self.step()
 
-    def _end_cancelled(self) -> None:
-        for request in list(self._requests):
-            if request.acknowledged and internals.was_cancelled(request):
-                self._revoked(request)
-                del self._requests[request]
-
-    def _revoked(self, request: Any, **_: Any) -> None:
-        delegation.end(self._context.app, request, succeeded=False)
-
-    def _failed(self, task_id: str, **_: Any) -> None:
-        for request in filter(None, (each() for each in self._requests.keyrefs())):
-            if request.id == task_id:
-                self._revoked(request)
-
     def step(self) -> float:
         """Report those that are still here, and those that have gone."""
-        self._end_cancelled()
         here = {
-            (nonce, f"{self._name} {request.id}"): request
+            (nonce, request.id): request
             for request, nonces in self._requests.items()
             if is_here(request)
             for nonce in nonces
         }
-        for nonce, name in self._due.keys() - here.keys():
-            self._context.claims.attend(nonce, name, 0, 0)
+        for nonce, task_id in self._due.keys() - here.keys():
+            self._context.claims.attend(nonce, f"{self._name} {task_id}", 0, 0)
         self._due = {key: self._due.get(key, 0.0) for key in here}
-        for (nonce, name), request in here.items():
-            if now() >= self._due[nonce, name]:
-                self._report(nonce, name, request)
+        for (nonce, task_id), request in here.items():
+            if now() >= self._due[nonce, task_id]:
+                self._report(nonce, request)
         return math.inf
 
-    def _report(self, nonce: str, name: str, request: Any) -> None:
+    def _report(self, nonce: str, request: Any) -> None:
         claims, ttl = self._context.claims, self._context.locker.settings.ttl
-        self._due[nonce, name] = now() + ttl / 3
-        claims.attend(nonce, name, ttl, ttl + self._context.unique_ttl)
+        self._due[nonce, request.id] = now() + ttl / 3
+        claims.attend(nonce, f"{self._name} {request.id}", ttl, ttl + self._context.unique_ttl)
         # Each time, since a worker that gave the message back may have said so only now.
-        claims.attend(nonce, delegation.in_queue(_address(request), request.id), 0, 0)
+        claims.attend(nonce, _in_queue(request), 0, 0)
 
 
-def _address(request: Any) -> tuple[str, str]:
-    return Route.of_delivery(request.delivery_info).address
+def _in_queue(request: Any) -> str:
+    return delegation.in_queue(Route.of_delivery(request.delivery_info).address, request.id)

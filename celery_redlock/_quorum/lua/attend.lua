@@ -1,10 +1,11 @@
 -- Follow the messages of the tasks that have replaced a call, so that the loss of one shows.
 --
 -- KEYS[2]  a hash: "<worker> <task id>" -> ms by which the worker will say again that it has it;
---          the JSON [exchange, routing key, task id] -> ms by which a worker will have fetched it
+--          the JSON [exchange, routing key, task id] -> ms by which a worker will have fetched it;
+--          "- <task id>" -> the same for one that is out of sight
 -- ARGV     such a field; ms until it is said again, or 0 to remove it; ms for which the hash must
 --          last. Or, to ask, only the ms within which a field of the second kind must end
--- Returns  if asked, 1 if a field has run out, else {those fields}
+-- Returns  if asked, 1 if there is no field or one has run out, else {those fields}
 clock()
 if not ARGV[2] then
   local fields, unfetched = redis.call('HSCAN', KEYS[2], 0, 'COUNT', 100000)[2], {}
@@ -15,7 +16,7 @@ if not ARGV[2] then
       unfetched[#unfetched + 1] = fields[i]
     end
   end
-  return unfetched
+  return fields[1] and unfetched or 1
 end
 redis.call('HDEL', KEYS[2], ARGV[1])  -- also lets the writes through when out of memory
 if ARGV[2] ~= '0' then
