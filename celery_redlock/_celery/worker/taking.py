@@ -20,6 +20,8 @@ from .loop import Loop, is_stopping
 from .turns import Turn, Turns
 
 _SWEEP, _POLL = 1.0, 0.02
+#: A backlog that is growing lines up once for all that join it in this time.
+_BURST = 0.01
 #: A key whose waiter comes back this often in a row is asked for less eagerly.
 _MOST_REFUSALS, _REFUSED_PAUSE, _MOST_COUNTED = 3, 0.1, 1000
 #: A rate limit or a full pool may keep taken messages from starting. This many for each slot.
@@ -64,9 +66,9 @@ class Taking:
         if self._turns:
             self._background.wake()
 
-    def stored(self, queue: str, entry: Entry) -> None:
+    def stored(self, queue: str, entry: Entry, *, in_burst: bool) -> None:
         """Hear of a new waiter."""
-        self._turns.visit((queue, entry.key))
+        self._turns.visit((queue, entry.key), _BURST if in_burst else 0.0)
         self._expect(queue, entry.due)
 
     def pause(self, seconds: float) -> None:

@@ -177,7 +177,8 @@ class Waiting:
             return None
         for waiter in waiters:
             waiter.held.settle("acknowledge")
-            self._taking.stored(queue, waiter.entry)
+            in_burst = waiter.wait.foreseen and self.has_backlog(queue, waiter.entry.key)
+            self._taking.stored(queue, waiter.entry, in_burst=in_burst)
             if not (waiter.wait.outage or waiter.wait.foreseen):
                 self._backed_up[queue, waiter.entry.key] = now() + _BACKED_UP
         return None
