@@ -7,8 +7,7 @@ from .._base.chance import new_name
 from .._base.errors import ConfigurationError
 from .._base.rules import MOST_HOLDERS
 from .._lease.lease import Lease
-from .._lease.reentry import refuse_upgrade
-from .._lease.target import LONGEST_KEY, Target, strictest
+from .._lease.target import LONGEST_KEY, Target, refuse_upgrade, strictest
 from .._quorum.claims import join_call
 from .._quorum.places import Place
 from .._quorum.rules import HOLD, ORDER, STEP, Rule
@@ -70,11 +69,7 @@ def target_of(
 
 
 def within(rules: list[Rule], places: Sequence[Place]) -> list[Rule]:
-    """Add the rules of these places.
-
-    A step that is itself locked on its workflow's key takes a key of that workflow's own instead.
-    So it excludes the other such steps, and does not wait for the workflow.
-    """
+    """Add the rules of these places."""
     added = []
     for place in places:
         if place.workflow is None:
@@ -84,7 +79,7 @@ def within(rules: list[Rule], places: Sequence[Place]) -> list[Rule]:
         for rule in rules:
             if rule.key in held:
                 refuse_upgrade(rule, held[rule.key].limit)
-        rules = [r._replace(key=f"step:{name}:{r.key}") if r.key in held else r for r in rules]
+        rules = [rule.inside(name) if rule.key in held else rule for rule in rules]
         added += [rule._replace(kind=STEP, term=name) for rule in held.values()]
     return rules + added
 

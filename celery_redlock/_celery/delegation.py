@@ -4,7 +4,7 @@ They may be plain tasks, or many, and may replace themselves in turn. A stamp na
 
 The nodes are told where each of their messages is: in a queue, in a worker, or out of sight. A
 message names its successors before it ends. So the claim counts for as long as some message is
-left and none is lost, and nothing has to recognise the ways in which a replacement can end.
+left and none is lost, however the replacement ends. A task that fails ends the claim at once.
 """
 
 import json
@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import current_app
 from celery.app.task import Context as Request
 from celery.canvas import StampingVisitor
-from celery.exceptions import Ignore, TaskPredicate
+from celery.exceptions import TaskPredicate
 from celery.utils.functional import maybe_list
 
 from .._base.errors import RedlockError
@@ -31,6 +31,8 @@ from .steps import UNLOCK
 _STAMP = "redlock_claim"
 #: Of calls that replace each other, the first and this many more keep their claims.
 _LATEST = 3
+#: Where a message is that rests in a backlog, or is for another app's workers.
+OUT_OF_SIGHT = "-"
 
 
 class _Everywhere(StampingVisitor):  # type: ignore[misc]
@@ -40,29 +42,53 @@ class _Everywhere(StampingVisitor):  # type: ignore[misc]
         return {}
 
 
-@contextmanager
-def delegated(task: Any) -> Iterator[None]:
-    """Claim the running call again, on behalf of the replacement that is sent in here."""
+class Share(NamedTuple):
+    """A message's share in some claims."""
+
+    #: Tells it from its retry and its own replacement, which have its task id.
+    message: str
+    headers: list[Header]
+
+    @classmethod
+    def of(cls, request: Any) -> Share | None:
+        """Read a worker's request, or a task's."""
+        if not (headers := calls_of(request)):
+            return None
+        field = getattr(request, "request_dict", request).get
+        counts = (field(name) or 0 for name in ("retries", "replaced_task_nesting"))
+        return cls(":".join(map(str, (request.id, *counts))), headers)
+
+    def note(
+        self, context: Context, where: str, again_in: float | None = None, *, wait: bool = False
+    ) -> None:
+        """Say where it is and when it will be heard of again, or with 0 that it has ended there."""
+        lasts = context.unique_ttl
+        again_in = lasts if again_in is None else again_in
+        for header in self.headers:
+            if again_in:
+                context.claims.keep(header.claim, lasts, DELEGATED)
+            context.claims.attend(header.nonce, self.message, where, again_in, 2 * lasts, wait=wait)
+
+    def note_queued(self, context: Context, address: tuple[str, str]) -> None:
+        """Say that it is going to a queue. It waits, so that word of the fetch comes later."""
+        self.note(context, json.dumps([*address, self.message]), wait=True)
+
+
+def delegate(task: Any) -> None:
+    """Claim the running call again, on behalf of the replacement that it is about to send."""
     request, context = task.request, Context.of(task.app)
     header = Header.read(request.headers, request.id)
-    if not (
+    if (
         header
         and header.call
         and results.are_shared(task)
         and not request.ignore_result
         and isinstance(context.claims.take(header.claim, 0, request.id, wait=False), int)
     ):
-        yield
-        return
-    # Briefly at first, since this worker may die before the publish.
-    context.claims.keep(header.claim, context.locker.settings.ttl, DELEGATED)
-    stamps = [*map(Header.dumps, calls_of(request)), header.dumps()]
-    request.stamps = {**(request.stamps or {}), _STAMP: stamps}
-    try:
-        yield
-    except Ignore:  # which is how `replace` returns
-        context.claims.keep(header.claim, context.unique_ttl, DELEGATED)
-        raise
+        # Briefly, since this worker may die before the publish, which prolongs it.
+        context.claims.keep(header.claim, context.locker.settings.ttl, DELEGATED)
+        stamps = [*map(Header.dumps, calls_of(request)), header.dumps()]
+        request.stamps = {**(request.stamps or {}), _STAMP: stamps}
 
 
 def stamped(task: Any, replacement: Any) -> Any:
@@ -91,28 +117,11 @@ def note_sent(
     request, context = Request(headers), Context.of(task.app)
     if request.expires:  # no equal call may expire with it
         end(task.app, request, succeeded=False)
-    elif sender in task.app.tasks:
-        note(context, request, in_queue(address_of(exchange, routing_key), request.id))
-    else:
-        note(context, request, out_of_sight(request.id))
-
-
-def note(context: Context, request: Any, where: str, *, wait: bool = True) -> None:
-    """Say where a message is going. With `wait`, word of its next fetch cannot come first."""
-    for header in calls_of(request):
-        context.claims.attend(
-            header.nonce, where, context.unique_ttl, 2 * context.unique_ttl, wait=wait
-        )
-
-
-def in_queue(address: tuple[str, str], task_id: str) -> str:
-    """Name a message for as long as no worker has fetched it."""
-    return json.dumps([*address, task_id])
-
-
-def out_of_sight(task_id: str) -> str:
-    """Name a message that rests in a backlog, or is for another app's workers."""
-    return f"- {task_id}"
+    elif share := Share.of(request):
+        if sender in task.app.tasks:
+            share.note_queued(context, address_of(exchange, routing_key))
+        else:
+            share.note(context, OUT_OF_SIGHT, wait=True)
 
 
 def is_pending(context: Context, nonce: str, has_left: Callable[..., bool]) -> bool:

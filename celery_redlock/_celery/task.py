@@ -1,7 +1,6 @@
 """The task base classes."""
 
 import functools
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, Task
@@ -84,9 +83,9 @@ class LockedTask(TypedTask[P, R]):
 
     def replace(self, sig: Any) -> Any:
         """Replace this task, as Celery does. An `"until_done"` claim passes to the replacement."""
-        claims = self._options.unique == "until_done" and not self.request.is_eager
-        with delegation.delegated(self) if claims else nullcontext():
-            return super().replace(delegation.stamped(self, sig))
+        if self._options.unique == "until_done" and not self.request.is_eager:
+            delegation.delegate(self)
+        return super().replace(delegation.stamped(self, sig))
 
 
 class SingletonTask(LockedTask[P, R]):

@@ -117,7 +117,7 @@ class Lease:
 
     @property
     def _has_token(self) -> bool:
-        return 1 in self.target.enterable.values()
+        return self.target.has_token
 
     def _draw_token(self, drawn: Sequence[int] = ()) -> Operation[bool]:
         """Try once. Say whether reading `token` will ask no node from now on."""

@@ -3,13 +3,12 @@
 from collections.abc import Hashable
 from functools import cache
 
-from .._base.errors import ConfigurationError
 from .._base.threads import log
-from .._quorum.rules import SHARED, Rule
+from .._quorum.rules import Rule
 from .lease import JointLease, Lease
 from .leases import Leases
 from .nesting import is_inside
-from .target import Target
+from .target import Target, refuse_upgrade
 
 
 def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease], Target]:
@@ -19,16 +18,8 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease],
     """
     if not (leases.entered and any((who, key) in leases.entered for key in target.keys)):
         return [], target
-    outer, left = set(), []
-    for key, rule in zip(target.keys, target.rules, strict=True):
-        lease = _enclosing(leases, who, key)
-        if lease is not None and lease.lost:
-            lease.check()
-        if lease is None or not lease.held:
-            left.append(rule)
-        else:
-            refuse_upgrade(rule, lease.target.enterable[key])
-            outer.add(lease)
+    outer: set[Lease] = set()
+    left = [rest for rule in target.rules if (rest := _enter(leases, who, rule, outer))]
     for lease in outer:
         if lease._open.kept and lease._token:
             # Its transaction may have stamped the same rows with a later lease's token since.
@@ -42,13 +33,18 @@ def joint(target: Target, outer: list[Lease]) -> Lease:
     return JointLease(target, outer) if outer[1:] else outer[0]
 
 
-def refuse_upgrade(wanted: Rule, held_limit: int) -> None:
-    """Raise if a key that the caller holds is wanted on stricter terms."""
-    if held_limit > wanted.limit or 1 < held_limit < wanted.limit == SHARED:
-        how = "as a reader" if held_limit == SHARED else "beside others"
-        raise ConfigurationError(
-            f"The lock on {wanted.name!r} is held here {how}, so this would wait for itself"
-        )
+def _enter(leases: Leases, who: Hashable, rule: Rule, outer: set[Lease]) -> Rule | None:
+    """Add the leases that the caller has for a rule to `outer`, and give what is left to take."""
+    key = leases.quorum.root + rule.key.encode(errors="surrogatepass")
+    lease = _enclosing(leases, who, key)
+    if lease is not None and lease.lost:
+        lease.check()
+    if lease is None or not lease.held:
+        return rule
+    refuse_upgrade(rule, lease.target.enterable[key])
+    outer.add(lease)
+    inner = lease.target.within(rule)
+    return None if inner == rule else _enter(leases, who, inner, outer)
 
 
 def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:

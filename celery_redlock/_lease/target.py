@@ -51,6 +51,22 @@ class Target:
         """The ids of the workflows that it is a step of."""
         return sorted({term[1:] for term in self.terms if term[0] == STEP}) if self.terms else []
 
+    def within(self, rule: Rule) -> Rule:
+        """Give what code that runs under this target must take for a rule."""
+        for each in self.rules if self.terms else ():  # an inner workflow comes after an outer one
+            if each.kind == STEP and each.key == rule.key:
+                refuse_upgrade(rule, each.limit)
+                rule = rule.inside(each.term)
+        return rule
+
+    @property
+    def has_token(self) -> bool:
+        """Whether it holds a key alone. A step's key goes by its workflow's token."""
+        return any(
+            rule.limit == 1 and rule.name and rule.is_held and not rule.key.startswith("step:")
+            for rule in self.rules
+        )
+
     def __str__(self) -> str:
         return ", ".join(map(repr, self.names))
 
@@ -77,6 +93,15 @@ def strictest(rules: Iterable[Rule]) -> list[Rule]:
     for rule in rules:
         found[rule.key] = min(found.get(rule.key, rule), rule, key=lambda each: each.limit)
     return list(found.values())
+
+
+def refuse_upgrade(wanted: Rule, held_limit: int) -> None:
+    """Raise if a key that the caller holds is wanted on stricter terms."""
+    if held_limit > wanted.limit or 1 < held_limit < wanted.limit == SHARED:
+        how = "as a reader" if held_limit == SHARED else "beside others"
+        raise ConfigurationError(
+            f"The lock on {wanted.name!r} is held here {how}, so this would wait for itself"
+        )
 
 
 def rate_rule(key: str, number: int, period: float, name: str = "") -> Rule:

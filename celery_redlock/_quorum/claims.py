@@ -145,21 +145,32 @@ class Claims:
 
     @blocking
     def attend(
-        self, nonce: str, name: str, again_in: float, lasts: float, *, wait: bool = False
+        self,
+        nonce: str,
+        message: str,
+        where: str,
+        again_in: float,
+        lasts: float,
+        *,
+        wait: bool = False,
     ) -> Operation[None]:
-        """Say where a message of a claim's replacement is, or with 0 that it has left there.
+        """Say where a message of a claim's replacement is, or with 0 that it has ended there.
 
         With `wait` a majority has time to answer, and no node hears of it late.
         """
         command = _ATTEND(
-            self._attended(nonce), name, math.ceil(again_in * 1000), math.ceil(lasts * 1000)
+            self._attended(nonce),
+            message,
+            where,
+            math.ceil(again_in * 1000),
+            math.ceil(lasts * 1000),
         )
         owed_since = math.inf if wait else ALWAYS
         yield Request(command, self._quorum.answered, PATIENCE, awaited=wait, owed_since=owed_since)
 
     @blocking
     def unfetched(self, nonce: str, within: float) -> Operation[set[bytes] | None]:
-        """Name the messages of a claim's replacement that are to be fetched `within` that time.
+        """Say where a replacement's messages are that are to be fetched `within` that time.
 
         Return None if none is left, one is overdue, or a worker may have died with one.
         """

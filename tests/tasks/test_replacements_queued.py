@@ -4,8 +4,11 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from ..support.waiting import throughout, until
 from .test_uniqueness import UNIQUE, collapses
+from .test_waiting import resting
 
 DEEDS = """
 from celery import group
@@ -92,3 +95,80 @@ def test_a_replacement_in_a_worker_without_locks_keeps_duplicates_out(site, tmp_
             throughout(4, lambda: collapses(site, first, queue))
         finally:
             worker.kill()
+
+
+MEMBERS = """
+import os, signal, time
+from celery import group
+from tests.support.app import Deeds
+
+def to_chain(task, key):
+    first = task.app.tasks["quiet"].si(key).set(task_id=f"before {task.request.id}")
+    return task.replace(first | task.app.tasks["plain"].si(key))
+
+def to_doomed(task, how):
+    plain, quiet = task.app.tasks["plain"], task.app.tasks["quiet"]
+    doomed = {
+        "killed": plain.si(do="die"),
+        "timed out": plain.si(gate="never").set(time_limit=1),
+        "rejected": plain.si(do="reject"),
+        "gave up": quiet.si(),
+    }[how]
+    doomed.set(task_id=f"doomed {task.request.id}")
+    return task.replace(group(plain.si(tag="sibling", gate="never"), doomed))
+
+def to_retrying(task, key):
+    return task.replace(task.app.tasks["plain"].si(key, "replacement", do="retry_and_tidy"))
+
+def retry_and_tidy(task, key):
+    task.app.tasks["plain"].delay(tag="other", gate="never")
+    try:
+        raise task.retry(countdown=0)
+    finally:
+        time.sleep(1.2)
+
+Deeds.die = lambda task, key: os.kill(os.getpid(), signal.SIGKILL)
+Deeds.to_chain, Deeds.to_doomed = to_chain, to_doomed
+Deeds.to_retrying, Deeds.retry_and_tidy = to_retrying, retry_and_tidy
+"""
+
+
+def test_a_replacement_that_is_revoked_in_a_backlog_swallows_no_call(site):
+    site.declare({"redlock_ttl": 2}, MEMBERS, job=UNIQUE, quiet={"lock_key": "k"}).start()
+    with site.locks.lock("k"):
+        first = site.job.delay(do="to_chain")
+        until(lambda: resting(site) == 1)
+        step = site.app.AsyncResult(f"before {first.id}")
+        step.revoke()
+        until(lambda: step.state == "REVOKED" and not resting(site))
+    until(lambda: not collapses(site, first))
+
+
+@pytest.mark.parametrize("how", ["killed", "timed out", "rejected", "gave up"])
+def test_a_replacement_that_has_lost_a_member_swallows_no_call(site, how):
+    quiet = {"lock_key": "k", "lock_max_wait": 0.5}
+    site.declare({"redlock_ttl": 2}, MEMBERS, job=UNIQUE, quiet=quiet).start()
+    with site.locks.lock("k"):
+        first = site.job.delay(how, do="to_doomed")
+        site.witness.wait("start", tag="sibling")
+        if how == "rejected":
+            site.witness.wait("error", kind="Reject")
+        else:
+            until(lambda: site.app.AsyncResult(f"doomed {first.id}").state == "FAILURE")
+    until(lambda: not collapses(site, first, how))
+
+
+def test_a_replacements_queued_retry_keeps_the_claim(site):
+    conf = {"redlock_ttl": 2, "worker_disable_prefetch": True}
+    site.declare(conf, MEMBERS, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="to_retrying")
+    site.witness.wait("start", tag="other")
+    assert site.redis.client.llen(site.app.conf.task_default_queue) == 1
+    throughout(2, lambda: collapses(site, first))
+
+
+def test_a_running_replacement_keeps_the_claim_beyond_the_unique_ttl(site):
+    site.declare({"redlock_ttl": 2, "redlock_unique_ttl": 4}, job=UNIQUE).start()
+    first = site.job.delay(do="replace_with_plain")
+    site.witness.wait("start", tag="replacement")
+    throughout(6, lambda: collapses(site, first))

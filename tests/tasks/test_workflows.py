@@ -99,6 +99,51 @@ def test_steps_share_the_token_and_locked_ones_enter_in_turn(site):
     assert site.witness.peak(tag="step") == 1
 
 
+ENTERING = """
+import asyncio
+from celery_redlock import Redlock
+from tests.support.app import Deeds
+
+def inside(task, key):
+    with Redlock.for_app(task.app).lock(key) as lease:
+        task.app.tasks["job"](key, "step", 0.2)
+        return lease.token
+
+def on_own_loop(task, key):
+    async def enter():
+        async with Redlock.for_app(task.app).lock(key):
+            pass
+    asyncio.run(enter())
+
+Deeds.inside, Deeds.on_own_loop = inside, on_own_loop
+Deeds.directly = lambda task, key: task.app.tasks["job"](key, "step", 0.2, do="token")
+"""
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_steps_take_turns_however_they_enter_the_key(site, depth):
+    site.declare({}, ENTERING, job=BY_KEY, renaming={**BY_KEY, "base": "renaming"})
+    site.start(concurrency=6)
+    workflow = group(
+        *(site.plain.si("7", do=way) for way in ["inside", "directly"] * 2),
+        site.job.si("7", "step", 0.2, do="token"),
+        site.renaming.si("old", tag="step", sleep=0.2, do="token"),
+    )
+    for _ in range(depth):
+        workflow = locked(workflow, "7", "old")
+    assert len(set(workflow.delay().get(30))) == 1
+    assert locked(site.renaming.si("old", do="token"), "7").delay().get(30)
+    locked(site.job.chunks([("7", "step", 0.2)] * 3, 1), "7").delay().get(30)
+    assert site.witness.peak(tag="step") == 1
+    assert len(site.witness.events("end", tag="step")) == 9
+
+
+def test_a_step_that_waits_for_its_own_workflow_is_told_why(site):
+    site.declare({}, ENTERING, job=BY_KEY).start()
+    with pytest.raises(LockTimeout, match="which this step's workflow holds"):
+        locked(site.plain.si("k", do="on_own_loop"), "k").delay().get(30)
+
+
 @on_both
 def test_it_keeps_its_lock_in_a_queue_for_many_ttls_and_others_wait_in_the_backlog(site):
     site.declare({"redlock_ttl": 1}, job=ONE_KEY).start()

@@ -113,6 +113,7 @@ class Admission:
         """Take further keys for a run that has not begun its body, or wait for all of them."""
         assert self._attempt  # noqa: S101
         attempt, held = self._attempt, self._attempt.target
+        more = Target(held.root, map(held.within, more.rules))
         self._also = [*(self._also or ()), *more.rules]
         attempt.target = Target(held.root, strictest(more.rules + held.rules))
         outcome = self._acquire(attempt, more)
@@ -123,6 +124,7 @@ class Admission:
             attempt.refusal, waiting = outcome, self._waiting(attempt, outcome)
             self.report(waiting)
             raise waiting
+        share_token(outcome, self._places)
         return Run(self._task, None, outcome, fresh=True)
 
     def announce(self, lease: Lease) -> None:

@@ -11,7 +11,7 @@ from celery import signals, states
 from celery.exceptions import Ignore, Reject
 
 from ..._base.errors import RedlockError
-from .. import internals, steps
+from .. import delegation, internals, steps
 from ..declared import DeclaredTask
 from ..message import Message
 from .admission import Admission
@@ -138,6 +138,11 @@ def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_:
         raise
     request = task.request
     again = isinstance(retval, Waiting) or (isinstance(retval, Reject) and retval.requeue)
+    goes_on = (
+        again or state in (states.SUCCESS, states.RETRY) or "redlock_replaced" in vars(request)
+    )
+    if request.stamps and not goes_on:
+        delegation.end(task.app, request, succeeded=False)
     if (start := starting.get()) and start.request is request:
         starting.set(start.outer)
         if start.admission and start.refusal and not start.run and _is_final(task, state):

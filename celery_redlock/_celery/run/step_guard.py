@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import signals
 from celery.canvas import Signature
+from celery.exceptions import Ignore
 
 from ..._base.errors import ConfigurationError, LockLost, RedlockError
 from ..._lease import waiting
@@ -54,7 +55,11 @@ def install(task: Any) -> bool:
     def replacing(signature: Any) -> Any:
         if (step := steps.current.get()) and step.task is task:
             step.replacing = True
-        return on_replace(signature)
+        try:
+            return on_replace(signature)
+        except Ignore:
+            task.request.redlock_replaced = True
+            raise
 
     @functools.wraps(replace)
     def stamping(*args: Any, **kwargs: Any) -> Any:

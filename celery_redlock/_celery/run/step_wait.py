@@ -1,7 +1,5 @@
 """A step that waits in its body for a further key, while its workflows keep theirs."""
 
-from contextlib import suppress
-
 from ..._base.clock import now
 from ..._base.errors import LockTimeout, RedlockError
 from ..._base.threads import spawn
@@ -19,12 +17,18 @@ class StepWait:
     def __init__(self, step: Step) -> None:
         self._step, self._context = step, step.context
         self._places = [place for place in step.carried.places if place.workflow]
+        self._held = [rule for p in self._places if p.workflow for rule in p.workflow.rules]
         self._search_at = now() + _SEARCH_INTERVAL
         self._busy, self._deadlocked = False, ""
 
     def __call__(self, rule: Rule) -> None:
         """Hear that it still waits for this. It never blocks, as it may be on an event loop."""
         if rule.key == self._deadlocked:
+            if any(rule.key == held.key for held in self._held):
+                raise LockTimeout(
+                    f"Gave up on the lock on {rule.name!r}, which this step's workflow holds. "
+                    "Only the step's own thread or asyncio task can enter it"
+                )
             reason = deadlocks.reason(self._step.task.name, self._step.request.id, rule.key)
             raise LockTimeout(f"Gave up on a lock: {reason}")
         if self._step.in_body and not self._busy:
@@ -32,13 +36,16 @@ class StepWait:
             spawn(self._look, rule, name="deadlocks")
 
     def _look(self, rule: Rule) -> None:
-        with suppress(RedlockError):
+        try:
             deadlocks.show_wait(self._context, self._places, rule)
             if now() >= self._search_at:
                 self._search_at = now() + _SEARCH_INTERVAL
                 if self._must_yield(rule):
                     self._deadlocked = rule.key
-        self._busy = False
+        except RedlockError:
+            pass  # an outage, which the wait itself reports
+        finally:
+            self._busy = False
 
     def _must_yield(self, rule: Rule) -> bool:
         if not Lookup.of(self._context.locker.quorum).workflows(rule.key, 0)[0]:
