@@ -6,11 +6,12 @@ from typing import Any
 from .._base.chance import new_name
 from .._base.errors import ConfigurationError
 from .._base.rules import MOST_HOLDERS
+from .._lease import in_workflow
 from .._lease.lease import Lease
-from .._lease.target import LONGEST_KEY, Target, refuse_upgrade, strictest
+from .._lease.target import LONGEST_KEY, Target, strictest
 from .._quorum.claims import join_call
 from .._quorum.places import Place
-from .._quorum.rules import HOLD, ORDER, STEP, Rule
+from .._quorum.rules import ORDER, STEP, Rule
 from .calls.scope import Route
 from .declared import DeclaredTask
 
@@ -70,23 +71,24 @@ def target_of(
 
 def within(rules: list[Rule], places: Sequence[Place]) -> list[Rule]:
     """Add the rules of these places."""
-    added = []
-    for place in places:
-        if place.workflow is None:
-            added.append(Rule(place.key, 0, "", ORDER, place.ticket))
-            continue
-        name, held = place.workflow.owner[:24], {rule.key: rule for rule in place.workflow.rules}
-        for rule in rules:
-            if rule.key in held:
-                refuse_upgrade(rule, held[rule.key].limit)
-        rules = [rule.inside(name) if rule.key in held else rule for rule in rules]
-        added += [rule._replace(kind=STEP, term=name) for rule in held.values()]
-    return rules + added
+    if not places:
+        return rules
+    added = [Rule(place.key, 0, "", ORDER, place.ticket) for place in places if not place.workflow]
+    held = held_by_workflows(places)
+    return [*(in_workflow.inside(rule, held) for rule in rules), *added, *held]
+
+
+def held_by_workflows(places: Sequence[Place]) -> list[Rule]:
+    """List what the workflows of these places hold, as their steps take it."""
+    return [
+        rule._replace(kind=STEP, term=place.workflow.owner[:24])
+        for place in places
+        if place.workflow
+        for rule in place.workflow.rules
+    ]
 
 
 def share_token(lease: Lease, places: Sequence[Place]) -> None:
-    """Give a step its workflow's token, unless it holds a key of its own that needs a later one."""
+    """Give a step's lease the token of its workflows, where that serves."""
     if tokens := [place.workflow.token for place in places if place.workflow]:
-        rules = lease.target.rules
-        if not any(r.kind == HOLD and r.limit == 1 and r.key.startswith("lock:") for r in rules):
-            lease._token = max(tokens)
+        in_workflow.share_token(lease, max(tokens))

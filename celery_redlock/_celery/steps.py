@@ -38,6 +38,8 @@ class Step:
     following: set[str] = field(default_factory=set)
     in_body: bool = False
     replacing: bool = False
+    #: Whether code that it has started is no longer part of its workflows.
+    is_over: bool = False
     #: What it has handed on, each with when it was published and when it is due.
     published: list[tuple[Carried, float, float]] = field(default_factory=list)
 
@@ -58,6 +60,7 @@ class Step:
     def end(self, *, over: bool) -> None:
         """End its places if the message is `over`, and will not come again."""
         current.set(None)
+        self.is_over = True
         for carried, moment, due in self.published:
             if now() - moment > SLOW_PUBLISH:  # a worker may have taken it for lost
                 self.context.places.note("known", carried.pairs, max(due - wall(), 0))
@@ -97,15 +100,16 @@ def end(context: Context, carried: Carried | None) -> None:
             context.places.end(carried.places)
 
 
-def begin(task: Any, **_: Any) -> None:
-    """Hear `task_prerun`. A body may run in a copy of the context, which the tracer never sees."""
-    if (request := task.request).is_eager:
-        return
+def begin(task: Any) -> Step | None:
+    """Make the task's request the current step, if it has places."""
+    request = task.request
     carried = carried_by(request) if NAME in vars(request) else None
     if carried is None and task.name == ENTRY:  # its body gives it a place
         route, origin = Route.of_delivery(request.delivery_info), Context.of(task.app).origin
         carried = Carried(Sent(task.name, request.id, *route.address, route.priority, origin), [])
-    current.set(carried and Step(task, request, Context.of(task.app), carried, _following(request)))
+    step = carried and Step(task, request, Context.of(task.app), carried, _following(request))
+    current.set(step)
+    return step
 
 
 def entering(task: Any) -> Step | None:

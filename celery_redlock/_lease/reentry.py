@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import cache
 
 from .._base.threads import log
-from .._quorum.rules import Rule
+from . import in_workflow
 from .lease import JointLease, Lease
 from .leases import Leases
 from .nesting import is_inside
@@ -16,10 +16,19 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease],
 
     The latest lease comes first.
     """
+    target = in_workflow.entering(target)
     if not (leases.entered and any((who, key) in leases.entered for key in target.keys)):
         return [], target
-    outer: set[Lease] = set()
-    left = [rest for rule in target.rules if (rest := _enter(leases, who, rule, outer))]
+    outer, left = set(), []
+    for key, rule in zip(target.keys, target.rules, strict=True):
+        lease = _enclosing(leases, who, key)
+        if lease is not None and lease.lost:
+            lease.check()
+        if lease is None or not lease.held:
+            left.append(rule)
+        else:
+            refuse_upgrade(rule, lease.target.enterable[key])
+            outer.add(lease)
     for lease in outer:
         if lease._open.kept and lease._token:
             # Its transaction may have stamped the same rows with a later lease's token since.
@@ -31,20 +40,6 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease],
 def joint(target: Target, outer: list[Lease]) -> Lease:
     """Return one lease for a target that these cover."""
     return JointLease(target, outer) if outer[1:] else outer[0]
-
-
-def _enter(leases: Leases, who: Hashable, rule: Rule, outer: set[Lease]) -> Rule | None:
-    """Add the leases that the caller has for a rule to `outer`, and give what is left to take."""
-    key = leases.quorum.root + rule.key.encode(errors="surrogatepass")
-    lease = _enclosing(leases, who, key)
-    if lease is not None and lease.lost:
-        lease.check()
-    if lease is None or not lease.held:
-        return rule
-    refuse_upgrade(rule, lease.target.enterable[key])
-    outer.add(lease)
-    inner = lease.target.within(rule)
-    return None if inner == rule else _enter(leases, who, inner, outer)
 
 
 def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:

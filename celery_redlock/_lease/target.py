@@ -51,14 +51,6 @@ class Target:
         """The ids of the workflows that it is a step of."""
         return sorted({term[1:] for term in self.terms if term[0] == STEP}) if self.terms else []
 
-    def within(self, rule: Rule) -> Rule:
-        """Give what code that runs under this target must take for a rule."""
-        for each in self.rules if self.terms else ():  # an inner workflow comes after an outer one
-            if each.kind == STEP and each.key == rule.key:
-                refuse_upgrade(rule, each.limit)
-                rule = rule.inside(each.term)
-        return rule
-
     @property
     def has_token(self) -> bool:
         """Whether it holds a key alone. A step's key goes by its workflow's token."""

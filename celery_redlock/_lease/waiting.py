@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from threading import get_ident
 
 from .._base.chance import dice
 from .._base.clock import now, wall
-from .._base.errors import ConfigurationError, LockTimeout
+from .._base.errors import ConfigurationError, LockLost, LockTimeout
 from .._base.operations import Operation, Wait, pause
 from .._base.threads import caller
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
-from .._quorum.rules import Rule
-from . import transactions
+from . import in_workflow, transactions
 from .lease import Lease
 from .locker import Locker
 from .reentry import explain_waiting
@@ -23,10 +21,6 @@ from .waiters import Waiter
 #: Makes one attempt, from a place in the line or from none.
 type TryOnce = Callable[[bytes], Operation[Lease | Refusal]]
 
-#: Makes what looks for a deadlock in one wait that has no time limit. That is told every second of
-#: the key which is in the way, must not block, and may raise to end the wait.
-watcher: ContextVar[Callable[[], Callable[[Rule], None]] | None]
-watcher = ContextVar("watcher", default=None)
 _WATCH_INTERVAL = 1.0
 
 
@@ -37,7 +31,7 @@ def acquire(
     began = now()
     outcome = yield from attempt(b"")
     if isinstance(outcome, Lease):
-        return outcome
+        return _granted(outcome)
     wait = transactions.patience(locker.settings.ttl) if wait is None else wait
     end, waiters = began + (math.inf if wait is None else wait), locker.waiters()
     # One who holds a lease goes first. A waiter for several keys may be keeping this key's
@@ -48,13 +42,15 @@ def acquire(
     if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
         explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
-    watch = new_watch() if wait is None and (new_watch := watcher.get()) else None
+    watch = workflows.watch() if wait is None and (workflows := in_workflow.current.get()) else None
     recheck = min(recheck, _WATCH_INTERVAL) if watch else recheck
     try:
         # Not `while condition`: its jump back can lie outside the `try`.
         while True:
             if isinstance(outcome, Lease):
-                return outcome
+                return _granted(outcome)
+            if outcome.lost:
+                raise LockLost(f"The workflow has lost its lock on {target}")
             over = now() >= end and not locker.is_brief(outcome)
             if lined_up and (over or outcome.outage):
                 yield waiters.leave(waiter)
@@ -95,6 +91,12 @@ def timeout_error(target: Target, waited: float, holder: Holder | None) -> LockT
     """Describe a wait that ran out."""
     held = f"; it is held by {holder}" if holder else ""
     return LockTimeout(f"Gave up on the lock on {target} after {waited:g} s{held}")
+
+
+def _granted(lease: Lease) -> Lease:
+    if lease.target.workflows and (workflows := in_workflow.current.get()):
+        in_workflow.share_token(lease, workflows.token)
+    return lease
 
 
 def _backoff(refusal: Refusal, end: float) -> float:

@@ -37,13 +37,6 @@ class Rule(NamedTuple):
             raise TypeError("not a rule")
         return rule
 
-    def inside(self, workflow: object) -> Rule:
-        """Give what a step takes in its place, where its workflow holds the key.
-
-        So the step takes turns with the other steps, and does not wait for the workflow.
-        """
-        return self._replace(key=f"step:{workflow}:{self.key}")
-
     @property
     def is_held(self) -> bool:
         """Whether a lease keeps it."""

@@ -127,6 +127,11 @@ def retry_and_tidy(task, key):
     finally:
         time.sleep(1.2)
 
+def to_pair(task, key):
+    member = task.app.tasks["plain"].si(tag="member", gate="never")
+    return task.replace(group(member.clone().set(queue=f"{key} {n}") for n in range(2)))
+
+Deeds.to_pair = to_pair
 Deeds.die = lambda task, key: os.kill(os.getpid(), signal.SIGKILL)
 Deeds.to_chain, Deeds.to_doomed = to_chain, to_doomed
 Deeds.to_retrying, Deeds.retry_and_tidy = to_retrying, retry_and_tidy
@@ -172,3 +177,17 @@ def test_a_running_replacement_keeps_the_claim_beyond_the_unique_ttl(site):
     first = site.job.delay(do="replace_with_plain")
     site.witness.wait("start", tag="replacement")
     throughout(6, lambda: collapses(site, first))
+
+
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGQUIT"])
+def test_a_replacement_that_loses_a_member_with_its_worker_swallows_no_call(site, how):
+    site.declare({"redlock_ttl": 2}, MEMBERS, job=UNIQUE)
+    queue = site.app.conf.task_default_queue
+    site.start(concurrency=2, args=["-Q", f"{queue},{queue} 0"])
+    doomed = site.start(concurrency=1, args=["-Q", f"{queue} 1"])
+    first = site.job.delay(queue, do="to_pair")
+    until(lambda: len(site.witness.events("start", tag="member")) == 2)
+    assert collapses(site, first, queue)
+    doomed.container.kill(how)
+    until(lambda: doomed.container.status != "running")
+    until(lambda: not collapses(site, first, queue))

@@ -12,7 +12,6 @@ from celery_redlock import (
     ConfigurationError,
     Limit,
     LockLost,
-    LockTimeout,
     Shared,
     current_lease,
     locked,
@@ -24,6 +23,8 @@ from ..operating.command import redlock
 from ..support.site import POOLS, results
 from ..support.waiting import throughout, until
 from .test_order import ORDERED, on_both, places_left
+
+BY_KEY = {"lock_key": "{key}"}
 from .test_waiting import ONE_KEY, resting
 
 
@@ -97,51 +98,6 @@ def test_steps_share_the_token_and_locked_ones_enter_in_turn(site):
     assert len(set(tokens)) == 1
     assert before < tokens[0] < site.job.delay(do="token").get(30)
     assert site.witness.peak(tag="step") == 1
-
-
-ENTERING = """
-import asyncio
-from celery_redlock import Redlock
-from tests.support.app import Deeds
-
-def inside(task, key):
-    with Redlock.for_app(task.app).lock(key) as lease:
-        task.app.tasks["job"](key, "step", 0.2)
-        return lease.token
-
-def on_own_loop(task, key):
-    async def enter():
-        async with Redlock.for_app(task.app).lock(key):
-            pass
-    asyncio.run(enter())
-
-Deeds.inside, Deeds.on_own_loop = inside, on_own_loop
-Deeds.directly = lambda task, key: task.app.tasks["job"](key, "step", 0.2, do="token")
-"""
-
-
-@pytest.mark.parametrize("depth", [1, 2])
-def test_steps_take_turns_however_they_enter_the_key(site, depth):
-    site.declare({}, ENTERING, job=BY_KEY, renaming={**BY_KEY, "base": "renaming"})
-    site.start(concurrency=6)
-    workflow = group(
-        *(site.plain.si("7", do=way) for way in ["inside", "directly"] * 2),
-        site.job.si("7", "step", 0.2, do="token"),
-        site.renaming.si("old", tag="step", sleep=0.2, do="token"),
-    )
-    for _ in range(depth):
-        workflow = locked(workflow, "7", "old")
-    assert len(set(workflow.delay().get(30))) == 1
-    assert locked(site.renaming.si("old", do="token"), "7").delay().get(30)
-    locked(site.job.chunks([("7", "step", 0.2)] * 3, 1), "7").delay().get(30)
-    assert site.witness.peak(tag="step") == 1
-    assert len(site.witness.events("end", tag="step")) == 9
-
-
-def test_a_step_that_waits_for_its_own_workflow_is_told_why(site):
-    site.declare({}, ENTERING, job=BY_KEY).start()
-    with pytest.raises(LockTimeout, match="which this step's workflow holds"):
-        locked(site.plain.si("k", do="on_own_loop"), "k").delay().get(30)
 
 
 @on_both
@@ -363,95 +319,6 @@ def test_a_retry_after_a_lost_child_stays_in_its_workflow(site):
     os.kill(site.witness.wait("start").pid, signal.SIGKILL)
     site.witness.wait("start", retries=1)
     throughout(6, lambda: not site.is_free("workflow"))
-
-
-BY_KEY = {"lock_key": "{key}"}
-
-
-@on_both
-def test_of_two_workflows_that_need_each_others_key_the_younger_fails(site):
-    site.declare(job=BY_KEY).start()
-    calls = []
-    for own, other in "ab", "ba":
-        calls.append(locked(site.plain.si(gate="go") | site.job.si(other), own).delay())
-        site.witness.wait("start", len(calls))
-    site.witness.open("go")
-    assert calls[0].get(60) == "b"
-    with pytest.raises(LockLost, match=r"deadlock. Give locked\(\) 'a' too"):
-        calls[1].get(30)
-    until(lambda: site.is_free(["a", "b"]))
-
-
-LOCKING = """
-import asyncio
-from celery_redlock import Redlock
-from tests.support.app import Deeds
-
-def lock(task, key):
-    with Redlock.for_app(task.app).lock(key):
-        return key
-
-async def lock_on_loop(task, key):
-    async with Redlock.for_app(task.app).lock(key):
-        return key
-
-Deeds.lock = lock
-Deeds.lock_on_loop = lambda task, key: asyncio.run(lock_on_loop(task, key))
-Deeds.call_job = lambda task, key: task.app.tasks["job"](key)
-"""
-
-
-def test_so_it_does_if_a_step_waits_in_its_body(site):
-    site.declare({}, LOCKING, job=BY_KEY).start(concurrency=8)
-    # How the older and the younger wait. None is in the backlog.
-    ways = [("lock", "lock_on_loop"), (None, "lock"), ("call_job", None)]
-    calls = []
-    for side, (own, other) in enumerate(["ab", "ba"]):
-        for n, way in enumerate(pair[side] for pair in ways):
-            step = site.plain.si(f"{other}{n}", do=way) if way else site.job.si(f"{other}{n}")
-            calls.append(locked(site.plain.si(gate="go") | step, f"{own}{n}").delay())
-        site.witness.wait("start", len(calls))
-    site.witness.open("go")
-    assert results(calls[:3]) == ["b0", "b1", "b2"]
-    for call, error in zip(calls[3:], [LockTimeout, LockTimeout, LockLost], strict=True):
-        with pytest.raises(error, match=r"deadlock. Give locked\(\) 'a\d' too"):
-            call.get(30)
-
-
-def test_a_step_whose_body_waits_for_a_workflow_that_goes_on_is_left_alone(site):
-    site.declare({}, LOCKING, job=BY_KEY).start()
-    older = locked(site.plain.si(gate="go"), "b").delay()
-    site.witness.wait("start")
-    younger = locked(site.plain.si("b", do="lock"), "a").delay()
-    until(lambda: site.redis.client.keys("*:waits:*"))
-    throughout(7, lambda: not younger.ready())
-    site.witness.open("go")
-    assert results([older, younger]) == [0, "b"]
-
-
-def test_so_does_one_whose_step_is_ordered_behind_a_call_that_waits_for_it(site):
-    ordered = {"lock_ordered": True}
-    site.declare(job=BY_KEY | ordered, both={"lock_keys": ["a", "b"], **ordered}).start()
-    workflow = locked(site.plain.si(gate="go") | site.job.si("b"), "a").delay()
-    site.witness.wait("start")
-    earlier = site.both.delay(1)
-    site.witness.open("go")
-    assert earlier.get(60) == 1
-    with pytest.raises(LockLost, match="deadlock"):
-        workflow.get(30)
-
-
-@pytest.mark.wide
-def test_workflows_that_only_wait_for_each_other_are_left_alone(site):
-    site.declare(job={"lock_key": Limit("{key}", 2)}, one=BY_KEY).start()
-    with site.locks.lock(Limit("b", 2)):
-        first = locked(site.plain.si(gate="go") | site.job.si("b"), "a").delay()
-        site.witness.wait("start")
-        second = locked(site.one.si("a"), Limit("b", 2)).delay()
-        until(lambda: resting(site) == 1)
-        site.witness.open("go")
-        throughout(7, lambda: not (first.ready() or second.ready()))
-    assert results([first, second]) == ["b", "a"]
 
 
 @pytest.mark.parametrize("rival", ["task", "lock"])

@@ -13,6 +13,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ..._base.chance import new_name
 from ..._base.clock import now
 from ..._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
+from ..._lease.in_workflow import inside
 from ..._lease.lease import Lease
 from ..._lease.target import Target, strictest
 from ..._quorum.locking import Refusal
@@ -113,7 +114,7 @@ class Admission:
         """Take further keys for a run that has not begun its body, or wait for all of them."""
         assert self._attempt  # noqa: S101
         attempt, held = self._attempt, self._attempt.target
-        more = Target(held.root, map(held.within, more.rules))
+        more = Target(held.root, (inside(rule, held.rules) for rule in more.rules))
         self._also = [*(self._also or ()), *more.rules]
         attempt.target = Target(held.root, strictest(more.rules + held.rules))
         outcome = self._acquire(attempt, more)

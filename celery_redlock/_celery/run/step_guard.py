@@ -12,7 +12,7 @@ from celery.canvas import Signature
 from celery.exceptions import Ignore
 
 from ..._base.errors import ConfigurationError, LockLost, RedlockError
-from ..._lease import waiting
+from ..._lease import in_workflow
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.lease import Lease
@@ -25,7 +25,7 @@ from ..call import share_token, within
 from ..calls.options import is_locked
 from ..context import Context
 from .body import Run, current_run
-from .step_wait import StepWait
+from .step_workflows import StepWorkflows
 
 _OUTAGE_PAUSE = 0.25
 
@@ -88,9 +88,16 @@ def lost_workflow(context: Context, rule: Rule) -> LockLost:
 
 @functools.cache
 def _follow_steps() -> None:
-    signals.task_prerun.connect(steps.begin)
+    signals.task_prerun.connect(_begin)
     signals.before_task_publish.connect(steps.hand_on)
     signals.before_task_publish.connect(delegation.note_sent)
+
+
+def _begin(task: Any, **_: Any) -> None:
+    """Hear `task_prerun`. A body may run in a copy of the context, which the tracer never sees."""
+    if not task.request.is_eager:
+        step = steps.begin(task)
+        in_workflow.current.set(StepWorkflows(step) if step else None)
 
 
 @contextmanager
@@ -100,20 +107,22 @@ def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
         return
     workflows = [place for place in step.carried.places if place.workflow]
     own = None
-    if not is_locked(step.task):  # a locked one has done this with its own attempt
-        step.context.places.note("arrived", step.carried.pairs)
-        # If `chord_unlock` failed, the chord's body would never hear of it.
-        if workflows and step.task.name != steps.UNLOCK:
-            own = Run(step.task, step.request, _enter(step), fresh=True)
     try:
-        waiting.watcher.set(functools.partial(StepWait, step) if workflows else None)
+        if not is_locked(step.task):  # a locked one has done this with its own attempt
+            step.context.places.note("arrived", step.carried.pairs)
+            # If `chord_unlock` failed, the chord's body would never hear of it.
+            if workflows and step.task.name != steps.UNLOCK:
+                own = Run(step.task, step.request, _enter(step), fresh=True)
         _restore(step, workflows)
         with step.body(), own.body(alarm) if own else nullcontext():
             if not is_locked(step.task):
                 step.start()
             yield
+    except LockLost:
+        # If so, its hooks and errbacks wait for the keys like anyone else.
+        step.is_over = StepWorkflows(step).have_lost_a_key()
+        raise
     finally:
-        waiting.watcher.set(None)
         _restore(step, workflows)
         if own:
             own.end(done=False)

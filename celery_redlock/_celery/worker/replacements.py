@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,15 @@ from celery import signals
 
 from ..._base.chance import new_name
 from ..._base.clock import now
-from .. import delegation
+from .. import delegation, internals
 from ..calls.scope import Route
 from ..context import Context
 from ..delegation import Share
 from .background import Background
 from .loop import is_here
+
+#: Celery takes a request off its books before it shows that the task has failed or was cancelled.
+_SETTLING = 0.5
 
 
 @dataclass
@@ -23,6 +26,9 @@ class _Held:
     share: Share
     request: weakref.ref[Any]
     report_due: float = 0.0
+    here_at: float = field(default_factory=now)
+    #: The request, once Celery cannot silently discard it any more.
+    kept: object = None
 
 
 class Replacements:
@@ -50,22 +56,29 @@ class Replacements:
 
     def leave(self) -> None:
         """Say that all have gone, as the worker ends and the broker has them back."""
-        for held in self._held.values():
+        for held in list(self._held.values()):
             if (request := held.request()) and not request.acknowledged:
                 address = Route.of_delivery(request.delivery_info).address
                 held.share.note_queued(self._context, address)
             else:
-                held.share.note(self._context, self._name, 0)
+                self._let_go(held)
         self._held.clear()
 
     def step(self) -> float:
         """Report those that are still here, and those that have gone."""
-        for message, held in list(self._held.items()):
-            if not ((request := held.request()) and is_here(request)):
-                self._held.pop(message).share.note(self._context, self._name, 0)
-            elif now() >= held.report_due:
-                self._report(held)
+        for held in list(self._held.values()):
+            if (request := held.request()) and is_here(request):
+                held.kept, held.here_at = request.acknowledged and request, now()
+                if now() >= held.report_due:
+                    self._report(held)
+            elif now() - held.here_at > _SETTLING:
+                self._let_go(held)
         return math.inf
+
+    def _let_go(self, held: _Held) -> None:
+        if (request := held.request()) and internals.was_cancelled(request):
+            self._revoked(request)
+        self._held.pop(held.share.message).share.note(self._context, self._name, 0)
 
     def _take_in(self, share: Share, request: Any) -> None:
         self._held[share.message] = held = _Held(share, weakref.ref(request))

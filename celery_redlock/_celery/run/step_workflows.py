@@ -1,4 +1,6 @@
-"""A step that waits in its body for a further key, while its workflows keep theirs."""
+"""The workflows of a running step, for code in it that takes further locks."""
+
+from contextlib import suppress
 
 from ..._base.clock import now
 from ..._base.errors import LockTimeout, RedlockError
@@ -6,32 +8,55 @@ from ..._base.threads import spawn
 from ..._quorum.inspection.lookup import Lookup
 from ..._quorum.rules import Rule
 from ..backlog import deadlocks, stores
+from ..call import held_by_workflows
 from ..steps import Step
 
 _SEARCH_INTERVAL = 5.0
 
 
-class StepWait:
+class StepWorkflows:
+    """As `in_workflow.Workflows` describes."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    @property
+    def rules(self) -> list[Rule]:
+        """What they hold."""
+        return [] if self._step.is_over else held_by_workflows(self._step.carried.places)
+
+    @property
+    def token(self) -> int:
+        """The innermost one's."""
+        return max(place.workflow.token for place in self._step.carried.places if place.workflow)
+
+    def have_lost_a_key(self) -> bool:
+        """Ask the nodes."""
+        lookup = Lookup.of(self._step.context.locker.quorum)
+        with suppress(RedlockError):
+            return any(rule.term not in lookup.workflows(rule.key, 0)[0] for rule in self.rules)
+        return False
+
+    def watch(self) -> _Wait:
+        """Follow one wait."""
+        return _Wait(self._step)
+
+
+class _Wait:
     """Shows the wait to other workflows, and ends it if this is the youngest in a deadlock."""
 
     def __init__(self, step: Step) -> None:
         self._step, self._context = step, step.context
         self._places = [place for place in step.carried.places if place.workflow]
-        self._held = [rule for p in self._places if p.workflow for rule in p.workflow.rules]
         self._search_at = now() + _SEARCH_INTERVAL
         self._busy, self._deadlocked = False, ""
 
     def __call__(self, rule: Rule) -> None:
         """Hear that it still waits for this. It never blocks, as it may be on an event loop."""
         if rule.key == self._deadlocked:
-            if any(rule.key == held.key for held in self._held):
-                raise LockTimeout(
-                    f"Gave up on the lock on {rule.name!r}, which this step's workflow holds. "
-                    "Only the step's own thread or asyncio task can enter it"
-                )
             reason = deadlocks.reason(self._step.task.name, self._step.request.id, rule.key)
             raise LockTimeout(f"Gave up on a lock: {reason}")
-        if self._step.in_body and not self._busy:
+        if self._places and not (self._step.is_over or self._busy):
             self._busy = True
             spawn(self._look, rule, name="deadlocks")
 
