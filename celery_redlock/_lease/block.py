@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.operations import Operation
 from .._base.threads import caller
-from . import reentry
+from .entering import enter
 from .lease import Lease
 from .leases import Lifetime
 from .locker import Locker
 from .loss import OnLost, call_on_loss
 from .nesting import SUSPENDS, entrances
 from .target import Target
-from .waiting import acquire
 
 #: Who has entered, with which lease, and whether it was taken for that.
 type _Visit = tuple[Hashable, Lease, bool]
@@ -68,13 +67,10 @@ class Block:
     def __enter__(self) -> Lease:
         frame, who = sys._getframe().f_back, caller()
         lifetime, visits = self._own_exit(frame) if frame else (None, self._visits)
-        leases = self._locker.leases()
-        outer, target = reentry.reenter(leases, who, self._target)
-        if outer and not target.rules:
-            visits.append((who, lease := reentry.joint(self._target, outer), False))
+        lease, fresh = self._locker.quorum.run(self._enter(lifetime, on_loop=False))
+        if not fresh:
+            visits.append((who, lease, False))
             return lease
-        lease = leases.transport.run(self._acquire(target, lifetime, on_loop=False))
-        lease._outer = outer
         code = frame and frame.f_code
         # Such a statement ends before its function does. So whatever its thread runs meanwhile is
         # inside it, and no cycle can keep it open.
@@ -93,15 +89,11 @@ class Block:
         __exit__ = _ExitOfItsOwn()
 
     async def __aenter__(self) -> Lease:
-        who, leases = caller(), self._locker.leases()
-        outer, target = reentry.reenter(leases, who, self._target)
-        for lease in outer:
-            await leases.transport.run_async(lease._await_token())
-        if outer and not target.rules:
-            self._visits.append((who, lease := reentry.joint(self._target, outer), False))
+        who, transport = caller(), self._locker.quorum.transport()
+        lease, fresh = await transport.run_async(self._enter(None, on_loop=True))
+        if not fresh:
+            self._visits.append((who, lease, False))
             return lease
-        lease = await leases.transport.run_async(self._acquire(target, None, on_loop=True))
-        lease._outer = outer
         return self._begin(who, lease, self._visits, bounded=True)
 
     async def __aexit__(self, *outcome: Any) -> None:
@@ -113,11 +105,9 @@ class Block:
         leave = reference() if reference else None
         return (weakref.ref(leave), leave.args[0]) if leave else (None, self._visits)
 
-    def _acquire(
-        self, target: Target, lifetime: Lifetime | None, *, on_loop: bool
-    ) -> Operation[Lease]:
-        attempt = partial(self._locker.attempt, target, b"", lifetime=lifetime, on_loop=on_loop)
-        return acquire(self._locker, target, self._wait, attempt)
+    def _enter(self, lifetime: Lifetime | None, *, on_loop: bool) -> Operation[tuple[Lease, bool]]:
+        attempt = partial(self._locker.attempt, lifetime=lifetime, on_loop=on_loop)
+        return enter(self._locker, self._target, self._wait, attempt, on_loop=on_loop)
 
     def _begin(self, who: Hashable, lease: Lease, visits: list[_Visit], bounded: bool) -> Lease:
         lease._open.allow(who, bounded=bounded)

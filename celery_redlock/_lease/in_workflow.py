@@ -4,13 +4,17 @@ It holds the key beside the workflow, and with it a key of the workflow's own. S
 with the other steps, and never waits for its workflow.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Protocol
 
+from .._base.operations import Operation
+from .._node.settings import Settings
+from .._quorum.locking import Refusal
 from .._quorum.rules import HOLD, SHARED, STEP, Rule
 from .lease import Lease
 from .target import Target, refuse_upgrade
+from .waiting import TryOnce, Watch
 
 
 class Workflows(Protocol):
@@ -24,11 +28,18 @@ class Workflows(Protocol):
     def token(self) -> int:
         """The one that all their steps have."""
 
-    def watch(self) -> Callable[[Rule], None]:
-        """Make what looks for a deadlock in one wait that has no time limit.
+    def use(self, settings: Settings) -> bool:
+        """Say whether these are their locks, in the step's own process."""
 
-        That is told every second of the key which is in the way. It must not block, and may raise.
-        """
+    def lose(self, rule: Rule) -> None:
+        """Hear that one of `rules` is held no more. Its key is then taken as anyone would."""
+
+    def watch(self) -> Watch:
+        """Follow one wait."""
+
+
+class Outdated(Exception):
+    """The step has ended or its workflow has lost a key, so its code must take something else."""
 
 
 current: ContextVar[Workflows | None] = ContextVar("workflows", default=None)
@@ -46,13 +57,26 @@ def inside(rule: Rule, held: Iterable[Rule]) -> Rule:
     return rule._replace(key=key, limit=limit)
 
 
-def entering(target: Target) -> Target:
-    """Give what the caller takes in place of a target."""
-    if not (workflows := current.get()):
-        return target
-    held = workflows.rules
+def entering(target: Target, held: Sequence[Rule]) -> Target:
+    """Give what a step takes in place of a target."""
     rules = tuple(inside(rule, held) for rule in target.rules)
     return target if rules == target.rules else Target(target.root, (*held, *rules))
+
+
+def checked(
+    workflows: Workflows, held: Sequence[Rule], attempt: TryOnce, target: Target, place: bytes
+) -> Operation[Lease | Refusal]:
+    """Attempt what `entering` has given, or raise `Outdated`."""
+    outcome = yield from attempt(target, place)
+    if not isinstance(outcome, Lease) and outcome.lost:
+        workflows.lose(target.rules[outcome.key_index])
+    if workflows.rules != held:
+        if isinstance(outcome, Lease):
+            outcome._end(wait=False)
+        raise Outdated
+    if isinstance(outcome, Lease) and target.workflows:
+        share_token(outcome, workflows.token)
+    return outcome
 
 
 def share_token(lease: Lease, token: int) -> None:

@@ -52,8 +52,8 @@ class Locker:
     def attempt(
         self,
         target: Target,
-        label: bytes = b"",
         place: bytes = b"",
+        label: bytes = b"",
         max_hold: float | None = None,
         timeout: float = math.inf,
         lifetime: Lifetime | None = None,

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from functools import cache
 
 from .._base.threads import log
-from . import in_workflow
 from .lease import JointLease, Lease
 from .leases import Leases
 from .nesting import is_inside
@@ -16,7 +15,6 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease],
 
     The latest lease comes first.
     """
-    target = in_workflow.entering(target)
     if not (leases.entered and any((who, key) in leases.entered for key in target.keys)):
         return [], target
     outer, left = set(), []

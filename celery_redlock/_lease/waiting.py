@@ -6,12 +6,13 @@ from threading import get_ident
 
 from .._base.chance import dice
 from .._base.clock import now, wall
-from .._base.errors import ConfigurationError, LockLost, LockTimeout
+from .._base.errors import ConfigurationError, LockTimeout
 from .._base.operations import Operation, Wait, pause
 from .._base.threads import caller
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
-from . import in_workflow, transactions
+from .._quorum.rules import Rule
+from . import transactions
 from .lease import Lease
 from .locker import Locker
 from .reentry import explain_waiting
@@ -19,19 +20,27 @@ from .target import Target
 from .waiters import Waiter
 
 #: Makes one attempt, from a place in the line or from none.
-type TryOnce = Callable[[bytes], Operation[Lease | Refusal]]
+type TryOnce = Callable[[Target, bytes], Operation[Lease | Refusal]]
+#: Looks for a deadlock in one wait that has no time limit. It is told every second of the key that
+#: is in the way. It must not block, and may raise.
+type Watch = Callable[[Rule], None]
 
 _WATCH_INTERVAL = 1.0
 
 
 def acquire(
-    locker: Locker, target: Target, wait: float | None, attempt: TryOnce, recheck: float = math.inf
+    locker: Locker,
+    target: Target,
+    wait: float | None,
+    attempt: TryOnce,
+    recheck: float = math.inf,
+    new_watch: Callable[[], Watch] | None = None,
 ) -> Operation[Lease]:
     """Wait for the target. Attempt again at least every `recheck` seconds."""
     began = now()
-    outcome = yield from attempt(b"")
+    outcome = yield from attempt(target, b"")
     if isinstance(outcome, Lease):
-        return _granted(outcome)
+        return outcome
     wait = transactions.patience(locker.settings.ttl) if wait is None else wait
     end, waiters = began + (math.inf if wait is None else wait), locker.waiters()
     # One who holds a lease goes first. A waiter for several keys may be keeping this key's
@@ -42,15 +51,13 @@ def acquire(
     if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
         explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
-    watch = workflows.watch() if wait is None and (workflows := in_workflow.current.get()) else None
+    watch = new_watch() if new_watch and wait is None else None
     recheck = min(recheck, _WATCH_INTERVAL) if watch else recheck
     try:
         # Not `while condition`: its jump back can lie outside the `try`.
         while True:
             if isinstance(outcome, Lease):
-                return _granted(outcome)
-            if outcome.lost:
-                raise LockLost(f"The workflow has lost its lock on {target}")
+                return outcome
             over = now() >= end and not locker.is_brief(outcome)
             if lined_up and (over or outcome.outage):
                 yield waiters.leave(waiter)
@@ -69,7 +76,7 @@ def acquire(
                 yield turn
                 if not turn.done:
                     yield waiters.step_out(waiter)
-            outcome = yield from attempt(waiters.place(waiter))
+            outcome = yield from attempt(target, waiters.place(waiter))
     except BaseException:
         if lined_up:
             waiters.leave(waiter)
@@ -91,12 +98,6 @@ def timeout_error(target: Target, waited: float, holder: Holder | None) -> LockT
     """Describe a wait that ran out."""
     held = f"; it is held by {holder}" if holder else ""
     return LockTimeout(f"Gave up on the lock on {target} after {waited:g} s{held}")
-
-
-def _granted(lease: Lease) -> Lease:
-    if lease.target.workflows and (workflows := in_workflow.current.get()):
-        in_workflow.share_token(lease, workflows.token)
-    return lease
 
 
 def _backoff(refusal: Refusal, end: float) -> float:

@@ -19,7 +19,7 @@ from .votes import Quorum, blocking, commonest, script, votes
 
 _CLAIM = script("records", "cancellations", "claim")
 _SETTLE = script("settle")
-_ATTEND = script("records", "attend")
+_ATTEND = script("records", "cancellations", "attend")
 
 #: How long a producer has to publish. If it dies, an equal call waits this long at most.
 _UNCONFIRMED = 2.0
@@ -191,8 +191,8 @@ class Claims:
             else None
         )
 
-    def _attended(self, nonce: str) -> tuple[bytes, bytes]:
-        return self._quorum.state_key, self._key("replacement", nonce)
+    def _attended(self, nonce: str) -> tuple[bytes, bytes, bytes]:
+        return self._quorum.state_key, self._revoked, self._key("replacement", nonce)
 
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
         return _SETTLE([self._key("claim", claim.call)], claim.nonce, kind, ms)

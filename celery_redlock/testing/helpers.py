@@ -60,7 +60,7 @@ def hold(task: Any, /, *args: Any, **kwargs: Any) -> Lease:
     label = Holder.label(
         task.name, "held-by-test", scope=usual_scope(task, args, kwargs, queued=False)
     )
-    attempt = partial(locker.attempt, target, label)
+    attempt = partial(locker.attempt, label=label)
     return locker.quorum.run(acquire(locker, target, _PATIENCE, attempt))
 
 

@@ -4,6 +4,7 @@ import pytest
 from celery import group
 
 from celery_redlock import Limit, locked
+from celery_redlock.inspect import Inspector
 
 from ..operating.command import redlock
 from ..support.waiting import until
@@ -112,9 +113,110 @@ def test_an_eager_async_call_in_a_step_enters_its_own_key_again(site):
     assert locked(site.plain.si(do="eagerly"), "k").delay().get(10) == "entered"
 
 
-def test_an_errback_runs_though_its_workflow_has_lost_the_key(site):
-    site.declare({"redlock_ttl": 6}, TASKS, job=ONE_KEY).start(concurrency=2)
-    locked(site.plain.si(gate="never").on_error(site.app.signature("tidy")), "k").delay()
+OUTSIDERS = (
+    TASKS
+    + """
+import contextvars, os, threading
+from tests.support.app import wait_for
+
+def enter(app, locks, key):
+    try:
+        with locks.lock(key, wait=8):
+            outcome = "entered"
+    except Exception as error:
+        outcome = repr(error)
+    app.witness.note("tried", outcome=outcome)
+
+def other_prefix(task, key):
+    enter(task.app, Redlock(task.app.conf.broker_url, prefix="other", restart_guard=False), key)
+
+def leave_child(task, key):
+    if not os.fork():
+        try:
+            wait_for(task, "child")
+            enter(task.app, Redlock.for_app(task.app), key)
+        finally:
+            os._exit(0)
+
+def leave_thread(task, key):
+    args = (enter, task.app, Redlock.for_app(task.app), [key, "busy"])
+    threading.Thread(target=contextvars.copy_context().run, args=args).start()
+    wait_for(task, "lined up")
+
+Deeds.other_prefix, Deeds.leave_child, Deeds.leave_thread = other_prefix, leave_child, leave_thread
+"""
+)
+
+
+def outcome(site):
+    return site.witness.wait("tried").outcome
+
+
+def test_a_step_locks_the_same_name_under_another_prefix(site):
+    site.declare({}, OUTSIDERS, job=ONE_KEY).start(concurrency=1)
+    locked(site.plain.si("k", do="other_prefix"), "k").delay()
+    assert outcome(site) == "entered"
+
+
+@pytest.mark.parametrize("shape", ["nested", "two keys", "one key"])
+def test_an_errback_runs_whichever_key_its_workflow_has_lost(site, shape):
+    site.declare({"redlock_ttl": 3}, OUTSIDERS, job=ONE_KEY).start(concurrency=2)
+    step = site.plain.si(gate="never").on_error(site.app.signature("tidy"))
+    shapes = {
+        "nested": (locked(locked(step, "a"), "k"), "a"),
+        "two keys": (locked(step, "a", "k"), "a"),
+        "one key": (locked(step, "k"), "k"),
+    }
+    workflow, lost = shapes[shape]
+    workflow.delay()
     site.witness.wait("start")
+    assert redlock(site.app, "release", lost, "-y").code == 0
+    site.witness.wait("error")
+    until(lambda: site.witness.events("tidied"))
+    until(lambda: site.is_free("k"))
+
+
+def test_a_fork_that_outlives_its_workflow_locks_like_anyone_else(site):
+    site.declare({}, OUTSIDERS, job=ONE_KEY).start(concurrency=1)
+    locked(site.plain.si("k", do="leave_child"), "k").delay().get(30)
+    until(lambda: site.is_free("k"))
+    site.witness.open("child")
+    assert outcome(site) == "entered"
+
+
+def test_a_fork_that_outlives_its_step_does_not_enter_beside_the_next(site):
+    site.declare({}, OUTSIDERS, job=ONE_KEY).start(concurrency=1)
+    steps = site.plain.si("k", do="leave_child") | site.plain.si(tag="next", gate="next")
+    locked(steps, "k").delay()
+    until(lambda: site.witness.events("start", tag="next"))
+    site.witness.open("child")
+    tried = outcome(site)
+    site.witness.open("next")
+    assert "LockTimeout" in tried
+
+
+@pytest.mark.parametrize("workflow", ["has ended", "goes on"])
+def test_a_wait_that_outlives_its_step_goes_on_like_anyone_elses(site, workflow):
+    site.declare({}, OUTSIDERS, job=ONE_KEY).start(concurrency=1)
+    steps = site.plain.si("k", do="leave_thread") | site.plain.si(tag="next", gate="next")
+    with site.locks.lock("busy"):
+        locked(steps, "k").delay()
+        until(lambda: Inspector(site.app).key("busy").in_line)
+        site.witness.open("lined up")
+        site.witness.wait("start", tag="next")
+        if workflow == "has ended":
+            site.witness.open("next")
+            until(lambda: site.is_free("k"))
+    tried = outcome(site)
+    site.witness.open("next")
+    assert ("entered" if workflow == "has ended" else "LockTimeout") in tried
+
+
+def test_an_errback_runs_for_a_refused_step_whose_class_has_a_call(site):
+    site.declare({}, TASKS, own={**ONE_KEY, "base": "renaming"}).start(concurrency=1)
+    step = site.own.si("x").set(queue="late").on_error(site.app.signature("tidy"))
+    locked(site.plain.si() | step, "k").delay()
+    until(lambda: site.redis.client.llen("late"))
     assert redlock(site.app, "release", "k", "-y").code == 0
+    site.start(concurrency=1, args=["-Q", "late"])
     site.witness.wait("tidied")

@@ -132,6 +132,12 @@ def to_pair(task, key):
     return task.replace(group(member.clone().set(queue=f"{key} {n}") for n in range(2)))
 
 Deeds.to_pair = to_pair
+def to_scheduled(task, key):
+    plain = task.app.tasks["plain"]
+    first = plain.si().set(task_id=f"before {task.request.id}", countdown=60)
+    return task.replace(first | plain.si())
+
+Deeds.to_scheduled = to_scheduled
 Deeds.die = lambda task, key: os.kill(os.getpid(), signal.SIGKILL)
 Deeds.to_chain, Deeds.to_doomed = to_chain, to_doomed
 Deeds.to_retrying, Deeds.retry_and_tidy = to_retrying, retry_and_tidy
@@ -191,3 +197,12 @@ def test_a_replacement_that_loses_a_member_with_its_worker_swallows_no_call(site
     doomed.container.kill(how)
     until(lambda: doomed.container.status != "running")
     until(lambda: not collapses(site, first, queue))
+
+
+def test_nor_does_one_whose_scheduled_task_was_just_revoked(site):
+    site.declare({}, MEMBERS, job=UNIQUE).start(concurrency=1)
+    first = site.job.delay(do="to_scheduled")
+    site.witness.wait("end", task="job")
+    assert collapses(site, first)
+    site.app.control.revoke(f"before {first.id}")
+    assert not collapses(site, first)

@@ -23,9 +23,9 @@ from ..operating.command import redlock
 from ..support.site import POOLS, results
 from ..support.waiting import throughout, until
 from .test_order import ORDERED, on_both, places_left
+from .test_waiting import ONE_KEY, resting
 
 BY_KEY = {"lock_key": "{key}"}
-from .test_waiting import ONE_KEY, resting
 
 
 def spells(site):

@@ -218,7 +218,7 @@ class Admission:
         request = self._request
         label = Holder.label(self._task.name, request["id"], request["hostname"], attempt.scope)
         locker, place, max_hold = self._context.locker, self._message.place, self._options.max_hold
-        trying = locker.attempt(target, label, place, max_hold, attempt.patience, lead=self._lead)
+        trying = locker.attempt(target, place, label, max_hold, attempt.patience, lead=self._lead)
         outcome = locker.quorum.run(trying)
         self._answered_at = now()
         return outcome

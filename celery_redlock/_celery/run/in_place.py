@@ -10,12 +10,10 @@ from celery.app.task import Context as Request
 from ..._base.clock import now
 from ..._base.errors import DuplicateTask, LockUnavailable, RedlockError
 from ..._base.operations import Operation, in_thread
-from ..._base.threads import caller
+from ..._lease.entering import enter
 from ..._lease.lease import Lease
 from ..._lease.leases import Lifetime
-from ..._lease.reentry import joint, reenter
 from ..._lease.target import Target
-from ..._lease.waiting import acquire
 from ..._lease.watchdog import supervisor
 from ..._quorum.locking import Refusal
 from ..._quorum.owner import Holder
@@ -45,25 +43,22 @@ def admitting(
     options, locker = task._options, task._context.locker
     task_id = request.id if request else None
     wanted = target or target_of(task, args, kwargs)
-    outer, target = reenter(locker.leases(), caller(), wanted)
-    if outer and not target.rules:
-        return Run(task, request, joint(wanted, outer), fresh=False)
     scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
     member = options.drop and (
         is_errback(args) or _in_chunk(task) or internals.in_eager_workflow.get()
     )
-    attempt = policies.Attempt(task, request or {}, Header("", "", member), target, scope)
+    attempt = policies.Attempt(task, request or {}, Header("", "", member), wanted, scope)
     label = Holder.label(task.name, task_id, scope=scope)
     heard_at = began = now()
 
-    def try_once(place: bytes) -> Operation[Lease | Refusal]:
+    def try_once(target: Target, place: bytes) -> Operation[Lease | Refusal]:
         nonlocal heard_at
         outcome = yield from locker.attempt(
-            target, label, place, options.max_hold, lifetime=lifetime, on_loop=on_loop, lead=0.0
+            target, place, label, options.max_hold, lifetime=lifetime, on_loop=on_loop, lead=0.0
         )
         if isinstance(outcome, Lease):
             return outcome
-        attempt.refusal, dropped = outcome, None
+        attempt.target, attempt.refusal, dropped = target, outcome, None
         with suppress(RedlockError):
             judge = partial(policies.conflict, attempt)  # it may ask the nodes
             dropped = (yield from in_thread(judge)) if on_loop and attempt.droppable else judge()
@@ -83,9 +78,10 @@ def admitting(
         return outcome
 
     recheck = _RECHECK if attempt.droppable else _DAY
-    lease = yield from acquire(locker, target, options.max_wait, try_once, recheck)
-    lease._outer = outer
-    return Run(task, request, lease, fresh=True, waited=now() - began)
+    lease, fresh = yield from enter(
+        locker, wanted, options.max_wait, try_once, recheck, on_loop=on_loop
+    )
+    return Run(task, request, lease, fresh=fresh, waited=now() - began)
 
 
 def is_errback(args: Sequence[Any]) -> bool:

@@ -118,10 +118,6 @@ def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
             if not is_locked(step.task):
                 step.start()
             yield
-    except LockLost:
-        # If so, its hooks and errbacks wait for the keys like anyone else.
-        step.is_over = StepWorkflows(step).have_lost_a_key()
-        raise
     finally:
         _restore(step, workflows)
         if own:
@@ -145,7 +141,7 @@ def _enter(step: steps.Step) -> Lease:
     label = Holder.label(step.task.name, request.id, request.hostname)
     while True:
         with suppress(ConfigurationError):  # in a worker that has started, a refusal will pass
-            if isinstance(outcome := locker.quorum.run(locker.attempt(target, label)), Lease):
+            if isinstance(outcome := locker.quorum.run(locker.attempt(target, label=label)), Lease):
                 share_token(outcome, places)
                 return outcome
             if outcome.lost:

@@ -1,10 +1,11 @@
 """The workflows of a running step, for code in it that takes further locks."""
 
-from contextlib import suppress
+import os
 
 from ..._base.clock import now
 from ..._base.errors import LockTimeout, RedlockError
 from ..._base.threads import spawn
+from ..._node.settings import Settings
 from ..._quorum.inspection.lookup import Lookup
 from ..._quorum.rules import Rule
 from ..backlog import deadlocks, stores
@@ -18,24 +19,28 @@ class StepWorkflows:
     """As `in_workflow.Workflows` describes."""
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self._pid = step, os.getpid()
+        self._lost: list[Rule] = []
 
     @property
     def rules(self) -> list[Rule]:
         """What they hold."""
-        return [] if self._step.is_over else held_by_workflows(self._step.carried.places)
+        held = [] if self._step.is_over else held_by_workflows(self._step.carried.places)
+        return [rule for rule in held if rule not in self._lost]
 
     @property
     def token(self) -> int:
         """The innermost one's."""
         return max(place.workflow.token for place in self._step.carried.places if place.workflow)
 
-    def have_lost_a_key(self) -> bool:
-        """Ask the nodes."""
-        lookup = Lookup.of(self._step.context.locker.quorum)
-        with suppress(RedlockError):
-            return any(rule.term not in lookup.workflows(rule.key, 0)[0] for rule in self.rules)
-        return False
+    def use(self, settings: Settings) -> bool:
+        """Say whether these are their locks, in the step's own process."""
+        own = self._step.context.locker.settings
+        return (settings.nodes, settings.prefix, os.getpid()) == (own.nodes, own.prefix, self._pid)
+
+    def lose(self, rule: Rule) -> None:
+        """Hear that a key is held no more."""
+        self._lost.append(rule)
 
     def watch(self) -> _Wait:
         """Follow one wait."""
