@@ -3,12 +3,14 @@
 import math
 from functools import partial
 
+from .._base.clock import now
 from .._base.operations import Operation
 from .._base.threads import caller
+from .._quorum.rules import Rule
 from . import in_workflow
 from .lease import Lease
 from .locker import Locker
-from .reentry import joint, reenter
+from .reentry import held_beside, joint, reenter
 from .target import Target
 from .waiting import TryOnce, acquire
 
@@ -23,25 +25,28 @@ def enter(
     on_loop: bool,
 ) -> Operation[tuple[Lease, bool]]:
     """Return a lease, and whether it was taken for this caller."""
+    leases, who, began = locker.leases(), caller(), now()
     workflows = in_workflow.current.get()
-    if workflows and not workflows.use(locker.settings):
-        workflows = None
+    # Only the nodes can tell whether they are the workflow's. Others answer that it has no key.
+    lost: list[Rule] = []
     while True:
         target, try_once = wanted, attempt
-        if (
-            workflows
-            and (target := in_workflow.entering(wanted, held := workflows.rules)) != wanted
-        ):
-            try_once = partial(in_workflow.checked, workflows, held, attempt)
-        outer, target = reenter(locker.leases(), caller(), target)
+        if held := held_beside(leases, who, wanted):  # such a lease may have outlived its step
+            target = in_workflow.entering(wanted, held)
+        elif workflows:
+            held = [rule for rule in workflows.rules(locker.settings) if rule not in lost]
+            if (target := in_workflow.entering(wanted, held)) is not wanted:
+                try_once = partial(in_workflow.checked, workflows, attempt)
+        outer, target = reenter(leases, who, target)
         for lease in outer if on_loop else ():
             yield from lease._await_token()
         if outer and not target.rules:
             return joint(wanted, outer), False
+        watch = workflows.watch(locker.settings) if workflows else None
         try:
-            watch = workflows.watch if workflows else None
-            lease = yield from acquire(locker, target, wait, try_once, recheck, watch)
-        except in_workflow.Outdated:
+            lease = yield from acquire(locker, target, wait, try_once, recheck, watch, began)
+        except in_workflow.Outdated as outdated:
+            lost += outdated.args
             continue
         lease._outer = outer
         return lease, True

@@ -21,25 +21,22 @@ class Workflows(Protocol):
     """Those of one step."""
 
     @property
-    def rules(self) -> Sequence[Rule]:
-        """What they hold, as `STEP` rules, the outermost first. Empty once the step is over."""
+    def is_over(self) -> bool:
+        """Whether the step has ended, or is another process's."""
 
     @property
     def token(self) -> int:
         """The one that all their steps have."""
 
-    def use(self, settings: Settings) -> bool:
-        """Say whether these are their locks, in the step's own process."""
+    def rules(self, settings: Settings) -> list[Rule]:
+        """List what they may hold for a running step there, the outermost first."""
 
-    def lose(self, rule: Rule) -> None:
-        """Hear that one of `rules` is held no more. Its key is then taken as anyone would."""
-
-    def watch(self) -> Watch:
-        """Follow one wait."""
+    def watch(self, settings: Settings) -> Watch | None:
+        """Follow one wait, if it is for locks on their nodes."""
 
 
 class Outdated(Exception):
-    """The step has ended or its workflow has lost a key, so its code must take something else."""
+    """The step has ended or its workflow lacks the rule in `args`. Its code must ask anew."""
 
 
 current: ContextVar[Workflows | None] = ContextVar("workflows", default=None)
@@ -64,13 +61,13 @@ def entering(target: Target, held: Sequence[Rule]) -> Target:
 
 
 def checked(
-    workflows: Workflows, held: Sequence[Rule], attempt: TryOnce, target: Target, place: bytes
+    workflows: Workflows, attempt: TryOnce, target: Target, place: bytes
 ) -> Operation[Lease | Refusal]:
     """Attempt what `entering` has given, or raise `Outdated`."""
     outcome = yield from attempt(target, place)
     if not isinstance(outcome, Lease) and outcome.lost:
-        workflows.lose(target.rules[outcome.key_index])
-    if workflows.rules != held:
+        raise Outdated(target.rules[outcome.key_index])
+    if workflows.is_over:
         if isinstance(outcome, Lease):
             outcome._end(wait=False)
         raise Outdated

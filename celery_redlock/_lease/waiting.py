@@ -34,10 +34,11 @@ def acquire(
     wait: float | None,
     attempt: TryOnce,
     recheck: float = math.inf,
-    new_watch: Callable[[], Watch] | None = None,
+    watch: Watch | None = None,
+    began: float = 0.0,
 ) -> Operation[Lease]:
-    """Wait for the target. Attempt again at least every `recheck` seconds."""
-    began = now()
+    """Wait for the target, from when the caller `began`. Try at least every `recheck` seconds."""
+    began = began or now()
     outcome = yield from attempt(target, b"")
     if isinstance(outcome, Lease):
         return outcome
@@ -51,7 +52,7 @@ def acquire(
     if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
         explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
-    watch = new_watch() if new_watch and wait is None else None
+    watch = watch if wait is None else None
     recheck = min(recheck, _WATCH_INTERVAL) if watch else recheck
     try:
         # Not `while condition`: its jump back can lie outside the `try`.

@@ -119,9 +119,9 @@ OUTSIDERS = (
 import contextvars, os, threading
 from tests.support.app import wait_for
 
-def enter(app, locks, key):
+def enter(app, locks, key, wait=8):
     try:
-        with locks.lock(key, wait=8):
+        with locks.lock(key, wait=wait):
             outcome = "entered"
     except Exception as error:
         outcome = repr(error)
@@ -129,6 +129,19 @@ def enter(app, locks, key):
 
 def other_prefix(task, key):
     enter(task.app, Redlock(task.app.conf.broker_url, prefix="other", restart_guard=False), key)
+
+def other_name(task, key):
+    url = task.app.conf.broker_url.replace("127.0.0.1", "localhost")
+    enter(task.app, Redlock(url, prefix=task.app.conf.redlock_prefix), key)
+
+def leave_holder(task, key):
+    async def hold(locks=Redlock.for_app(task.app)):
+        async with locks.lock("k"):
+            task.app.witness.open("holding")
+            wait_for(task, "go on")
+            enter(task.app, locks, "a", 1)
+    threading.Thread(target=contextvars.copy_context().run, args=(asyncio.run, hold())).start()
+    wait_for(task, "holding")
 
 def leave_child(task, key):
     if not os.fork():
@@ -143,6 +156,7 @@ def leave_thread(task, key):
     threading.Thread(target=contextvars.copy_context().run, args=args).start()
     wait_for(task, "lined up")
 
+Deeds.other_name, Deeds.leave_holder = other_name, leave_holder
 Deeds.other_prefix, Deeds.leave_child, Deeds.leave_thread = other_prefix, leave_child, leave_thread
 """
 )
@@ -152,9 +166,10 @@ def outcome(site):
     return site.witness.wait("tried").outcome
 
 
-def test_a_step_locks_the_same_name_under_another_prefix(site):
+@pytest.mark.parametrize("way", ["other_prefix", "other_name"])
+def test_a_step_gets_its_key_through_a_redlock_of_its_own(site, way):
     site.declare({}, OUTSIDERS, job=ONE_KEY).start(concurrency=1)
-    locked(site.plain.si("k", do="other_prefix"), "k").delay()
+    locked(site.plain.si("k", do=way), "k").delay()
     assert outcome(site) == "entered"
 
 
@@ -220,3 +235,12 @@ def test_an_errback_runs_for_a_refused_step_whose_class_has_a_call(site):
     assert redlock(site.app, "release", "k", "-y").code == 0
     site.start(concurrency=1, args=["-Q", "late"])
     site.witness.wait("tidied")
+
+
+def test_a_block_that_outlives_its_step_takes_turns_with_the_next(site):
+    site.declare({}, OUTSIDERS, job=BY_KEY).start(concurrency=1)
+    steps = site.plain.si(do="leave_holder") | site.job.si("a", "next", gate="next")
+    locked(steps, "a", "k").delay()
+    site.witness.wait("start", tag="next")
+    site.witness.open("go on")
+    assert "LockTimeout" in outcome(site)

@@ -20,31 +20,27 @@ class StepWorkflows:
 
     def __init__(self, step: Step) -> None:
         self._step, self._pid = step, os.getpid()
-        self._lost: list[Rule] = []
 
     @property
-    def rules(self) -> list[Rule]:
-        """What they hold."""
-        held = [] if self._step.is_over else held_by_workflows(self._step.carried.places)
-        return [rule for rule in held if rule not in self._lost]
+    def is_over(self) -> bool:
+        """Whether the step has ended, or is another process's."""
+        return self._step.is_over or self._pid != os.getpid()
 
     @property
     def token(self) -> int:
         """The innermost one's."""
         return max(place.workflow.token for place in self._step.carried.places if place.workflow)
 
-    def use(self, settings: Settings) -> bool:
-        """Say whether these are their locks, in the step's own process."""
-        own = self._step.context.locker.settings
-        return (settings.nodes, settings.prefix, os.getpid()) == (own.nodes, own.prefix, self._pid)
+    def rules(self, settings: Settings) -> list[Rule]:
+        """List what they may hold for a running step there."""
+        if self.is_over or settings.prefix != self._step.context.locker.settings.prefix:
+            return []
+        return held_by_workflows(self._step.carried.places)
 
-    def lose(self, rule: Rule) -> None:
-        """Hear that a key is held no more."""
-        self._lost.append(rule)
-
-    def watch(self) -> _Wait:
-        """Follow one wait."""
-        return _Wait(self._step)
+    def watch(self, settings: Settings) -> _Wait | None:
+        """Follow one wait, if it is for locks on their nodes."""
+        ours = settings.nodes == self._step.context.locker.settings.nodes
+        return _Wait(self._step) if ours and self.rules(settings) else None
 
 
 class _Wait:
@@ -61,7 +57,7 @@ class _Wait:
         if rule.key == self._deadlocked:
             reason = deadlocks.reason(self._step.task.name, self._step.request.id, rule.key)
             raise LockTimeout(f"Gave up on a lock: {reason}")
-        if self._places and not (self._step.is_over or self._busy):
+        if not (self._step.is_over or self._busy):
             self._busy = True
             spawn(self._look, rule, name="deadlocks")
 
