@@ -11,7 +11,7 @@ from typing import Protocol
 from .._base.operations import Operation
 from .._node.settings import Settings
 from .._quorum.locking import Refusal
-from .._quorum.rules import HOLD, SHARED, STEP, Rule
+from .._quorum.rules import SHARED, STEP, Rule
 from .lease import Lease
 from .target import Target, refuse_upgrade
 from .waiting import TryOnce, Watch
@@ -29,10 +29,10 @@ class Workflows(Protocol):
         """The one that all their steps have."""
 
     def rules(self, settings: Settings) -> list[Rule]:
-        """List what they may hold for a running step there, the outermost first."""
+        """List what they hold on those nodes for a running step, the outermost first."""
 
-    def watch(self, settings: Settings) -> Watch | None:
-        """Follow one wait, if it is for locks on their nodes."""
+    def watch(self) -> Watch:
+        """Follow one wait."""
 
 
 class Outdated(Exception):
@@ -71,13 +71,10 @@ def checked(
         if isinstance(outcome, Lease):
             outcome._end(wait=False)
         raise Outdated
-    if isinstance(outcome, Lease) and target.workflows:
-        share_token(outcome, workflows.token)
     return outcome
 
 
 def share_token(lease: Lease, token: int) -> None:
     """Give a step its workflow's token, unless it holds a key of its own that needs a later one."""
-    rules = lease.target.rules
-    if not any(r.kind == HOLD and r.limit == 1 and r.key.startswith("lock:") for r in rules):
+    if not any(each.target.has_own_key for each in (lease, *lease._outer)):
         lease._token = token

@@ -117,7 +117,7 @@ class Lease:
 
     @property
     def _has_token(self) -> bool:
-        return self.target.has_token
+        return 1 in self.target.enterable.values()
 
     def _draw_token(self, drawn: Sequence[int] = ()) -> Operation[bool]:
         """Try once. Say whether reading `token` will ask no node from now on."""
@@ -125,8 +125,10 @@ class Lease:
             return True
         if self._has_token:
             token = yield from self._open.leases.locking.fence(self._entry.attempt, drawn)
-        elif latest := next((lease for lease in self._outer if lease._has_token), None):
+        elif others := [lease for lease in self._outer if lease._has_token]:
             # It was taken after the others, so its token is above their keys' earlier ones too.
+            # A workflow's is older than any of its step's own.
+            latest = max(others, key=lambda lease: lease.target.has_own_key)
             token = latest._token if (yield from latest._draw_token()) else None
         else:
             return True

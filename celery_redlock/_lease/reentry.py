@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from functools import cache
 
 from .._base.threads import log
-from .._quorum.rules import STEP, Rule
 from .lease import JointLease, Lease
 from .leases import Leases
 from .nesting import is_inside
@@ -34,15 +33,6 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease],
             mine = (state.lease() for (by, _), state in leases.entered.copy().items() if by == who)
             lease._token = max(each._token for each in (lease, *mine) if each)
     return sorted(outer, key=lambda each: -each._entry.attempt.began), Target(target.root, left)
-
-
-def held_beside(leases: Leases, who: Hashable, target: Target) -> list[Rule]:
-    """List a workflow's rules, if the caller is inside a lease that shares the target with it."""
-    for key in target.keys if leases.entered else ():
-        if (state := leases.entered.get((who, key))) and state.target.workflows:
-            if (lease := _enclosing(leases, who, key)) and lease.held:
-                return [rule for rule in state.target.rules if rule.kind == STEP]
-    return []
 
 
 def joint(target: Target, outer: list[Lease]) -> Lease:

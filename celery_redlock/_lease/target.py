@@ -42,9 +42,11 @@ class Target:
         for short, limit, name, kind, _ in self.rules:
             keys.append(key := root + short.encode("utf-8", "surrogatepass"))
             limits.append(limit)
-            if name and kind in (HOLD, STEP):
+            if name and kind == HOLD:
                 self.enterable[key] = limit
         self.keys, self.limits = tuple(keys), tuple(limits)
+        if self.terms and self.rules[0].kind == STEP:
+            self.enterable = self._as_step()
 
     @property
     def workflows(self) -> list[str]:
@@ -52,12 +54,24 @@ class Target:
         return sorted({term[1:] for term in self.terms if term[0] == STEP}) if self.terms else []
 
     @property
-    def has_token(self) -> bool:
-        """Whether it holds a key alone. A step's key goes by its workflow's token."""
+    def has_own_key(self) -> bool:
+        """Whether it holds a key alone that is no workflow's."""
         return any(
-            rule.limit == 1 and rule.name and rule.is_held and not rule.key.startswith("step:")
-            for rule in self.rules
+            r.kind == HOLD and r.limit == 1 and r.key.startswith("lock:") for r in self.rules
         )
+
+    def _as_step(self) -> dict[bytes, int]:
+        """Give `enterable` for a step, which enters a workflow's key only with its turn at that."""
+        found, slots = dict[bytes, int](), dict[bytes, int]()
+        for rule, key in zip(self.rules, self.keys, strict=True):
+            real = self.root + f"lock:{rule.name}".encode("utf-8", "surrogatepass")
+            if rule.kind == STEP:
+                found[b"beside " + key] = rule.limit
+                if 1 < rule.limit < SHARED:
+                    slots.setdefault(real, rule.limit)
+            elif rule.kind == HOLD and rule.name:
+                found[real] = slots.get(real, rule.limit)
+        return found
 
     def __str__(self) -> str:
         return ", ".join(map(repr, self.names))

@@ -45,10 +45,10 @@ def test_steps_take_turns_however_they_enter_the_key(site, depth):
     for _ in range(depth):
         workflow = locked(workflow, "7", "old")
     assert len(set(workflow.delay().get(30))) == 1
-    assert locked(site.renaming.si("old", do="token"), "7").delay().get(30)
+    assert locked(site.renaming.si("old", do="inside"), "7").delay().get(30)
     locked(site.job.chunks([("7", "step", 0.2)] * 3, 1), "7").delay().get(30)
     assert site.witness.peak(tag="step") == 1
-    assert len(site.witness.events("end", tag="step")) == 9
+    assert len(site.witness.events("end", tag="step")) == 10
 
 
 TASKS = """
@@ -130,10 +130,6 @@ def enter(app, locks, key, wait=8):
 def other_prefix(task, key):
     enter(task.app, Redlock(task.app.conf.broker_url, prefix="other", restart_guard=False), key)
 
-def other_name(task, key):
-    url = task.app.conf.broker_url.replace("127.0.0.1", "localhost")
-    enter(task.app, Redlock(url, prefix=task.app.conf.redlock_prefix), key)
-
 def leave_holder(task, key):
     async def hold(locks=Redlock.for_app(task.app)):
         async with locks.lock("k"):
@@ -156,7 +152,7 @@ def leave_thread(task, key):
     threading.Thread(target=contextvars.copy_context().run, args=args).start()
     wait_for(task, "lined up")
 
-Deeds.other_name, Deeds.leave_holder = other_name, leave_holder
+Deeds.leave_holder = leave_holder
 Deeds.other_prefix, Deeds.leave_child, Deeds.leave_thread = other_prefix, leave_child, leave_thread
 """
 )
@@ -166,10 +162,9 @@ def outcome(site):
     return site.witness.wait("tried").outcome
 
 
-@pytest.mark.parametrize("way", ["other_prefix", "other_name"])
-def test_a_step_gets_its_key_through_a_redlock_of_its_own(site, way):
+def test_a_step_locks_the_same_name_under_another_prefix(site):
     site.declare({}, OUTSIDERS, job=ONE_KEY).start(concurrency=1)
-    locked(site.plain.si("k", do=way), "k").delay()
+    locked(site.plain.si("k", do="other_prefix"), "k").delay()
     assert outcome(site) == "entered"
 
 

@@ -13,13 +13,13 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ..._base.chance import new_name
 from ..._base.clock import now
 from ..._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
-from ..._lease.in_workflow import inside
+from ..._lease.in_workflow import entering
 from ..._lease.lease import Lease
 from ..._lease.target import Target, strictest
 from ..._quorum.locking import Refusal
 from ..._quorum.owner import Holder
 from .. import events, steps
-from ..call import call_name, share_token, target_of
+from ..call import call_name, held_by_workflows, share_token, target_of
 from ..calls.scope import Route
 from ..declared import DeclaredTask
 from ..message import Message
@@ -114,8 +114,8 @@ class Admission:
         """Take further keys for a run that has not begun its body, or wait for all of them."""
         assert self._attempt  # noqa: S101
         attempt, held = self._attempt, self._attempt.target
-        more = Target(held.root, (inside(rule, held.rules) for rule in more.rules))
         self._also = [*(self._also or ()), *more.rules]
+        more = entering(more, held_by_workflows(self._places))
         attempt.target = Target(held.root, strictest(more.rules + held.rules))
         outcome = self._acquire(attempt, more)
         if isinstance(outcome, Refusal):  # its next attempt takes all at once, with its policies

@@ -32,15 +32,15 @@ class StepWorkflows:
         return max(place.workflow.token for place in self._step.carried.places if place.workflow)
 
     def rules(self, settings: Settings) -> list[Rule]:
-        """List what they may hold for a running step there."""
-        if self.is_over or settings.prefix != self._step.context.locker.settings.prefix:
+        """List what they hold on those nodes for a running step."""
+        own = self._step.context.locker.settings
+        if self.is_over or (settings.nodes, settings.prefix) != (own.nodes, own.prefix):
             return []
         return held_by_workflows(self._step.carried.places)
 
-    def watch(self, settings: Settings) -> _Wait | None:
-        """Follow one wait, if it is for locks on their nodes."""
-        ours = settings.nodes == self._step.context.locker.settings.nodes
-        return _Wait(self._step) if ours and self.rules(settings) else None
+    def watch(self) -> _Wait:
+        """Follow one wait."""
+        return _Wait(self._step)
 
 
 class _Wait:
