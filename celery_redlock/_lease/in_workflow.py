@@ -57,7 +57,8 @@ def inside(rule: Rule, held: Iterable[Rule]) -> Rule:
 def entering(target: Target, held: Sequence[Rule]) -> Target:
     """Give what a step takes in place of a target."""
     rules = tuple(inside(rule, held) for rule in target.rules)
-    return target if rules == target.rules else Target(target.root, (*held, *rules))
+    beside = (rule for rule in held if rule.name in target.names)
+    return target if rules == target.rules else Target(target.root, (*beside, *rules))
 
 
 def checked(

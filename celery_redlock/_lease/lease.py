@@ -7,6 +7,7 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._base.operations import Operation, Wait, pause
 from .._quorum.locking import drift
+from .._quorum.rules import STEP
 from . import transactions
 from .leases import Leases, Lifetime, OpenLease
 from .nesting import Entrance
@@ -116,6 +117,13 @@ class Lease:
     # The rest is for the library's own layers.
 
     @property
+    def _own_keys(self) -> set[str]:
+        """Its keys, less those that a step only holds beside its workflow."""
+        if not self.target.workflows:
+            return set(self.keys)
+        return {rule.name for rule in self.target.rules if rule.kind != STEP}
+
+    @property
     def _has_token(self) -> bool:
         return 1 in self.target.enterable.values()
 
@@ -129,7 +137,8 @@ class Lease:
             # It was taken after the others, so its token is above their keys' earlier ones too.
             # A workflow's is older than any of its step's own.
             latest = max(others, key=lambda lease: lease.target.has_own_key)
-            token = latest._token if (yield from latest._draw_token()) else None
+            drew = yield from latest._draw_token()
+            token = max(lease._token for lease in others) if drew else None
         else:
             return True
         if token is None or not self.held:

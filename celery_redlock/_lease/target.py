@@ -63,12 +63,10 @@ class Target:
     def _as_step(self) -> dict[bytes, int]:
         """Give `enterable` for a step, which enters a workflow's key only with its turn at that."""
         found, slots = dict[bytes, int](), dict[bytes, int]()
-        for rule, key in zip(self.rules, self.keys, strict=True):
+        for rule in self.rules:
             real = self.root + f"lock:{rule.name}".encode("utf-8", "surrogatepass")
-            if rule.kind == STEP:
-                found[b"beside " + key] = rule.limit
-                if 1 < rule.limit < SHARED:
-                    slots.setdefault(real, rule.limit)
+            if rule.kind == STEP and 1 < rule.limit < SHARED:
+                slots.setdefault(real, rule.limit)
             elif rule.kind == HOLD and rule.name:
                 found[real] = slots.get(real, rule.limit)
         return found

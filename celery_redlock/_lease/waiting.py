@@ -44,11 +44,11 @@ def acquire(
         return outcome
     wait = transactions.patience(locker.settings.ttl) if wait is None else wait
     end, waiters = began + (math.inf if wait is None else wait), locker.waiters()
-    # One who holds a lease goes first. A waiter for several keys may be keeping this key's
-    # turn while it waits for that very lease.
+    # One who holds a lease goes first, as does a step. A waiter for several keys may be keeping
+    # this key's turn while it waits for that very lease.
     me = caller()
     entered = locker.leases().entered.copy()
-    nested = any(who == me for who, _ in entered)
+    nested = watch is not None or any(who == me for who, _ in entered)
     if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
         explain_waiting()  # as under `asyncio.run` inside a block
     waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False

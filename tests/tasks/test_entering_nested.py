@@ -4,6 +4,7 @@ import pytest
 
 from celery_redlock import Shared, locked
 
+from ..operating.command import redlock
 from .test_waiting import ONE_KEY
 
 DEEDS = """
@@ -96,3 +97,82 @@ def test_a_transaction_around_a_steps_body_does_not_wait_for_itself(site):
     site.declare({}, DEEDS, job=ONE_KEY).start(concurrency=1)
     assert site.app.send_task("writing").get(30) == "entered"
     assert locked(site.app.signature("writing"), "k").delay().get(30) == "entered"
+
+
+BLOCKS = """
+import asyncio, contextvars, threading
+from celery import shared_task
+from celery_redlock import LockedTask, Redlock
+from tests.support.app import Deeds, wait_for
+
+@shared_task(name="helper", base=LockedTask, lock_key="k", lock_max_wait=2)
+async def helper():
+    return "entered"
+
+@shared_task(name="tidy", base=LockedTask, lock_key="k")
+def tidy(request, error, traceback):
+    tidy.app.witness.note("tidied")
+
+def twice(task, key):
+    locks = Redlock.for_app(task.app)
+    async def enter():
+        async with locks.lock("k"):
+            async with locks.lock("a"):
+                pass
+            return [await helper(), await helper()]
+    return asyncio.run(enter())
+
+def outlive(task, key):
+    async def hold(locks=Redlock.for_app(task.app)):
+        try:
+            async with locks.lock("k"):
+                task.app.witness.open("holding")
+                wait_for(task, "go on")
+                async with locks.lock("a", wait=4):
+                    outcome = "entered"
+        except Exception as error:
+            outcome = repr(error)
+        task.app.witness.note("tried", outcome=outcome)
+    threading.Thread(target=contextvars.copy_context().run, args=(asyncio.run, hold())).start()
+    wait_for(task, "holding")
+
+def same_keys(task, key):
+    locks = Redlock.for_app(task.app)
+    with locks.lock("x") as own:
+        own.token
+        with locks.lock("x", "k") as outer:
+            first = outer.token
+            with locks.lock("x", "k") as inner:
+                return first, inner.token
+
+Deeds.twice, Deeds.outlive, Deeds.same_keys = twice, outlive, same_keys
+"""
+
+
+def test_an_awaited_call_leaves_its_callers_key_enterable(site):
+    site.declare({}, BLOCKS, job=ONE_KEY).start(concurrency=1)
+    assert locked(site.plain.si(do="twice"), "a", "k").delay().get(30) == ["entered"] * 2
+
+
+def test_a_block_that_outlives_its_workflow_does_not_wait_for_itself(site):
+    site.declare({}, BLOCKS, job=ONE_KEY).start(concurrency=1)
+    locked(site.plain.si(do="outlive"), "a", "k").delay().get(30)
+    site.witness.open("go on")
+    assert site.witness.wait("tried").outcome == "entered"
+
+
+def test_the_same_keys_entered_again_have_no_earlier_token(site):
+    site.declare({}, BLOCKS, job=ONE_KEY).start(concurrency=1)
+    outer, inner = locked(site.plain.si(do="same_keys"), "k").delay().get(30)
+    assert inner >= outer
+
+
+@pytest.mark.parametrize("where", ["no workflow", "step"])
+def test_a_locked_errback_runs_after_its_task_has_lost_the_key(site, where):
+    site.declare({"redlock_ttl": 3}, BLOCKS, job=ONE_KEY).start(concurrency=2)
+    step = site.job.si(gate="never").on_error(site.app.signature("tidy"))
+    (locked(step, "a", "k") if where == "step" else step).delay()
+    site.witness.wait("start")
+    assert redlock(site.app, "release", "a" if where == "step" else "k", "-y").code == 0
+    site.witness.wait("error")
+    site.witness.wait("tidied")

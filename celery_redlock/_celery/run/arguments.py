@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from ..._base.errors import ConfigurationError
 from ..._lease.lease import Lease
 from ..._lease.target import Target
-from ..._quorum.rules import STEP
 from ..calls.parameters import SHIFTED
 from ..declared import DeclaredTask
 
@@ -56,7 +55,6 @@ def uncovered(task: DeclaredTask, sent: Arguments, given: Arguments, lease: Leas
             f"{error}. The task's own code has changed its arguments on their way to the body, "
             "so lock_key must take them in both forms"
         ) from None
-    held = lease.target
-    own = {rule.name for rule in held.rules if rule.kind != STEP} if held.workflows else lease.keys
+    own = lease._own_keys
     lacking = [rule for rule in rules if rule.name and rule.name not in own]
-    return Target(held.root, lacking) if lacking else None
+    return Target(lease.target.root, lacking) if lacking else None

@@ -325,7 +325,8 @@ def _put_off(task: DeclaredTask, arguments: Arguments, call: Callable[..., Any])
     """Put an errback off if it might wait while the task that failed holds its lock."""
     later = functools.partial(outlive, functools.partial(call, *arguments.args, **arguments.kwargs))
     if (failed := current_run.get()) and failed.request is arguments.args[0]:
-        if not set(target_of(task, *arguments).names) <= set(failed.lease.keys):
+        wanted = set(target_of(task, *arguments).names)
+        if not (failed.lease.held and wanted <= failed.lease._own_keys):
             failed.afterwards.append(later)
             return True
     elif supervisor.folder and not (supervisor.killable_pid or task.app.current_worker_task):
