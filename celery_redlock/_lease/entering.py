@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from .._base.clock import now
+from .._base.errors import LockLost
 from .._base.operations import Operation
 from .._base.threads import caller
 from . import in_workflow
@@ -43,6 +44,9 @@ def enter(
             lease = yield from acquire(locker, target, wait, try_once, recheck, watch, began)
         except in_workflow.Outdated as outdated:
             held = [rule for rule in held if not (workflows.is_over or rule in outdated.args)]
+            if outdated.args and in_workflow.entering(left, held) is not left:
+                # Its owner would name the workflow, and so pass for the hold that was lost.
+                raise LockLost(f"The workflow has lost its lock on some of {left}") from None
             continue
         lease._outer = outer
         if target is not left:

@@ -18,6 +18,7 @@ from ..._base.threads import caller, native, outlive
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.leases import Lifetime
+from ..._lease.reentry import reenter
 from ..._lease.watchdog import supervisor
 from .. import steps
 from ..call import target_of
@@ -324,13 +325,20 @@ def _refuse_bare_thread(task: DeclaredTask, arguments: Arguments) -> None:
 def _put_off(task: DeclaredTask, arguments: Arguments, call: Callable[..., Any]) -> bool:
     """Put an errback off if it might wait while the task that failed holds its lock."""
     later = functools.partial(outlive, functools.partial(call, *arguments.args, **arguments.kwargs))
-    if (failed := current_run.get()) and failed.request is arguments.args[0]:
-        wanted = set(target_of(task, *arguments).names)
-        if not (failed.lease.held and wanted <= failed.lease._own_keys):
+    if (failed := current_run.get()) and (failed.body_ended or failed.request is arguments.args[0]):
+        if not _is_held(task, arguments):
             failed.afterwards.append(later)
             return True
     elif supervisor.folder and not (supervisor.killable_pid or task.app.current_worker_task):
         # The worker's main process calls it, and only afterwards kills the child that has the lock.
         threading.Thread(target=later, name="redlock errback").start()
         return True
+    return False
+
+
+def _is_held(task: DeclaredTask, arguments: Arguments) -> bool:
+    """Say whether a call from here could enter all its keys at once."""
+    with suppress(ConfigurationError, LockLost):
+        _, left = reenter(task._context.locker.leases(), caller(), target_of(task, *arguments))
+        return not left.rules
     return False
