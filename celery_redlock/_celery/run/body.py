@@ -61,6 +61,7 @@ class Run:
         self._rivalled = options.rivalled if options else False
         self.task_id: str | None = request.id if request else None
         self.body_started = self.body_ended = self._finished = self._reported = False
+        self._over = False
         self._fresh, self._message, self._deadline = fresh, message, deadline
         self._pid, self._caller, self._outer = os.getpid(), caller(), current_run.get()
         self._began = now()
@@ -143,6 +144,12 @@ class Run:
             yield run
             run = run._outer
 
+    @property
+    def is_in_hooks(self) -> bool:
+        """Whether the caller is its own, before or after the body, and will yet end it."""
+        outside = self.body_ended or not self.body_started
+        return outside and not self._over and (self._pid, self._caller) == (os.getpid(), caller())
+
     def sender_id(self) -> str:
         """Return the id of the outermost task that a call from here is sent by, or else "-"."""
         return ["-", *(run.task_id for run in (self, *self.enclosing()) if run.task_id)][-1]
@@ -173,6 +180,7 @@ class Run:
         # Last, so that `task_postrun` still finds the run if an interrupt lands above.
         if self._is_current():
             current_run.set(self._outer)
+        self._over = True
         while self.afterwards:
             self.afterwards.pop(0)()
 

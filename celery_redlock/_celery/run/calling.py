@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -14,19 +13,17 @@ from celery import Task
 
 from ..._base.errors import ConfigurationError, LockLost
 from ..._base.operations import Operation
-from ..._base.threads import caller, native, outlive
+from ..._base.threads import caller, native
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.leases import Lifetime
-from ..._lease.reentry import reenter
-from ..._lease.watchdog import supervisor
 from .. import steps
-from ..call import target_of
 from ..calls.decorators import around, with_innermost
 from ..declared import DeclaredTask
 from .admission import Admission
 from .arguments import Arguments, uncovered
 from .body import Run, current_run
+from .errbacks import put_off
 from .in_place import admitting, is_errback
 from .outcomes import Waiting
 
@@ -107,6 +104,8 @@ def guard_call(task_class: Any) -> None:
 
     @functools.wraps(call)
     def guarded(task: DeclaredTask, /, *args: Any, **kwargs: Any) -> Any:
+        if is_errback(args) and put_off(task, Arguments(args, kwargs), MethodType(guarded, task)):
+            return None
         start, outer = _pending(task), _in_call.set(True)
         try:
             if start:
@@ -141,7 +140,7 @@ def guard_run(task: DeclaredTask) -> Callable[..., Any]:
         return await Interruptible(_await_body(task, Arguments(args, kwargs)))
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if is_errback(args) and _put_off(task, Arguments(args, kwargs), call):
+        if is_errback(args) and put_off(task, Arguments(args, kwargs), call):
             return None
         return call(*args, **kwargs)
 
@@ -320,25 +319,3 @@ def _refuse_bare_thread(task: DeclaredTask, arguments: Arguments) -> None:
                     f"The body of {task.name} would wait for its own lock. A __call__ that hands "
                     "it to another thread must use contextvars.copy_context().run"
                 )
-
-
-def _put_off(task: DeclaredTask, arguments: Arguments, call: Callable[..., Any]) -> bool:
-    """Put an errback off if it might wait while the task that failed holds its lock."""
-    later = functools.partial(outlive, functools.partial(call, *arguments.args, **arguments.kwargs))
-    if (failed := current_run.get()) and (failed.body_ended or failed.request is arguments.args[0]):
-        if not _is_held(task, arguments):
-            failed.afterwards.append(later)
-            return True
-    elif supervisor.folder and not (supervisor.killable_pid or task.app.current_worker_task):
-        # The worker's main process calls it, and only afterwards kills the child that has the lock.
-        threading.Thread(target=later, name="redlock errback").start()
-        return True
-    return False
-
-
-def _is_held(task: DeclaredTask, arguments: Arguments) -> bool:
-    """Say whether a call from here could enter all its keys at once."""
-    with suppress(ConfigurationError, LockLost):
-        _, left = reenter(task._context.locker.leases(), caller(), target_of(task, *arguments))
-        return not left.rules
-    return False
