@@ -19,7 +19,7 @@ def is_caught(kind, **options):
 
 @pytest.mark.parametrize("nodes", [1, 3, 5])
 def test_leases_exclude_and_tokens_rise(nodes):
-    histories = [History(seed, nodes=nodes) for seed in range(120)]
+    histories = [History(seed, nodes=nodes) for seed in range(200)]
 
     assert {history.seed: found for history in histories if (found := findings(history))} == {}
     # A protocol that granted nothing would pass the checks too.
