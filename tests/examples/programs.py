@@ -12,13 +12,19 @@ from ..support.processes import Process
 from ..support.waiting import until
 
 
+class _Popen(subprocess.Popen):
+    """With the names that `Process` uses."""
+
+    exitcode, join = property(subprocess.Popen.poll), subprocess.Popen.wait
+
+
 class Program(Process, AbstractContextManager):
     """A command that runs until the `with` block ends, and is then killed with its children."""
 
     def __init__(self, folder, *command, name="program", **env):
         super().__init__(Path(folder), name)
         with self._log.open("wb") as log:
-            self._popen = subprocess.Popen(
+            self._process = _Popen(
                 command,
                 cwd=folder,
                 env=environment(**env),
@@ -26,7 +32,7 @@ class Program(Process, AbstractContextManager):
                 stderr=log,
                 process_group=0,
             )
-        self.pid = self._popen.pid
+        self.pid = self._process.pid
 
     def __exit__(self, *_):
         self.teardown()

@@ -15,6 +15,7 @@ _SERVER.set_forkserver_preload(
         *("celery.apps.worker", "celery.backends.redis", "celery.concurrency.prefork"),
         *("celery.worker.consumer", "celery.worker.components", "celery.worker.autoscale"),
         *(f"celery.bin.{name}" for name in ("amqp", "beat", "control", "multi", "worker")),
+        *("_cffi_backend", "cffi.cparser", "kombu.matcher", "pytest"),
         *("flower.command", "kombu.transport.pyamqp", "kombu.transport.redis"),
     ]
 )
