@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv-make
 ARGS ?=
 
-.PHONY: demo demo-web test test-wide lint user-types chaos simulate bench redis
+.PHONY: demo demo-web test test-wide test-all lint user-types chaos simulate bench redis
 
 demo: $(VENV)/.base redis
 	@$(VENV)/bin/python examples/demo.py
@@ -16,7 +16,10 @@ test: $(VENV)/.test redis
 	$(VENV)/bin/pytest -n 6 -m "not wide" $(ARGS)
 
 test-wide: $(VENV)/.test redis
-	$(VENV)/bin/pytest -n 5 -m wide $(ARGS)
+	$(VENV)/bin/pytest -n 5 -m "wide and not rest" $(ARGS)
+
+test-all: $(VENV)/.test redis
+	$(VENV)/bin/pytest -n 5 $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint user-types
 	$(VENV)/bin/ruff check .

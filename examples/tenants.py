@@ -44,7 +44,7 @@ def main():
         for _ in range(500):
             import_feed.apply_async(["noisy", "paid"], ignore_result=True)
         inspector = Inspector(app)
-        while inspector.backlog() < 400:
+        while redis.client.llen("celery"):  # the burst passes through the queue first
             time.sleep(0.05)
         for _ in range(3):
             sent = time.time()

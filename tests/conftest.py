@@ -50,10 +50,16 @@ _WIDE_FILES = (
 def pytest_collection_modifyitems(items):
     """Of a test that starts servers, `make test` runs the first case. The others are wide.
 
-    So are the tests with workers, which are slow to start, unless a promise cites them.
+    So are the tests with workers, which are slow to start, unless a promise cites them. Of those,
+    `make test-wide` runs the first case on each broker, and only `make test-all` runs the others.
     """
     seen, cited = set(), set(re.findall(r"test_\w+", _PROMISES.read_text()))
+    sampled = set()
     for item in items:
+        if "site" in item.fixturenames and item.originalname not in cited:
+            if (case := (item.function, "rabbitmq" in item.name)) in sampled:
+                item.add_marker(pytest.mark.rest)
+            sampled.add(case)
         # RabbitMQ is slow to start, so one test process runs all that need it.
         if "rabbitmq" in item.name:
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))

@@ -21,7 +21,7 @@ def test_the_clock_goes_on_when_a_beat_is_killed(servers, stack, tmp_path):
         command = [sys.executable, "-m", *line.split(), *["-c", "2"] * (n == 0)]
         with (log := tmp_path / f"{n}.log").open("w") as file:
             processes[log] = process = subprocess.Popen(
-                command, cwd=FOLDER, env=env, stdout=file, stderr=file, process_group=0
+                command, cwd=FOLDER, env=env, stdout=file, stderr=file, start_new_session=True
             )
         stack.callback(process.wait)
         stack.callback(os.killpg, process.pid, signal.SIGKILL)

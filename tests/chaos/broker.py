@@ -107,7 +107,7 @@ class RabbitMQ:
 
     def start(self):
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        self._process = psutil.Popen(self._command, process_group=0, **self._how, **quiet)
+        self._process = psutil.Popen(self._command, start_new_session=True, **self._how, **quiet)
         with Connection(self.url) as connection:
             connection.ensure_connection(timeout=90, interval_start=0.2, interval_step=0)
 

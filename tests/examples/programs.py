@@ -30,7 +30,7 @@ class Program(Process, AbstractContextManager):
                 env=environment(**env),
                 stdout=log,
                 stderr=log,
-                process_group=0,
+                start_new_session=True,
             )
         self.pid = self._process.pid
 
@@ -59,6 +59,7 @@ def run(folder, *command, **env):
         capture_output=True,
         text=True,
         timeout=240,
+        start_new_session=True,
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr

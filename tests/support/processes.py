@@ -158,7 +158,7 @@ def rabbitmq(*config):
         for words in ([need("epmd", path), "-address", "127.0.0.1"], [program]):
             log = stack.enter_context((folder / "output").open("ab"))
             process = subprocess.Popen(
-                words, env=env, cwd=folder, stdout=log, stderr=log, process_group=0
+                words, env=env, cwd=folder, stdout=log, stderr=log, start_new_session=True
             )
             stack.callback(process.wait)
             stack.callback(os.killpg, process.pid, signal.SIGKILL)
