@@ -24,6 +24,13 @@ from celery_redlock._quorum.rules import Rule
 Places.keep = lambda *_, **__: None
 step_guard.within = lambda _, places: [Rule(f"lock:{places[0].nonce}", 1, "own")]
 step_guard.share_token = lambda lease, places: setattr(lease, "_token", places[0].workflow.token)
+# A pause between two steps, so that it takes no luck for another workflow to get in.
+from celery_redlock import locked
+from tests.chaos import load
+def with_a_pause(steps, key):
+    steps.tasks[1].set(countdown=2)
+    return locked(steps, key)
+load.locked = with_a_pause
 """
 NO_RATE = """
 from celery_redlock import Rate
