@@ -32,9 +32,11 @@ def with_a_pause(steps, key):
     return locked(steps, key)
 load.locked = with_a_pause
 """
+#: The rate to keep is for a minute, since a busy machine may be too slow to pass one for a second.
 NO_RATE = """
 from celery_redlock import Rate
-from tests.chaos import app
+from tests.chaos import app, sequences
+sequences.RATE_PERIOD = 60
 app._NEW_OPTIONS["metered"]["lock_key"] = Rate("{keys[0]}", 1000)
 """
 ONLY_THOSE = """
