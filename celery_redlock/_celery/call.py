@@ -88,7 +88,12 @@ def held_by_workflows(places: Sequence[Place]) -> list[Rule]:
     ]
 
 
+def workflow_token(places: Sequence[Place]) -> int:
+    """Give the token that the steps of these places' workflows share, or 0."""
+    return max((place.workflow.token for place in places if place.workflow), default=0)
+
+
 def share_token(lease: Lease, places: Sequence[Place]) -> None:
     """Give a step's lease the token of its workflows, where that serves."""
-    if tokens := [place.workflow.token for place in places if place.workflow]:
-        in_workflow.share_token(lease, max(tokens))
+    if places and (token := workflow_token(places)):
+        in_workflow.share_token(lease, token)

@@ -33,6 +33,11 @@ class Carried(NamedTuple):
         return {**(headers or {}), NAME: json.dumps(self)}
 
     @property
+    def workflows(self) -> list[Place]:
+        """Its places in locked workflows."""
+        return [place for place in self.places if place.workflow]
+
+    @property
     def pairs(self) -> list[tuple[Place, Sent]]:
         """Each place with the message, as the nodes are told."""
         return [(place, self.sent) for place in self.places]

@@ -26,7 +26,7 @@ from . import results
 from .calls.scope import address_of
 from .context import Context
 from .header import Header
-from .steps import UNLOCK
+from .steps import UNLOCK, tasks_in
 
 _STAMP = "redlock_claim"
 #: Of calls that replace each other, the first and this many more keep their claims.
@@ -101,6 +101,16 @@ def stamped(task: Any, replacement: Any) -> Any:
         # Not a list, which Celery would extend with itself wherever a signature is used again.
         replacement.stamp(_Everywhere(), **{_STAMP: tuple(map(Header.dumps, headers))})
     return replacement
+
+
+def note_unsent(task: Any, replacement: Any) -> None:
+    """Hear of a replacement whose tasks have their ids. A revoke of any of them dooms it."""
+    if headers := calls_of(task.request):
+        ids = {each["options"].get("task_id") for each in tasks_in(replacement)}
+        if others := [str(each) for each in ids - {None, task.request.id}]:
+            context = Context.of(task.app)
+            for header in headers:
+                context.claims.expect(header.nonce, others, 2 * context.unique_ttl)
 
 
 def note_sent(

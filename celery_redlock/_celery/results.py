@@ -13,6 +13,11 @@ def are_shared(task: Any) -> bool:
     return not isinstance(task.backend, DisabledBackend | RPCBackend)
 
 
+def are_private(task: Any) -> bool:
+    """Say whether the task's results reach their own caller, and nobody else."""
+    return isinstance(task.backend, RPCBackend) and not task.ignore_result
+
+
 def has_ended(task: Any, task_id: str | None) -> bool:
     """Say whether a call has its result. Its worker may have been unable to tell the lock nodes."""
     with suppress(Exception):  # each backend has errors of its own

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
+from celery.app.task import Context as Request
 from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601
 
@@ -31,6 +32,7 @@ class Step:
     """A message with places, while a worker runs it."""
 
     task: Any
+    #: From `task_prerun` on, the very one that the tracer has made.
     request: Any
     context: Context
     carried: Carried
@@ -40,6 +42,8 @@ class Step:
     replacing: bool = False
     #: Whether code that it has started is no longer part of its workflows.
     is_over: bool = False
+    #: Whether its message has had its run, and will not come again.
+    is_final: bool = False
     #: What it has handed on, each with when it was published and when it is due.
     published: list[tuple[Carried, float, float]] = field(default_factory=list)
 
@@ -57,14 +61,13 @@ class Step:
         if brief := [place for place in self.carried.places if place.brief]:
             self.context.places.end(brief)
 
-    def end(self, *, over: bool) -> None:
-        """End its places if the message is `over`, and will not come again."""
-        current.set(None)
+    def end(self) -> None:
+        """End it, and its places unless the message is to come again."""
         self.is_over = True
         for carried, moment, due in self.published:
             if now() - moment > SLOW_PUBLISH:  # a worker may have taken it for lost
                 self.context.places.note("known", carried.pairs, max(due - wall(), 0))
-        if over:
+        if self.is_final:
             end(self.context, self.carried)
 
     def hands_on(self, name: str, task_id: str) -> list[Place]:
@@ -100,16 +103,16 @@ def end(context: Context, carried: Carried | None) -> None:
             context.places.end(carried.places)
 
 
-def begin(task: Any) -> Step | None:
-    """Make the task's request the current step, if it has places."""
-    request = task.request
-    carried = carried_by(request) if NAME in vars(request) else None
+def step_of(task: Any, fields: Mapping[str, Any]) -> Step | None:
+    """Make a step of a tracer's request, if it has places."""
+    carried = carried_by(fields) if NAME in fields else None
     if carried is None and task.name == ENTRY:  # its body gives it a place
-        route, origin = Route.of_delivery(request.delivery_info), Context.of(task.app).origin
-        carried = Carried(Sent(task.name, request.id, *route.address, route.priority, origin), [])
-    step = carried and Step(task, request, Context.of(task.app), carried, _following(request))
-    current.set(step)
-    return step
+        route, origin = Route.of_delivery(fields["delivery_info"]), Context.of(task.app).origin
+        carried = Carried(Sent(task.name, fields["id"], *route.address, route.priority, origin), [])
+    if carried is None:
+        return None
+    request = Request(fields)
+    return Step(task, request, Context.of(task.app), carried, _following(request))
 
 
 def entering(task: Any) -> Step | None:
@@ -145,19 +148,19 @@ def hand_on(
     step.published.append((carried, now(), due))
 
 
-def _following(request: Any) -> set[str]:
-    # In advance, as some versions of Celery take the next task off the chain before they send it.
-    return {UNLOCK, *_names((request.chain, request.callbacks, request.chord))}
-
-
-def _names(signatures: Any) -> Iterator[str]:
-    """Name the tasks in these signatures, however they are nested."""
+def tasks_in(signatures: Any) -> Iterator[Mapping[str, Any]]:
+    """Go through the single tasks in these signatures, however they are nested."""
     for each in [signatures] if isinstance(signatures, Mapping) else maybe_list(signatures) or ():
         if not isinstance(each, Mapping):
-            yield from _names(each)
+            yield from tasks_in(each)
         elif each.get("subtask_type") in ("chain", "group", "chord"):
-            yield from _names([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
-        elif each.get("task") == "celery.chunks":
-            yield from ("celery.chunks", "celery.starmap")
+            yield from tasks_in([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
         else:
-            yield each.get("task", "")
+            yield each
+
+
+def _following(request: Any) -> set[str]:
+    # In advance, as some versions of Celery take the next task off the chain before they send it.
+    later = tasks_in((request.chain, request.callbacks, request.chord))
+    names = {UNLOCK, *(each.get("task", "") for each in later)}
+    return names | {"celery.starmap"} if "celery.chunks" in names else names

@@ -12,14 +12,14 @@ from .lease import Lease
 from .locker import Locker
 from .reentry import joint, reenter
 from .target import Target
-from .waiting import TryOnce, acquire
+from .waiting import acquire
 
 
 def enter(
     locker: Locker,
     wanted: Target,
     wait: float | None,
-    attempt: TryOnce,
+    attempt: in_workflow.TryOnce,
     recheck: float = math.inf,
     *,
     on_loop: bool,

@@ -4,17 +4,22 @@ It holds the key beside the workflow, and with it a key of the workflow's own. S
 with the other steps, and never waits for its workflow.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Protocol
 
 from .._base.operations import Operation
 from .._node.settings import Settings
 from .._quorum.locking import Refusal
-from .._quorum.rules import SHARED, STEP, Rule
+from .._quorum.rules import SHARED, Rule
 from .lease import Lease
 from .target import Target, refuse_upgrade
-from .waiting import TryOnce, Watch
+
+#: Makes one attempt, from a place in the line or from none.
+type TryOnce = Callable[[Target, bytes], Operation[Lease | Refusal]]
+#: Looks for a deadlock in one wait that has no time limit. It is told every second of the key that
+#: is in the way. It must not block, and may raise.
+type Watch = Callable[[Rule], None]
 
 
 class Workflows(Protocol):
@@ -31,6 +36,9 @@ class Workflows(Protocol):
     def rules(self, settings: Settings) -> list[Rule]:
         """List what they hold on those nodes for a running step, the outermost first."""
 
+    def include(self, owner: bytes) -> bool:
+        """Say whether an owner is one of theirs, while the step runs."""
+
     def watch(self) -> Watch:
         """Follow one wait."""
 
@@ -46,7 +54,7 @@ def inside(rule: Rule, held: Iterable[Rule]) -> Rule:
     """Give what a step takes in place of a rule, where its workflows have these."""
     key, limit = rule.key, rule.limit
     for each in held:
-        if each.kind == STEP and each.key == key:
+        if each.key == key:
             refuse_upgrade(rule, each.limit)
             key = f"step:{each.term}:{key}"
             if 1 < each.limit < SHARED:  # the workflow has only one of the slots

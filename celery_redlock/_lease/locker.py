@@ -37,6 +37,11 @@ class Locker:
         """Return the locker for these settings."""
         return cls._all.get(settings) or cls._all.setdefault(settings, cls(settings))
 
+    @classmethod
+    def all(cls) -> list[Locker]:
+        """List those that are in use."""
+        return [locker for reference in cls._all.valuerefs() if (locker := reference())]
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.quorum = Quorum(settings)

@@ -3,9 +3,13 @@
 from collections.abc import Hashable
 from functools import cache
 
-from .._base.threads import log
+from .._base.errors import ConfigurationError
+from .._base.threads import caller, log
+from .._quorum.rules import Rule
+from . import in_workflow
 from .lease import JointLease, Lease
 from .leases import Leases
+from .locker import Locker
 from .nesting import is_inside
 from .target import Target, refuse_upgrade
 
@@ -38,6 +42,25 @@ def reenter(leases: Leases, who: Hashable, target: Target) -> tuple[list[Lease],
 def joint(target: Target, outer: list[Lease]) -> Lease:
     """Return one lease for a target that these cover."""
     return JointLease(target, outer) if outer[1:] else outer[0]
+
+
+def refuse_own(locker: Locker, rule: Rule, owner: bytes) -> None:
+    """Raise if the owner in the way is the caller itself, through other settings for these nodes.
+
+    No comparison of URLs can show that two names lead to one server. This refusal does.
+    """
+    if rule.limit != 1:
+        return
+    key, workflows = locker.quorum.key("lock", rule.name), in_workflow.current.get()
+    others = (each.leases.peek() for each in Locker.all() if each is not locker)
+    around = (_enclosing(leases, caller(), key) for leases in others if leases)
+    if any(lease and lease._entry.attempt.owner == owner for lease in around) or (
+        workflows and not workflows.rules(locker.settings) and workflows.include(owner)
+    ):
+        raise ConfigurationError(
+            f"The lock on {rule.name!r} is held here through other settings for the same nodes, so "
+            "this would wait for itself. Use one Redlock, or in a task Redlock.for_app(app)"
+        )
 
 
 def _enclosing(leases: Leases, who: Hashable, key: bytes) -> Lease | None:

@@ -1,7 +1,6 @@
 """Waiting in line for a lock."""
 
 import math
-from collections.abc import Callable
 from threading import get_ident
 
 from .._base.chance import dice
@@ -11,19 +10,13 @@ from .._base.operations import Operation, Wait, pause
 from .._base.threads import caller
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
-from .._quorum.rules import Rule
 from . import transactions
+from .in_workflow import TryOnce, Watch
 from .lease import Lease
 from .locker import Locker
-from .reentry import explain_waiting
+from .reentry import explain_waiting, refuse_own
 from .target import Target
 from .waiters import Waiter
-
-#: Makes one attempt, from a place in the line or from none.
-type TryOnce = Callable[[Target, bytes], Operation[Lease | Refusal]]
-#: Looks for a deadlock in one wait that has no time limit. It is told every second of the key that
-#: is in the way. It must not block, and may raise.
-type Watch = Callable[[Rule], None]
 
 _WATCH_INTERVAL = 1.0
 
@@ -69,6 +62,8 @@ def acquire(
                 locker.report(str(outcome.outage), outcome.guarded_for)
                 yield pause(outcome.guarded_for if now() >= end else _backoff(outcome, end))
             else:
+                if wait is None and outcome.owner:
+                    refuse_own(locker, target.rules[outcome.key_index], outcome.owner)
                 if watch and lined_up:
                     watch(target.rules[outcome.key_index])
                 turn, lined_up = Wait(min(end, now() + recheck)), True

@@ -20,6 +20,7 @@ from .votes import Quorum, blocking, commonest, script, votes
 _CLAIM = script("records", "cancellations", "claim")
 _SETTLE = script("settle")
 _ATTEND = script("records", "cancellations", "attend")
+_EXPECT = script("expect")
 
 #: How long a producer has to publish. If it dies, an equal call waits this long at most.
 _UNCONFIRMED = 2.0
@@ -169,6 +170,12 @@ class Claims:
         yield Request(command, self._quorum.answered, PATIENCE, awaited=wait, owed_since=owed_since)
 
     @blocking
+    def expect(self, nonce: str, task_ids: Sequence[str], lasts: float) -> Operation[None]:
+        """Name the tasks that a claim's replacement is going to send."""
+        command = _EXPECT([self._key("unsent", nonce)], math.ceil(lasts * 1000), *task_ids)
+        yield Request(command, awaited=False, owed_since=ALWAYS)
+
+    @blocking
     def unfetched(self, nonce: str, within: float) -> Operation[set[bytes] | None]:
         """Say where a replacement's messages are that are to be fetched `within` that time.
 
@@ -191,8 +198,9 @@ class Claims:
             else None
         )
 
-    def _attended(self, nonce: str) -> tuple[bytes, bytes, bytes]:
-        return self._quorum.state_key, self._revoked, self._key("replacement", nonce)
+    def _attended(self, nonce: str) -> tuple[bytes, ...]:
+        own = self._key("replacement", nonce), self._key("unsent", nonce)
+        return self._quorum.state_key, self._revoked, *own
 
     def _settle(self, claim: Claim, kind: str, ms: int) -> bytes:
         return _SETTLE([self._key("claim", claim.call)], claim.nonce, kind, ms)

@@ -86,6 +86,8 @@ class Refusal(NamedTuple):
     retry_slots: tuple[int, ...] | None = None
     #: Set if a majority shows that the step's workflow holds that key no more.
     lost: bool = False
+    #: Set if a majority shows this same owner in the way, running or not.
+    owner: bytes = b""
 
 
 class Renewable(Protocol):
@@ -342,7 +344,7 @@ class Locking:
         _, index, firm, owner = usual = max(refused, key=refused.count)
         if refused.count(usual) >= self._majority:
             holder = Holder.of(owner) if firm == _RUNNING else None
-            return Refusal(index, holder, lost=firm == _LOST)
+            return Refusal(index, holder, lost=firm == _LOST, owner=owner)
         if firm == _LOST:
             return Refusal(outage=LockUnavailable("No majority knows of the workflow's lock"))
         return Refusal(index, retry_slots=max(granted, default=None))

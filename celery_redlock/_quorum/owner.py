@@ -58,3 +58,8 @@ def new_owner(label: bytes, workflows: Sequence[str] = ()) -> bytes:
 def workflow_owner(entry: bytes) -> bytes:
     """Make the owner of a workflow. It begins as that of the lease which hands it its keys."""
     return entry[:12] + new_name(6).encode() + b" " + entry.partition(b" ")[2]
+
+
+def are_kin(owner: bytes, other: bytes) -> bool:
+    """Say whether two owners are of one workflow, or its steps."""
+    return owner[:12] == other[:12]

@@ -17,7 +17,7 @@ from .._node.transport import Transport
 type Kind = Literal[
     "lock", "run", "message", "cooldown", "claim", "revoked",
     "done", "latest", "began", "beat", "backlog", "places", "burst", "replacement", "deadlock",
-    "waits",
+    "waits", "unsent",
 ]  # fmt: skip
 
 
@@ -103,6 +103,11 @@ class Quorum:
         if not self.answered(replies):
             raise self.outage(replies)
         return votes(replies)
+
+    def is_reachable(self) -> bool:
+        """Ask whether a majority answers."""
+        self.transport().wait(request := Request(pack((b"PING",)), self.answered))
+        return self.answered(request.replies)
 
     def verify(self) -> None:
         """Raise if any node is unfit for locks. One that is merely down may come back."""

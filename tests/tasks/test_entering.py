@@ -3,7 +3,7 @@
 import pytest
 from celery import group
 
-from celery_redlock import Limit, locked
+from celery_redlock import ConfigurationError, Limit, locked
 from celery_redlock.inspect import Inspector
 
 from ..operating.command import redlock
@@ -104,6 +104,47 @@ def test_what_celery_calls_after_a_steps_body_does_not_wait_for_its_workflow(sit
         step = task.si(do="fail").on_error(site.app.signature("tidy"))
     locked(step, "k").delay()
     until(lambda: site.witness.events("tidied") and site.is_free("k"))
+
+
+RECEIVERS = """
+from celery import signals
+from celery_redlock import Redlock
+
+@signals.task_prerun.connect
+@signals.task_postrun.connect
+def audit(task, **_):
+    with Redlock.for_app(task.app).lock("k"):
+        task.app.witness.note("audited", task=task.name)
+"""
+
+
+def test_nor_do_the_receivers_of_a_tasks_signals(site):
+    site.declare({}, RECEIVERS, job=ONE_KEY).start(concurrency=1)
+    assert site.job.delay(1).get(20) == 1
+    assert locked(site.plain.si(2) | site.job.si(3) | site.plain.si(4), "k").delay().get(20) == 4
+    until(lambda: len(site.witness.events("audited")) == 10 and site.is_free("k"))
+
+
+RESPELT = """
+from celery_redlock import Redlock
+from tests.support.app import Deeds
+
+def respelt(task, key):
+    conf = task.app.conf
+    with Redlock(conf.broker_url.replace("127.0.0.1", key), prefix=conf.redlock_prefix).lock("k"):
+        return key
+
+Deeds.respelt = respelt
+"""
+
+
+def test_a_wait_for_oneself_through_another_name_of_the_node_is_refused(site):
+    site.declare({}, RESPELT, job=ONE_KEY).start(concurrency=1)
+    job, plain = (task.si("localhost", do="respelt") for task in (site.job, site.plain))
+    for call in job, locked(job, "k"), locked(plain, "k"):
+        with pytest.raises(ConfigurationError, match=r"would wait for itself.*for_app"):
+            call.clone().delay().get(20)
+    assert locked(site.plain.si("127.0.0.1", do="respelt"), "k").delay().get(20)
 
 
 def test_an_eager_async_call_in_a_step_enters_its_own_key_again(site):

@@ -135,7 +135,7 @@ Deeds.to_pair = to_pair
 def to_scheduled(task, key):
     plain = task.app.tasks["plain"]
     first = plain.si().set(task_id=f"before {task.request.id}", countdown=60)
-    return task.replace(first | plain.si())
+    return task.replace(first | plain.si().set(task_id=f"unsent {task.request.id}") | plain.si())
 
 Deeds.to_scheduled = to_scheduled
 Deeds.die = lambda task, key: os.kill(os.getpid(), signal.SIGKILL)
@@ -199,10 +199,11 @@ def test_a_replacement_that_loses_a_member_with_its_worker_swallows_no_call(site
     until(lambda: not collapses(site, first, queue))
 
 
-def test_nor_does_one_whose_scheduled_task_was_just_revoked(site):
+@pytest.mark.parametrize("which", ["unsent", "before"])
+def test_nor_does_one_whose_task_was_just_revoked(site, which):
     site.declare({}, MEMBERS, job=UNIQUE).start(concurrency=1)
     first = site.job.delay(do="to_scheduled")
     site.witness.wait("end", task="job")
     assert collapses(site, first)
-    site.app.control.revoke(f"before {first.id}")
+    site.app.control.revoke(f"{which} {first.id}")
     assert not collapses(site, first)

@@ -470,6 +470,24 @@ def test_nor_does_one_that_is_killed_while_cut_off(site, servers, stack, options
     assert site.job.delay(7).get(30) == 7, worker.logs()
 
 
+@pytest.mark.parametrize("end", ["killed", "timed out"])
+def test_nor_on_rpc_where_no_worker_can_read_its_result(site, servers, stack, end):
+    (node,) = servers(1)
+    proxy = stack.enter_context(Proxy(node.port))
+    conf = {"redlock_nodes": node.url, "redlock_ttl": 6, "result_backend": "rpc://"}
+    options = {"lock_key": "k", "lock_conflict": "drop"}
+    site.declare(conf, ONLY_W0_BY_PROXY.format(url=proxy.url), job=options).start(concurrency=1)
+    site.start(concurrency=1, args=["-Q", spare := f"{site.app.conf.task_default_queue}.spare"])
+    first = site.job.apply_async([7], {"gate": "never"}, time_limit=1 if end != "killed" else None)
+    child = site.witness.wait("start").pid
+    proxy.refusing = True
+    proxy.cut()
+    if end == "killed":
+        os.kill(child, signal.SIGKILL)
+    until(first.ready)
+    assert site.job.apply_async([7], queue=spare).get(30) == 7
+
+
 def test_a_call_is_collapsed_only_into_one_that_was_given_as_long(site):
     await_guards(site.declare(job=UNIQUE).locks)
     sent = [site.job.apply_async([7], expires=seconds) for seconds in (60, 60, 30, 3600, 3600)]

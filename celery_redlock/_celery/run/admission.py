@@ -13,6 +13,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from ..._base.chance import new_name
 from ..._base.clock import now
 from ..._base.errors import ConfigurationError, DuplicateTask, LockUnavailable, RedlockError
+from ..._base.threads import caller
 from ..._lease.in_workflow import entering
 from ..._lease.lease import Lease
 from ..._lease.target import Target, strictest
@@ -153,6 +154,7 @@ class Admission:
     def abandon(self) -> None:
         """Release a lease that no run has taken over."""
         if isinstance(self.outcome, Lease):
+            self.outcome._open.forbid(caller())
             self.outcome.release()
         self.outcome = None
 
@@ -197,6 +199,7 @@ class Admission:
             verdict = _first([policies.conflict, policies.max_wait], attempt)
             return self._checked(attempt, verdict or self._waiting(attempt, outcome))
         self.outcome = outcome
+        outcome._open.allow(caller())  # already, for the receivers of `task_prerun`
         if verdict := _first([policies.copy_has_run, policies.singleton], attempt):
             self.abandon()
         elif self._lead > _SLOW_HOOKS:

@@ -14,6 +14,7 @@ from ..._base.errors import RedlockError
 from .. import delegation, internals, steps
 from ..declared import DeclaredTask
 from ..message import Message
+from . import step_guard
 from .admission import Admission
 from .arguments import Arguments
 from .body import Run, current_run
@@ -53,7 +54,7 @@ def trace(
 ) -> Any:
     """Stand before a worker's tracer, and keep a message that is not to run out of it."""
     if (message := Message.of(request or {})) is None:
-        return tracer(task_id, args, kwargs, request)
+        return step_guard.trace(task, tracer, task_id, args, kwargs, request)
     admission = Admission(task, request, message)
     try:
         if not task._keys_need_prerun:
@@ -65,7 +66,7 @@ def trace(
                     steps.end(task._context, admission.carried)
                 return internals.untraced(outcome)
         _admission.set(admission)
-        return tracer(task_id, args, kwargs, request)
+        return step_guard.trace(task, tracer, task_id, args, kwargs, request)
     finally:
         _admission.set(None)
         starting.set(None)
@@ -148,7 +149,7 @@ def _after_any_outcome(task: Any, state: str | None, retval: object = None, **_:
         if start.admission and start.refusal and not start.run and _is_final(task, state):
             start.admission.refused_for_good()
     if (step := steps.current.get()) and step.request is request:
-        step.end(over=state is not None and not again)
+        step.is_final = state is not None and not again
 
 
 def _end_run(task: Any, state: str | None) -> None:
@@ -159,7 +160,7 @@ def _end_run(task: Any, state: str | None) -> None:
 def _is_final(task: Any, state: str | None) -> bool:
     """Say whether the message is over. A rejected one may be requeued, or replayed by hand."""
     if state == states.FAILURE and task.acks_late:
-        return bool(getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout))
+        return bool(task.acks_on_failure)
     return state not in (None, states.REJECTED)
 
 

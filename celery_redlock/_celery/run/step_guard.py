@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from celery import signals
+from celery import Task, signals
 from celery.canvas import Signature
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, SoftTimeLimitExceeded
 
 from ..._base.errors import ConfigurationError, LockLost, RedlockError
 from ..._lease import in_workflow
@@ -20,7 +20,7 @@ from ..._lease.target import Target
 from ..._quorum.owner import Holder
 from ..._quorum.places import Place
 from ..._quorum.rules import Rule
-from .. import delegation, steps
+from .. import delegation, internals, steps
 from ..call import share_token, within
 from ..calls.options import is_locked
 from ..context import Context
@@ -55,6 +55,7 @@ def install(task: Any) -> bool:
     def replacing(signature: Any) -> Any:
         if (step := steps.current.get()) and step.task is task:
             step.replacing = True
+        delegation.note_unsent(task, signature)
         try:
             return on_replace(signature)
         except Ignore:
@@ -77,6 +78,20 @@ def install(task: Any) -> bool:
     return True
 
 
+def trace(task: Any, tracer: Any, task_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
+    """Stand around a worker's tracer, so that the receivers of its signals are part of a step."""
+    if (step := steps.step_of(task, request or {})) is None:
+        return tracer(task_id, args, kwargs, request)
+    try:
+        with steps.current.set(step), in_workflow.current.set(StepWorkflows(step)):
+            return tracer(task_id, args, kwargs, request)
+    finally:
+        try:
+            step.end()
+        except SoftTimeLimitExceeded:  # it is meant for the body, which has its result
+            step.end()
+
+
 def lost_workflow(context: Context, rule: Rule) -> LockLost:
     """Describe the refusal of a step whose workflow holds a key no more."""
     text = f"The workflow has lost its lock on {rule.name!r}, so this step does not start"
@@ -88,16 +103,15 @@ def lost_workflow(context: Context, rule: Rule) -> LockLost:
 
 @functools.cache
 def _follow_steps() -> None:
-    signals.task_prerun.connect(_begin)
+    internals.with_tracer_inside(trace)(Task)
+    signals.task_prerun.connect(_bind)
     signals.before_task_publish.connect(steps.hand_on)
     signals.before_task_publish.connect(delegation.note_sent)
 
 
-def _begin(task: Any, **_: Any) -> None:
-    """Hear `task_prerun`. A body may run in a copy of the context, which the tracer never sees."""
-    if not task.request.is_eager:
-        step = steps.begin(task)
-        in_workflow.current.set(StepWorkflows(step) if step else None)
+def _bind(task: Any, **_: Any) -> None:
+    if (step := steps.current.get()) and step.task is task and not task.request.is_eager:
+        step.request = task.request
 
 
 @contextmanager
@@ -105,17 +119,16 @@ def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
     if step is None:
         yield
         return
-    workflows = [place for place in step.carried.places if place.workflow]
-    own = None
+    workflows, own, plain = step.carried.workflows, None, not is_locked(step.task)
+    if plain:  # a locked one has done this with its own attempt
+        step.context.places.note("arrived", step.carried.pairs)
+        # If `chord_unlock` failed, the chord's body would never hear of it.
+        if workflows and step.task.name != steps.UNLOCK:
+            own = Run(step.task, step.request, _enter(step), fresh=True)
     try:
-        if not is_locked(step.task):  # a locked one has done this with its own attempt
-            step.context.places.note("arrived", step.carried.pairs)
-            # If `chord_unlock` failed, the chord's body would never hear of it.
-            if workflows and step.task.name != steps.UNLOCK:
-                own = Run(step.task, step.request, _enter(step), fresh=True)
         _restore(step, workflows)
         with step.body(), own.body(alarm) if own else nullcontext():
-            if not is_locked(step.task):
+            if plain:
                 step.start()
             yield
     finally:
@@ -136,8 +149,8 @@ def _restore(step: steps.Step, workflows: list[Place]) -> None:
 
 def _enter(step: steps.Step) -> Lease:
     """Hold the workflows' keys beside them. A plain task sits out an outage here."""
-    locker, places, request = step.context.locker, step.carried.places, step.request
-    target = Target(locker.quorum.root, within([], [place for place in places if place.workflow]))
+    locker, places, request = step.context.locker, step.carried.workflows, step.request
+    target = Target(locker.quorum.root, within([], places))
     label = Holder.label(step.task.name, request.id, request.hostname)
     while True:
         with suppress(ConfigurationError):  # in a worker that has started, a refusal will pass

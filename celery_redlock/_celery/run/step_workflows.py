@@ -7,9 +7,10 @@ from ..._base.errors import LockTimeout, RedlockError
 from ..._base.threads import spawn
 from ..._node.settings import Settings
 from ..._quorum.inspection.lookup import Lookup
+from ..._quorum.owner import are_kin
 from ..._quorum.rules import Rule
 from ..backlog import deadlocks, stores
-from ..call import held_by_workflows
+from ..call import held_by_workflows, workflow_token
 from ..steps import Step
 
 _SEARCH_INTERVAL = 5.0
@@ -29,7 +30,7 @@ class StepWorkflows:
     @property
     def token(self) -> int:
         """The innermost one's."""
-        return max(place.workflow.token for place in self._step.carried.places if place.workflow)
+        return workflow_token(self._step.carried.places)
 
     def rules(self, settings: Settings) -> list[Rule]:
         """List what they hold on those nodes for a running step."""
@@ -37,6 +38,11 @@ class StepWorkflows:
         if self.is_over or (settings.nodes, settings.prefix) != (own.nodes, own.prefix):
             return []
         return held_by_workflows(self._step.carried.places)
+
+    def include(self, owner: bytes) -> bool:
+        """Say whether an owner is one of theirs, while the step runs."""
+        theirs = (place.workflow.owner for place in self._step.carried.places if place.workflow)
+        return not self.is_over and any(are_kin(owner, each.encode()) for each in theirs)
 
     def watch(self) -> _Wait:
         """Follow one wait."""
@@ -48,7 +54,7 @@ class _Wait:
 
     def __init__(self, step: Step) -> None:
         self._step, self._context = step, step.context
-        self._places = [place for place in step.carried.places if place.workflow]
+        self._places = step.carried.workflows
         self._search_at = now() + _SEARCH_INTERVAL
         self._busy, self._deadlocked = False, ""
 

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.backends.rpc import RPCBackend
 from celery.result import EagerResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
@@ -259,7 +258,7 @@ class Sending:
         task = self._task
         reason = f"{task.name} was not sent: the equal call {rival.task_id} is pending"
         events.send(events.lock_dropped, task, None, (), reason=reason)
-        if isinstance(task.backend, RPCBackend) and not task.ignore_result:
+        if results.are_private(task):
             error = DuplicateTask(f"{reason}, and rpc:// gives its result only to its own caller")
             result = EagerResult(rival.task_id, error, states.FAILURE)
             result.deduplicated = True

@@ -11,8 +11,10 @@ process does not get to do so.
 import enum
 import itertools
 import math
+import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,8 +26,9 @@ from celery.worker import state
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
 from ..._base.threads import outlive
+from ..._quorum.locking import drift
 from ..._quorum.owner import Holder
-from .. import exposure, internals
+from .. import exposure, internals, results
 from ..backlog.stored import Stored
 from ..carried import Carried
 from ..context import Context
@@ -229,6 +232,19 @@ class Delivery:
             self.message.end_claim(self._context, wait=True)
         if final and self.message.exposed:
             self._context.mark_done(self.message.name)
+
+    def fail(self, store: Callable[[], object]) -> None:
+        """Have the failure of a killed run stored, but not while a call could be dropped for it.
+
+        Other workers look for that result before they drop a call. On `rpc://` they cannot. So if
+        the nodes are out of reach from here, the result waits until the lease has run out there.
+        """
+        task, quorum = self._request.task, self._context.locker.quorum
+        if task._options.rivalled and results.are_private(task) and not quorum.is_reachable():
+            ttl = quorum.settings.ttl
+            threading.Timer(ttl + drift(ttl), outlive, [store]).start()
+        else:
+            store()
 
     def discard(self) -> None:
         """Note that it ends without starting, and leave its acknowledgement to Celery."""

@@ -34,8 +34,7 @@ _SKEW = 60.0
 
 def _is_requeued(task: Any) -> bool:
     """Say whether the message of a run that is killed may come again."""
-    acknowledges = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
-    return bool(task.acks_late and not acknowledges)
+    return bool(task.acks_late and not task.acks_on_timeout)
 
 
 class PlaceChecker:

@@ -52,7 +52,8 @@ class Replacements:
         """Hear that a message is going to a backlog."""
         if share := Share.of(request):
             self._held.pop(share.message, None)
-            share.note(self._context, delegation.OUT_OF_SIGHT)
+            # Repeated after an outage, it would hide the death of the next worker to have it.
+            share.note(self._context, delegation.OUT_OF_SIGHT, wait=True)
 
     def leave(self) -> None:
         """Say that all have gone, as the worker ends and the broker has them back."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
-from celery.exceptions import TaskRevokedError, WorkerLostError
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 
 from ..._base.errors import LockLost, RedlockError
@@ -92,16 +92,19 @@ class LockedRequest(internals.request_base()):  # type: ignore[misc]
             delivery.give_back()
         else:
             delivery.start()
-        return super().on_failure(exc_info, *args, **kwargs)
+        store = functools.partial(super().on_failure, exc_info, *args, **kwargs)
+        killed = isinstance(error, WorkerLostError | TimeLimitExceeded)
+        return delivery.fail(store) if killed and not kwargs.get("return_ok") else store()
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         """Before Celery stores a hard time limit's failure, stop counting the run as a holder."""
-        if not soft:
-            task = self.task
-            acknowledges = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
-            self.delivery.end(ran=True, final=not task.acks_late or acknowledges)
-            self.delivery.start()
-        super().on_timeout(soft, timeout)
+        report = functools.partial(super().on_timeout, soft, timeout)
+        if soft:
+            report()
+            return
+        self.delivery.end(ran=True, final=not self.task.acks_late or self.task.acks_on_timeout)
+        self.delivery.start()
+        self.delivery.fail(report)
 
     def on_revoked(self, *, terminated: bool, expired: bool) -> bool:
         """Say whether Celery is to store REVOKED."""
