@@ -12,6 +12,8 @@ from typing import Any
 import celery
 import kombu
 from celery import canvas
+from celery.backends.base import Backend
+lazy from celery.app.amqp import AMQP
 lazy from celery.app.trace import build_tracer
 lazy from celery.concurrency.asynpool import AsynPool
 lazy from celery.worker.consumer import Tasks
@@ -63,22 +65,40 @@ def untraced(outcome: object) -> tuple[Any, ...]:
 
 #: Set inside an eager chain or chord, which tells its steps nothing of that.
 in_eager_workflow: ContextVar[bool] = ContextVar("in_eager_workflow", default=False)
+#: Set while Celery itself sends what follows a task: its links, its chain or its chord's body.
+in_follow_up: ContextVar[bool] = ContextVar("in_follow_up", default=False)
 
 
-@functools.cache
 def follow_eager_workflows() -> None:
     """Have `in_eager_workflow` set."""
-
-    def following(apply: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(apply)
-        def followed(*args: Any, **kwargs: Any) -> Any:
-            with in_eager_workflow.set(True):
-                return apply(*args, **kwargs)
-
-        return followed
-
     for kind in canvas._chain, canvas._chord:
-        kind.apply = following(kind.apply)
+        kind.apply = _setting(in_eager_workflow, kind.apply)
+
+
+def follow_successes() -> None:
+    """Have `in_follow_up` set. Other packages' backends send a chord's body in their own way."""
+    AMQP._retry_publish = _setting(in_follow_up, AMQP._retry_publish)
+    Backend.mark_as_done = _setting(in_follow_up, Backend.mark_as_done)
+
+
+def follow_errbacks(wrapper: Callable[..., None]) -> None:
+    """Have Celery call `wrapper(its own way, request, error, traceback)` for a task's errbacks."""
+    call = Backend._call_task_errbacks
+
+    @functools.wraps(call)
+    def calling(backend: Any, *failure: Any) -> None:
+        wrapper(functools.partial(call, backend), *failure)
+
+    Backend._call_task_errbacks = calling
+
+
+def _setting(flag: ContextVar[bool], method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def flagged(*args: Any, **kwargs: Any) -> Any:
+        with flag.set(True):
+            return method(*args, **kwargs)
+
+    return flagged
 
 
 def is_from_dead_channel(error: AttributeError) -> bool:
@@ -231,6 +251,8 @@ def check() -> None:
     """Raise unless the installed versions have all that a worker is about to use."""
     needed = {
         celery.Task: ["__trace__"],
+        AMQP: ["_retry_publish"],
+        Backend: ["_call_task_errbacks"],
         canvas: ["_chain", "_chord"],
         Request: ["_announce_revoked", "_already_revoked", "_already_cancelled"],
         AsynPool: ["on_partial_read", "process_flush_queues"],

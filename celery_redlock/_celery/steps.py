@@ -12,12 +12,12 @@ from hashlib import sha256
 from typing import Any
 
 from celery.app.task import Context as Request
-from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601
 
 from .._base.clock import now, wall
 from .._base.errors import RedlockError
 from .._quorum.places import Place, Sent
+from . import internals
 from .calls.scope import Route, address_of
 from .carried import NAME, Carried
 from .context import Context
@@ -36,8 +36,6 @@ class Step:
     request: Any
     context: Context
     carried: Carried
-    #: The names of the tasks that are to follow it. What its body sends does not.
-    following: set[str] = field(default_factory=set)
     in_body: bool = False
     replacing: bool = False
     #: Whether code that it has started is no longer part of its workflows.
@@ -54,7 +52,16 @@ class Step:
         try:
             yield
         finally:
-            self.in_body, self.following = False, _following(self.request)
+            self.in_body = False
+
+    @contextmanager
+    def replacement(self) -> Iterator[None]:
+        """Surround the sending of its replacement."""
+        self.replacing = True
+        try:
+            yield
+        finally:
+            self.replacing = False
 
     def start(self) -> None:
         """End its brief places, now that nothing can hold its body back any more."""
@@ -70,12 +77,13 @@ class Step:
         if self.is_final:
             end(self.context, self.carried)
 
-    def hands_on(self, name: str, task_id: str) -> list[Place]:
+    def hands_on(self, task_id: str) -> list[Place]:
         """Say which places a message that is published now has a share in."""
         places, request = self.carried.places, self.request
         if task_id == request.id or self.replacing or self.task.name in (UNLOCK, "celery.chunks"):
             return places
-        if name in self.following and not self.in_body:
+        running = self.task.app.current_task
+        if internals.in_follow_up.get() and not (running and running.request.is_eager):
             return [place for place in places if place.last != request.id]
         return []
 
@@ -90,10 +98,10 @@ def carried_by(request: Any) -> Carried | None:
     )
 
 
-def inherited(name: str, task_id: str) -> list[Place]:
+def inherited(task_id: str) -> list[Place]:
     """Say which places a message that is published from here has a share in."""
     step = current.get()
-    return step.hands_on(name, task_id) if step else []
+    return step.hands_on(task_id) if step else []
 
 
 def end(context: Context, carried: Carried | None) -> None:
@@ -109,10 +117,7 @@ def step_of(task: Any, fields: Mapping[str, Any]) -> Step | None:
     if carried is None and task.name == ENTRY:  # its body gives it a place
         route, origin = Route.of_delivery(fields["delivery_info"]), Context.of(task.app).origin
         carried = Carried(Sent(task.name, fields["id"], *route.address, route.priority, origin), [])
-    if carried is None:
-        return None
-    request = Request(fields)
-    return Step(task, request, Context.of(task.app), carried, _following(request))
+    return carried and Step(task, Request(fields), Context.of(task.app), carried)
 
 
 def entering(task: Any) -> Step | None:
@@ -128,7 +133,7 @@ def hand_on(
     if (step := current.get()) is None:
         return
     task_id = properties["correlation_id"]
-    if not (shared := step.hands_on(sender, task_id)):
+    if not (shared := step.hands_on(task_id)):
         return
     # The same publish, made again, gets the same places.
     places = {
@@ -146,21 +151,3 @@ def hand_on(
     due = maybe_iso8601(headers["eta"]).timestamp() if headers.get("eta") else 0.0
     step.context.places.note("sent", carried.pairs, max(due - wall(), 0))
     step.published.append((carried, now(), due))
-
-
-def tasks_in(signatures: Any) -> Iterator[Mapping[str, Any]]:
-    """Go through the single tasks in these signatures, however they are nested."""
-    for each in [signatures] if isinstance(signatures, Mapping) else maybe_list(signatures) or ():
-        if not isinstance(each, Mapping):
-            yield from tasks_in(each)
-        elif each.get("subtask_type") in ("chain", "group", "chord"):
-            yield from tasks_in([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
-        else:
-            yield each
-
-
-def _following(request: Any) -> set[str]:
-    # In advance, as some versions of Celery take the next task off the chain before they send it.
-    later = tasks_in((request.chain, request.callbacks, request.chord))
-    names = {UNLOCK, *(each.get("task", "") for each in later)}
-    return names | {"celery.starmap"} if "celery.chunks" in names else names

@@ -8,7 +8,7 @@ from celery import Celery, Task
 from . import app_class, control, delegation, internals
 from .calls.options import Options
 from .declared import Conflict, Unique
-from .run import calling, hooks, workflow_entry
+from .run import calling, errbacks, hooks, workflow_entry
 from .send.sending import Sending
 from .typed import P, R, TypedTask
 from .worker import startup
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 control.follow()
 internals.follow_eager_workflows()
+internals.follow_errbacks(errbacks.call)
 
 
 @internals.with_tracer_inside(hooks.trace)

@@ -26,6 +26,9 @@ from .target import Target
 _IN_LINE = 2
 #: A waiter that has been woken this often in vain keeps each key's turn until it has them all.
 PASSED_OVER = 2
+#: It gives them up after this long, since the holder that it waits for may need one of them. That
+#: time then doubles, so that it outlasts any other holder in the end.
+KEEPS_FOR = 2.0
 _REFRESH = 0.5  # less than a turn lasts, so that a waiter can keep one while it waits for another
 _SOON = 0.02
 _KEYS_IN_A_BATCH = 250
@@ -45,6 +48,8 @@ class Waiter:
         self.held_back: Callable[[int], object] = lambda _: None
         #: For each key that it is in line for, the nodes that have given it the turn.
         self.turns: dict[bytes, set[int]] = {}
+        #: For how long it may keep turns, and once it has one, until when.
+        self.keeps_for, self.keeps_until = KEEPS_FOR, 0.0
 
     def __lt__(self, other: Waiter) -> bool:
         return (self.since, self.serial) < (other.since, other.serial)
@@ -130,7 +135,7 @@ class Waiters(Subscription):
             keys.update(key for key, r in pairs if r.kind == RATE or (r.kind == HOLD and r.name))
         if others := list(had.keys() - keys):
             self._tell(self._line.leave(others, waiter.serial))
-        waiter.turns = {key: set() for key in keys}
+        waiter.turns, waiter.keeps_until = {key: set() for key in keys}, 0.0
         self._present[waiter.serial] = waiter
         for key in keys:
             queue = self._queues.setdefault(key, [])
@@ -192,11 +197,25 @@ class Waiters(Subscription):
             if waiter and seconds > _SOON and key in waiter.turns and len(waiter.turns) > 1:
                 # It keeps no other key's turn while a rate or a pause holds it back. Nor while a
                 # workflow does, whose steps may need those keys.
-                wakes, waiter.wakes = waiter.wakes, 0
-                self._step_out(waiter)
-                self._enter(waiter, waiter.target.keys.index(key))
-                waiter.wakes = wakes
+                self._wait_only_for(waiter, key)
                 waiter.held_back(waiter.target.keys.index(key))
+        for _, serial, *_ in items:
+            if (waiter := self._present.get(serial)) and len(waiter.turns) > 1:
+                self._limit_keeping(waiter)
+
+    def _limit_keeping(self, waiter: Waiter) -> None:
+        lacking = [key for key, nodes in waiter.turns.items() if len(nodes) < self._majority]
+        if 0 < len(lacking) < len(waiter.turns):
+            waiter.keeps_until = waiter.keeps_until or now() + waiter.keeps_for
+            if now() >= waiter.keeps_until:
+                waiter.keeps_for *= 2
+                self._wait_only_for(waiter, lacking[0])
+
+    def _wait_only_for(self, waiter: Waiter, key: bytes) -> None:
+        wakes, waiter.wakes = waiter.wakes, 0
+        self._step_out(waiter)
+        self._enter(waiter, waiter.target.keys.index(key))
+        waiter.wakes = wakes
 
     def _on_message(self, node: int, _channel: bytes, message: bytes) -> None:
         node, serial, key = turn_announced(node, message)

@@ -8,6 +8,7 @@ from .._base.clock import now, wall
 from .._base.errors import ConfigurationError, LockTimeout
 from .._base.operations import Operation, Wait, pause
 from .._base.threads import caller
+from .._quorum.line import HEAD_START
 from .._quorum.locking import Refusal
 from .._quorum.owner import Holder
 from . import transactions
@@ -44,7 +45,7 @@ def acquire(
     nested = watch is not None or any(who == me for who, _ in entered)
     if me != get_ident() and any((get_ident(), key) in entered for key in target.keys):
         explain_waiting()  # as under `asyncio.run` inside a block
-    waiter, lined_up = Waiter(target, 0 if nested else wall() - (now() - began)), False
+    waiter, lined_up = Waiter(target, wall() - (now() - began) - nested * HEAD_START), False
     watch = watch if wait is None else None
     recheck = min(recheck, _WATCH_INTERVAL) if watch else recheck
     try:

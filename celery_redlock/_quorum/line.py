@@ -9,6 +9,9 @@ from .locking import RELEASE
 from .votes import Quorum, script
 
 _LINE = script("records", "rates", "turns", "line")
+#: A waiter that holds another lease counts as this many seconds older. Only age settles which of
+#: two waiters keeps a turn, so such waiters must still differ in it.
+HEAD_START = 1e9
 
 #: A lock key, then the waiter's serial, since when it has waited in µs, and its limit.
 type Item = tuple[bytes, int, int, int]

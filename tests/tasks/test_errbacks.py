@@ -127,3 +127,34 @@ def test_a_chords_errback_runs_if_its_last_member_fails_before_its_body(site):
     call = chord([site.app.signature("unready")], body).delay()
     until(call.ready)
     site.witness.wait("tidied")
+
+
+OTHER_FORMS = (
+    MORE
+    + """
+@shared_task(name="undo", base=LockedTask, lock_key="k")
+def undo(account, reason):
+    undo.app.witness.note("tidied")
+"""
+)
+
+
+def errback_of(site, form):
+    if form == "immutable":
+        return site.app.signature("undo", (7, "failed"), immutable=True)
+    return site.app.signature("tidy both" if form == "plain" else "tidy")
+
+
+@pytest.mark.parametrize("form", ["plain", "immutable", "locked"])
+def test_an_errback_after_a_hard_time_limit_does_not_stop_the_worker(site, form):
+    site.declare({}, OTHER_FORMS, job={**ONE_KEY, "time_limit": 1}).start(concurrency=2)
+    site.job.si(gate="never").on_error(errback_of(site, form)).delay()
+    site.witness.wait("tidied")
+    assert site.job.delay(7).get(30) == 7
+
+
+def test_any_form_of_errback_runs_that_wants_a_limited_key_alone(site):
+    site.declare({}, OTHER_FORMS, job={**ONE_KEY, "lock_limit": 2}).start(concurrency=1)
+    errbacks = [errback_of(site, form) for form in ("plain", "immutable", "locked")]
+    site.job.apply_async(kwargs={"do": "fail"}, link_error=errbacks)
+    site.witness.wait("tidied", 3)

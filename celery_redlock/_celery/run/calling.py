@@ -23,8 +23,7 @@ from ..declared import DeclaredTask
 from .admission import Admission
 from .arguments import Arguments, uncovered
 from .body import Run, current_run
-from .errbacks import put_off
-from .in_place import admitting, is_errback
+from .in_place import admitting
 from .outcomes import Waiting
 
 
@@ -104,8 +103,6 @@ def guard_call(task_class: Any) -> None:
 
     @functools.wraps(call)
     def guarded(task: DeclaredTask, /, *args: Any, **kwargs: Any) -> Any:
-        if is_errback(args) and put_off(task, Arguments(args, kwargs), MethodType(guarded, task)):
-            return None
         start, outer = _pending(task), _in_call.set(True)
         try:
             if start:
@@ -139,13 +136,8 @@ def guard_run(task: DeclaredTask) -> Callable[..., Any]:
     async def call_and_await(*args: Any, **kwargs: Any) -> Any:
         return await Interruptible(_await_body(task, Arguments(args, kwargs)))
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if is_errback(args) and put_off(task, Arguments(args, kwargs), call):
-            return None
-        return call(*args, **kwargs)
-
     declared = of_class(task, "run")
-    wrapper = call_and_await if inspect.iscoroutinefunction(declared) else guarded
+    wrapper = call_and_await if inspect.iscoroutinefunction(declared) else call
     return functools.wraps(declared)(wrapper)
 
 

@@ -5,8 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from celery.app.task import Context as Request
-
 from ..._base.clock import now
 from ..._base.errors import DuplicateTask, LockUnavailable, RedlockError
 from ..._base.operations import Operation, in_thread
@@ -23,6 +21,7 @@ from ..declared import DeclaredTask
 from ..header import Header
 from . import policies
 from .body import Run
+from .errbacks import in_errback
 
 _RECHECK, _DAY = 0.1, 86_400
 #: How long a call outside a worker waits for nodes that may never have been there.
@@ -45,7 +44,7 @@ def admitting(
     wanted = target or target_of(task, args, kwargs)
     scope = usual_scope(task, args, kwargs, queued=False) if options.scoped else ""
     member = options.drop and (
-        is_errback(args) or _in_chunk(task) or internals.in_eager_workflow.get()
+        in_errback.get() or _in_chunk(task) or internals.in_eager_workflow.get()
     )
     attempt = policies.Attempt(task, request or {}, Header("", "", member), wanted, scope)
     label = Holder.label(task.name, task_id, scope=scope)
@@ -82,11 +81,6 @@ def admitting(
         locker, wanted, options.max_wait, try_once, recheck, on_loop=on_loop
     )
     return Run(task, request, lease, fresh=fresh, waited=now() - began)
-
-
-def is_errback(args: Sequence[Any]) -> bool:
-    """Say whether Celery is calling an errback with `(request, exc, traceback)`."""
-    return bool(args) and isinstance(args[0], Request)
 
 
 def _in_chunk(task: DeclaredTask) -> bool:

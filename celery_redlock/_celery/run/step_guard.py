@@ -53,11 +53,11 @@ def install(task: Any) -> bool:
         return await Interruptible(awaited(args, kwargs))
 
     def replacing(signature: Any) -> Any:
-        if (step := steps.current.get()) and step.task is task:
-            step.replacing = True
+        step = steps.current.get()
         delegation.note_unsent(task, signature)
         try:
-            return on_replace(signature)
+            with step.replacement() if step and step.task is task else nullcontext():
+                return on_replace(signature)
         except Ignore:
             task.request.redlock_replaced = True
             raise
@@ -104,6 +104,7 @@ def lost_workflow(context: Context, rule: Rule) -> LockLost:
 @functools.cache
 def _follow_steps() -> None:
     internals.with_tracer_inside(trace)(Task)
+    internals.follow_successes()
     signals.task_prerun.connect(_bind)
     signals.before_task_publish.connect(steps.hand_on)
     signals.before_task_publish.connect(delegation.note_sent)

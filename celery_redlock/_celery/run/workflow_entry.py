@@ -34,8 +34,8 @@ def enter(self: Any, /, *args: Any, redlock_keys: Any, redlock_workflow: Any, **
         return self.replace(results.with_one_result(workflow))
     if not _ends_in_group(workflow):
         return self.replace(workflow)
-    step.replacing = True  # `replace` would make a chord of it, which these backends cannot run
-    workflow.delay()
+    with step.replacement():  # `replace` would make a chord of it, which these backends cannot run
+        workflow.delay()
     raise Ignore
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..._lease.waiters import KEEPS_FOR
 from ..backlog.base import Taken
 from ..backlog.stored import Stored
 
@@ -25,6 +26,8 @@ class Held:
     place: bytes = b""
     #: Set if it has waited in this worker, which is called when its attempt is over.
     leave_line: Callable[[], object] | None = None
+    #: As `Waiter.keeps_for` was, when it last waited in this worker.
+    keeps_for: float = KEEPS_FOR
 
     no_ack_consumers: None = None
 

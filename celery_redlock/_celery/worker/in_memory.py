@@ -40,6 +40,7 @@ class InMemory:
         waiter.wake = partial(self._background.submit, partial(self._deliver, waiter))
         waiter.held_back = lambda index: self._background.submit(partial(self._rest, waiter, index))
         waiter.wakes = PASSED_OVER if held.taken or held.leave_line else 0
+        waiter.keeps_for = held.keeps_for
         due = wall() + _OUTAGE_PAUSE if wait.outage else entry.due or math.inf
         self._waiting[waiter] = held, entry, due
         if not wait.outage:
@@ -78,7 +79,8 @@ class InMemory:
         self._waiters.step_out(waiter)
         self._delivered[waiter] = held, entry, wall()
         leave = partial(self._background.submit, partial(self._leave, waiter))
-        held = replace(held, place=self._waiters.place(waiter), leave_line=leave)
+        place = self._waiters.place(waiter)
+        held = replace(held, place=place, leave_line=leave, keeps_for=waiter.keeps_for)
         self._loop.deliver(held.message(self._loop.accept))
 
     def _rest(self, waiter: Waiter, key_index: int) -> None:

@@ -12,6 +12,7 @@ from ..._node.request import Request
 from ..._node.script import pack
 from ..._node.settings import Settings
 from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED, split_call
+from ..line import HEAD_START
 from ..rules import name_of
 from ..votes import Quorum, script
 from .states import (
@@ -146,8 +147,9 @@ class Lookup:
         for now, *rows in answers:
             for index, kind, deadline, since, limit, owner, slot in rows:
                 began = int(since) // 1000 if kind in WAITING else int(since)  # a waiter's is µs
-                # A waiter that holds another lease goes first by giving 0, so its age is unknown.
-                age, left = max(now - (began or now), 0) / 1000, (int(deadline) - now) / 1000
+                age = max(now - (began or now), 0) / 1000  # before 0.2.2, a head start was a 0
+                age = max(age - HEAD_START, 0) if age > HEAD_START / 2 else age
+                left = (int(deadline) - now) / 1000
                 used = _use_of_rate(owner, slot, limit, now) if kind == b"l" else (0, 0.0)
                 records[index].append(Sighting(kind, owner, age, left, limit, *used))
         return records, tally
