@@ -67,6 +67,8 @@ class Context:
         self.visibility_timeout = float(
             transport.get("visibility_timeout") or _DEFAULT_VISIBILITY_TIMEOUT
         )
+        #: For how long a message that nothing is known of may still come.
+        self.longest_in_queue = self.visibility_timeout + self.unique_ttl
 
     @property
     def app(self) -> Celery:
@@ -80,14 +82,15 @@ class Context:
 
     @functools.cached_property
     def origin(self) -> list[str]:
-        """Digests of the app's name and its broker. Either shows that a message is this app's."""
+        """Digests of the app's name and its broker, as its settings spell that."""
         broker = self.app.connection_for_write()
-        facts = self.app.main, (broker.hostname, broker.port, broker.virtual_host)
+        prefix = filter(None, [broker.transport_options.get("global_keyprefix")])
+        facts = self.app.main, (broker.hostname, broker.port, broker.virtual_host, *prefix)
         return [sha256(repr(fact).encode()).hexdigest()[:8] for fact in facts]
 
     def mark_done(self, message: MessageName, wait: bool = False) -> None:
         """Record that a message has run, for as long as a copy of it could still come."""
-        lasts = self.visibility_timeout + self.unique_ttl
+        lasts = self.longest_in_queue
         if message.shared:
             self.marks.write(self.key("done", message.shared), _SHARED, lasts)
         self.marks.write(self.key("done", message.own), "", lasts, wait=wait)

@@ -9,7 +9,7 @@ left and none is lost, however the replacement ends. A task that fails ends the 
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from . import results
 from .calls.scope import address_of
 from .context import Context
 from .header import Header
-from .steps import UNLOCK
+from .steps import UNLOCK, task_ids
 
 _STAMP = "redlock_claim"
 #: Of calls that replace each other, the first and this many more keep their claims.
@@ -106,8 +106,7 @@ def stamped(task: Any, replacement: Any) -> Any:
 def note_unsent(task: Any, replacement: Any) -> None:
     """Hear of a replacement whose tasks have their ids. A revoke of any of them dooms it."""
     if headers := calls_of(task.request):
-        ids = {each["options"].get("task_id") for each in _tasks_in(replacement)}
-        if others := [str(each) for each in ids - {None, task.request.id}]:
+        if others := [*task_ids(replacement) - {task.request.id}]:
             context = Context.of(task.app)
             for header in headers:
                 context.claims.expect(header.nonce, others, 2 * context.unique_ttl)
@@ -174,14 +173,3 @@ def end(app: Any, request: Any, *, succeeded: bool, wait: bool = False) -> None:
     for header in calls_of(request):
         if header.task_id == request.id or not succeeded:
             Context.of(app).claims.end(header.claim, wait=wait)
-
-
-def _tasks_in(signatures: Any) -> Iterator[Mapping[str, Any]]:
-    """Go through the single tasks in these signatures, however they are nested."""
-    for each in [signatures] if isinstance(signatures, Mapping) else maybe_list(signatures) or ():
-        if not isinstance(each, Mapping):
-            yield from _tasks_in(each)
-        elif each.get("subtask_type") in ("chain", "group", "chord"):
-            yield from _tasks_in([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
-        else:
-            yield each

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
 from celery.app.task import Context as Request
+from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601
 
 from .._base.clock import now, wall
@@ -25,6 +27,7 @@ from .context import Context
 #: Workers do not look for a message until twice this long after its place was taken.
 SLOW_PUBLISH = 1.0
 UNLOCK, ENTRY = "celery.chord_unlock", "celery_redlock.locked"
+_CHUNKS = "celery.chunks"
 
 
 @dataclass
@@ -36,6 +39,8 @@ class Step:
     request: Any
     context: Context
     carried: Carried
+    #: The ids of the tasks that its body has added to its chord.
+    added: set[str] = field(default_factory=set)
     in_body: bool = False
     replacing: bool = False
     #: Whether code that it has started is no longer part of its workflows.
@@ -77,15 +82,28 @@ class Step:
         if self.is_final:
             end(self.context, self.carried)
 
-    def hands_on(self, task_id: str) -> list[Place]:
+    def hands_on(self, name: str, task_id: str) -> list[Place]:
         """Say which places a message that is published now has a share in."""
-        places, request = self.carried.places, self.request
-        if task_id == request.id or self.replacing or self.task.name in (UNLOCK, "celery.chunks"):
+        places, request, running = self.carried.places, self.request, self.task.app.current_task
+        follows = internals.in_follow_up.get() and not (running and running.request.is_eager)
+        if task_id == request.id or self.replacing or self.task.name == _CHUNKS:
             return places
-        running = self.task.app.current_task
-        if internals.in_follow_up.get() and not (running and running.request.is_eager):
+        if follows and self.task.name == UNLOCK:  # it sends its chord's body
+            return places
+        # By name too, as the receivers of a publish's signals may send calls of their own.
+        if (follows and name in self._following) or self._was_added(name, task_id):
             return [place for place in places if place.last != request.id]
         return []
+
+    def _was_added(self, name: str, task_id: str) -> bool:
+        return task_id in self.added or (name == UNLOCK and bool(self.added))
+
+    @cached_property
+    def _following(self) -> set[str]:
+        request = self.request
+        later = _tasks_in((request.chain, request.callbacks, request.chord))
+        names = {UNLOCK, *(each.get("task", "") for each in later)}
+        return names | {"celery.starmap"} if _CHUNKS in names else names
 
 
 current: ContextVar[Step | None] = ContextVar("step", default=None)
@@ -98,10 +116,10 @@ def carried_by(request: Any) -> Carried | None:
     )
 
 
-def inherited(task_id: str) -> list[Place]:
+def inherited(name: str, task_id: str) -> list[Place]:
     """Say which places a message that is published from here has a share in."""
     step = current.get()
-    return step.hands_on(task_id) if step else []
+    return step.hands_on(name, task_id) if step else []
 
 
 def end(context: Context, carried: Carried | None) -> None:
@@ -133,7 +151,7 @@ def hand_on(
     if (step := current.get()) is None:
         return
     task_id = properties["correlation_id"]
-    if not (shared := step.hands_on(task_id)):
+    if not (shared := step.hands_on(sender, task_id)):
         return
     # The same publish, made again, gets the same places.
     places = {
@@ -151,3 +169,19 @@ def hand_on(
     due = maybe_iso8601(headers["eta"]).timestamp() if headers.get("eta") else 0.0
     step.context.places.note("sent", carried.pairs, max(due - wall(), 0))
     step.published.append((carried, now(), due))
+
+
+def task_ids(signature: Any) -> set[str]:
+    """Give the ids of the tasks in a frozen signature."""
+    return {str(id_) for each in _tasks_in(signature) if (id_ := each["options"].get("task_id"))}
+
+
+def _tasks_in(signatures: Any) -> Iterator[Mapping[str, Any]]:
+    """Go through the single tasks in these signatures, however they are nested."""
+    for each in [signatures] if isinstance(signatures, Mapping) else maybe_list(signatures) or ():
+        if not isinstance(each, Mapping):
+            yield from _tasks_in(each)
+        elif each.get("subtask_type") in ("chain", "group", "chord"):
+            yield from _tasks_in([each["kwargs"].get(part) for part in ("tasks", "header", "body")])
+        else:
+            yield each

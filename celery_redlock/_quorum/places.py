@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from .._base.clock import wall
 from .._base.errors import LockLost
 from .._base.operations import Operation
 from .._node.request import ALWAYS, Request
-from .._node.script import Argument
+from .._node.script import Argument, pack
 from .locking import RELEASE, Attempt
 from .votes import Quorum, blocking, script
 
@@ -213,6 +214,17 @@ class Places:
             )
         )
         return look
+
+    @blocking
+    def are_complete(self, ticket: int, settled: float) -> Operation[bool]:
+        """Say whether a majority has all places of a ticket, or has forgotten none for so long."""
+        command = pack((b"HMGET", self._quorum.state_key, b"born"))
+        yield (request := Request(command))
+        births = self._quorum.answers(request.replies)
+        latest = max(ticket / 1e6, wall() - settled)
+        return (
+            sum(int(born or 2**53) / 1e3 <= latest for (born,) in births) >= self._quorum.majority
+        )
 
     @blocking
     def judge(

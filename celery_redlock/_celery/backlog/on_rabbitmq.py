@@ -24,7 +24,7 @@ from ..._base.errors import LockUnavailable
 from ..._node.request import Request
 from ..._node.script import Argument, Script, pack
 from ..._node.settings import Settings
-from ..._quorum.votes import Quorum
+from ..._quorum.votes import Quorum, votes
 from ..context import Context
 from ..header import Header
 from .base import Backlog, Busy, Store, Taken
@@ -44,6 +44,7 @@ _SEARCHING = 2.0
 #: A side queue is in use for this many times as long as its repair took, before the next.
 _REST = 4
 _BATCH = 200
+_PATIENCE = 0.25
 
 
 class RabbitStore(Store):
@@ -92,6 +93,17 @@ class RabbitStore(Store):
         """Send a command to the nodes after the one that last had the index, and do not wait."""
         for node in self._nodes[self._keeper + 1 :]:
             node.transport().post(Request(pack(words), awaited=False))
+
+    def ask_stand_ins(self, *words: Argument) -> list[Any]:
+        """Return the answers of those of them that give one soon."""
+        requests = {
+            node: Request(pack(words), None, _PATIENCE) for node in self._nodes[self._keeper + 1 :]
+        }
+        for node, request in requests.items():
+            node.transport().post(request)
+        for request in requests.values():
+            request.block()
+        return votes([request.replies[0] for request in requests.values()])
 
     def _ask(self, commands: Sequence[bytes]) -> list[Any]:
         for number, node in enumerate(self._nodes):
@@ -167,23 +179,28 @@ class _RabbitBacklog(Backlog):
         before, ready = self._indexed(), self._sides.lengths()
         searched = any(map(bytes.isdigit, self._store.command("HKEYS", self._stem + b"searches")))
         after = self._indexed()
-        if ready and not (after or any(ready)):  # what a stand-in has indexed is all over
-            *parts, queues = self._keys
-            self._rabbit.tell_stand_ins("DEL", *parts)
-            self._rabbit.tell_stand_ins("HDEL", queues, self.queue)
+        # An index that has been stood in for has stale entries, so its counts prove nothing.
+        elsewhere = self._indexed_by_stand_ins()
         # A message that has been taken since the last repair is not ready, and would hide another.
         taken = set(self._store.command("ZRANGE", self._stem + b"taken", 0, -1))
         running = Counter(int(id_[-3:]) for id_ in taken & self._taken_before)
         self._taken_before, whole = taken, not searched
         for side, length in enumerate(ready):
             resting = max(before[side], after[side]) - running[side]
-            if length > resting or (self._unindexed and not side):
+            if length > (0 if elsewhere else resting) or (self._unindexed and not side):
                 try:
                     self._index(side)
                 except Busy:
                     whole = False
+        if whole and elsewhere and (whole := elsewhere == self._indexed_by_stand_ins()):
+            *parts, queues = self._keys
+            self._rabbit.tell_stand_ins("DEL", *parts)
+            self._rabbit.tell_stand_ins("HDEL", queues, self.queue)
         self._unindexed &= not whole
         return whole
+
+    def _indexed_by_stand_ins(self) -> list[Any]:
+        return [*filter(None, self._rabbit.ask_stand_ins("HGETALL", self._stem + b"sides"))]
 
     def _index(self, side: int) -> None:
         with self._alone_in(side, repairing=True) as go_on, self._sides.search(side) as messages:

@@ -38,20 +38,30 @@ class Whereabouts(NamedTuple):
         return "fetched" * self.fetched if self.missing is None else self.missing
 
 
-def queues_of(context: Context, address: tuple[str, str]) -> list[str]:
-    """Name the queues that a message with this exchange and routing key may have gone to."""
-    queues, (exchange, routing_key) = context.app.amqp.queues, address
+def known_queues(context: Context, address: tuple[str, str]) -> list[str]:
+    """Name the app's queues that a message with this exchange and routing key may have gone to."""
+    exchange, routing_key = address
     if not exchange:
         return [routing_key]
-    bound = {name: q for name, q in queues.items() if q.exchange and q.exchange.name == exchange}
     # A "#" may stand for no word at all, and so swallow its dot. Too many queues do no harm.
-    matching = [
+    return [
         name
-        for name, queue in bound.items()
-        if queue.exchange.type not in ("direct", "topic")
-        or fnmatchcase(routing_key, re.sub(r"\.?#\.?|\[", "*", queue.routing_key))
+        for name, queue in context.app.amqp.queues.items()
+        if any(
+            each.exchange
+            and each.exchange.name == exchange
+            and (
+                each.exchange.type not in ("direct", "topic")
+                or fnmatchcase(routing_key, re.sub(r"\.?#\.?|\[", "*", each.routing_key))
+            )
+            for each in (queue, *queue.bindings)
+        )
     ]
-    return [*(matching or bound), *(name for name, q in queues.items() if q.bindings)] or [*queues]
+
+
+def queues_of(context: Context, address: tuple[str, str]) -> list[str]:
+    """Name those, or else all. The broker may have bindings that the app does not know of."""
+    return known_queues(context, address) or [*context.app.amqp.queues]
 
 
 def resting(context: Context, store: Store, place: Sighting) -> Entry | None:
@@ -69,7 +79,7 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
     if place.due_for < 0:
         return Whereabouts("waiting to retry")
     if store is None:
-        gone = quiet > context.visibility_timeout + context.unique_ttl
+        gone = quiet > context.longest_in_queue
         return Whereabouts("in its queue", 0.0 if gone else None)
     if entry := resting(context, store, place):
         return Whereabouts("in the backlog", entry=entry)

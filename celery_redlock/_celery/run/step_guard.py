@@ -4,7 +4,7 @@ import functools
 import inspect
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from celery import Task, signals
@@ -25,13 +25,14 @@ from ..call import share_token, within
 from ..calls.options import is_locked
 from ..context import Context
 from .body import Run, current_run
+from .chord_polls import polling
 from .step_workflows import StepWorkflows
 
 _OUTAGE_PAUSE = 0.25
 
 
 def install(task: Any) -> bool:
-    """Wrap `run`, `replace` and `on_replace` on the instance. Say whether that was still to do."""
+    """Wrap the body, and the ways to carry it on, on the instance. Say if that was still to do."""
     if "_redlock_guarded" in vars(task):
         return False
     _follow_steps()
@@ -74,8 +75,17 @@ def install(task: Any) -> bool:
     )
     if not is_locked(task):  # a locked one does this after it has claimed its own call
         task.replace = stamping
+    task.add_to_chord = functools.partial(_add_to_chord, task.add_to_chord)
     task.on_replace, task._redlock_guarded = replacing, True
     return True
+
+
+def _add_to_chord(add: Any, sig: Any, lazy: bool = False) -> Any:
+    """Make a chord's new member a step too. Whichever member ends last sends the chord's body."""
+    if (step := steps.current.get()) is None:
+        return add(sig, lazy)
+    step.added |= steps.task_ids(frozen := add(sig, True))
+    return frozen if lazy else frozen.delay()
 
 
 def trace(task: Any, tracer: Any, task_id: str, args: Any, kwargs: Any, request: Any = None) -> Any:
@@ -121,14 +131,17 @@ def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
         yield
         return
     workflows, own, plain = step.carried.workflows, None, not is_locked(step.task)
+    around: AbstractContextManager[None] = nullcontext()
     if plain:  # a locked one has done this with its own attempt
         step.context.places.note("arrived", step.carried.pairs)
-        # If `chord_unlock` failed, the chord's body would never hear of it.
-        if workflows and step.task.name != steps.UNLOCK:
+        if step.task.name == steps.UNLOCK:  # if it failed, the chord's body would never hear of it
+            around = polling(step)
+        elif workflows:
             own = Run(step.task, step.request, _enter(step), fresh=True)
+            around = own.body(alarm)
     try:
         _restore(step, workflows)
-        with step.body(), own.body(alarm) if own else nullcontext():
+        with step.body(), around:
             if plain:
                 step.start()
             yield

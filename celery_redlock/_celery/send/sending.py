@@ -148,7 +148,7 @@ class Sending:
         if self._retry and not steps.current.get() and Carried.read(options["headers"], task_id):
             # The main process retries for a child that has died, and so has not ended its places.
             return self._publish(args, kwargs, **options)
-        has = steps.inherited(task_id)
+        has = steps.inherited(task.name, task_id)
         wanted = order.lacking(task, task_id, args, kwargs, has)
         if not wanted or self._due():  # a worker gives it its places when it is due
             return self._publish(args, kwargs, **options)

@@ -25,6 +25,7 @@ from ..carried import Carried
 from ..context import Context
 from .background import Background
 from .loop import Loop, is_here, is_stopping
+from .sight import Sight
 
 _INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
 _AT_ONCE = 500
@@ -42,7 +43,7 @@ class PlaceChecker:
 
     def __init__(self, context: Context, loop: Loop) -> None:
         self._context, self._loop, self._consumer = context, loop, loop.consumer
-        self._name, self._due = new_name(), 0.0
+        self._name, self._due, self._sight = new_name(), 0.0, Sight(context)
         #: RabbitMQ takes a worker's messages back after three heartbeats' silence at the latest.
         heartbeat = context.transport == "amqp" and self._consumer.amqheartbeat
         self._silence = min(3 * (heartbeat or SILENCE) + 2 * QUIET, SILENCE)
@@ -79,6 +80,7 @@ class PlaceChecker:
         """Hear of any task's message."""
         if carried := Carried.read(request.message.headers, request.id):
             self._held[request] = carried, now()
+            self._sight.received(carried.sent)
             self.start()
 
     def _revoked(self, request: Any, **_: Any) -> None:
@@ -124,7 +126,8 @@ class PlaceChecker:
         if consumer := self._loop.session and self._consumer.task_consumer:
             self._queues, self._connected_at = [queue.name for queue in consumer.queues], now()
         behind = max(behind, now() - self._connected_at)
-        return self._context.places.report(self._name, self._silence, behind, self._queues)
+        read = [*self._queues, self._sight.broker_tag]
+        return self._context.places.report(self._name, self._silence, behind, read)
 
     def _end_revoked(self) -> None:
         """Celery looks at a revoke or an expiry only when the countdown is over."""
@@ -139,8 +142,8 @@ class PlaceChecker:
         messages = _messages(look)[:1]
         if own and not messages:  # its last step was given up, or died before it could release
             self._release(key, own)
-        if not (messages and set(messages[0].sent.origin) & set(context.origin)):
-            return  # it is in another app's broker
+        if not (messages and self._sight.covers(messages[0], look)):
+            return
         names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         found = [locate(context, store, look, messages[0])]
@@ -152,7 +155,7 @@ class PlaceChecker:
         stranded = self._is_stranded(messages[0], found[0])
         if found[0].missing is not None or stranded:  # the same may have hit many
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL
-            messages = _messages(look)
+            messages = [each for each in _messages(look) if self._sight.covers(each, look)]
             found = locate_closely(context, store, look, messages, names)
         pairs = list(zip(messages, found, strict=False))
         for place, where in reversed(pairs) if stranded else ():  # each goes to its queue's front
@@ -160,9 +163,6 @@ class PlaceChecker:
             if store and where.stranded and is_locked(context.app.tasks.get(place.sent.task)):
                 store.restore(where.stranded)
         gone = places.judge(key, self._verdicts(key, pairs), again_in)
-        # `chord_unlock` would poll for ever for a member that is gone.
-        if own and gone and any(place.sent.task == steps.UNLOCK for place in messages):
-            self._release(key, own)
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
 

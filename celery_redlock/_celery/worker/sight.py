@@ -1,0 +1,48 @@
+"""Which messages a worker can look for. Not to find any other says nothing about it."""
+
+from ..._quorum.places import Look, Sent, Sighting
+from ..backlog.whereabouts import known_queues
+from ..context import Context
+
+
+class Sight:
+    """A worker sees the queues that its app knows, in its own broker."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._app, broker = context.origin
+        #: Digests of the names by which senders know this broker.
+        self._brokers = {broker}
+        #: Stands among the queues in this worker's reports, as a name that no queue has.
+        self.broker_tag = _tag(broker)
+
+    def received(self, sent: Sent) -> None:
+        """Hear of a message that has come here, and so was sent to this broker."""
+        self._brokers.update(map(str, sent.origin[1:2]))
+
+    def covers(self, place: Sighting, look: Look) -> bool:
+        """Say whether this worker is to look for a message.
+
+        One of its app's that no worker can see falls to it in the end, or it would hold its keys
+        back for ever.
+        """
+        context, sent = self._context, place.sent
+        app, broker = [*map(str, sent.origin), "", ""][:2]
+        is_here = broker in self._brokers
+        if is_here and known_queues(context, sent.address):
+            return True
+        quiet = min(place.due_for, place.unseen_for)
+        if quiet < context.longest_in_queue:
+            return False
+        read = {queue for worker in look.workers for queue in worker.queues}
+        if is_here:
+            return all(queue in context.app.amqp.queues for queue in read if not _is_tag(queue))
+        return app == self._app and _tag(broker) not in read
+
+
+def _tag(broker: str) -> str:
+    return f"\n{broker}"
+
+
+def _is_tag(queue: str) -> bool:
+    return queue.startswith("\n")

@@ -1,0 +1,74 @@
+"""A worker gives up no call that is where it cannot look."""
+
+import pytest
+
+from ..support.app import build
+from ..support.proxy import Proxy
+from ..support.site import results
+from ..support.waiting import throughout, until
+from .test_backlog import started
+from .test_waiting import resting
+
+ORDERED = {"lock_key": "{key}", "lock_ordered": True}
+
+
+def sender(site, broker_url):
+    """Build the same app, with another URL for its broker."""
+    names = "result_backend", "task_default_queue", "redlock_prefix", "redlock_nodes"
+    conf = {name: site.app.conf[name] for name in names} | {"broker_url": broker_url}
+    return build(site.folder, conf, {"job": {**ORDERED, "ignore_result": True}})
+
+
+def send_out_of_sight(site, stack, other_broker):
+    """Send an ordered call to a queue that no worker knows, and one to another broker."""
+    with site.app.connection_for_write() as connection:
+        site.app.amqp.queues["feeds"](connection).declare()
+    site.job.apply_async(["queue"], queue="feeds", exchange="feeds", routing_key="feeds")
+    stack.enter_context(sender(site, other_broker.url)).tasks["job"].delay("broker")
+    return [site.job.delay(key) for key in ("queue", "broker")]
+
+
+def test_a_call_in_an_unknown_queue_or_another_broker_keeps_its_place(site, servers, stack):
+    site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
+    send_out_of_sight(site, stack, *servers(1))
+    throughout(9, lambda: not (started(site) or site.witness.events("vanished")))
+
+
+def test_but_not_for_ever_if_no_worker_can_see_it(site, servers, stack):
+    conf = {"redlock_nodes": site.redis.url, "redlock_unique_ttl": 1}
+    conf["broker_transport_options"] = {"visibility_timeout": 2}
+    site.declare(conf, job=ORDERED).start(concurrency=1)
+    assert results(send_out_of_sight(site, stack, *servers(1))) == ["queue", "broker"]
+
+
+def test_a_worker_learns_the_other_names_of_its_broker(site):
+    site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
+    with sender(site, site.broker_url.replace("127.0.0.1", "localhost")) as other:
+        other.tasks["job"].apply_async(["k", "lost"], queue="lost")
+        site.redis.client.delete("lost")
+        other.tasks["job"].delay("k", "next")
+    site.witness.wait("start", tag="next")
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_an_index_that_comes_back_stale_hides_no_waiter(site, servers, stack):
+    first, *others = servers(3)
+    proxy = stack.enter_context(Proxy(first.port))
+    conf = {"redlock_nodes": [proxy.url, *(node.url for node in others)]}
+    site.declare(conf, job={**ORDERED, "lock_key": "y"}, other={"lock_key": "x"})
+    site.start(concurrency=2)
+    with site.locks.lock("x"):
+        earlier = [site.other.delay(n) for n in range(5)]
+        until(lambda: resting(site) == 5)
+        proxy.refusing = True
+        proxy.cut()
+    results(earlier)
+    until(lambda: resting(site) == 0)
+    with site.locks.lock("x"):
+        with site.locks.lock("y"):
+            calls = [site.job.delay(n) for n in range(3)]
+            until(lambda: resting(site) == 3)
+            proxy.heal()
+            until(lambda: first.client.keys("*:lock:y"))
+        results([*calls, site.job.delay(3)])
+    assert [event.key for event in site.witness.events("start", task="job")] == [0, 1, 2, 3]
