@@ -13,6 +13,7 @@ import celery
 import kombu
 from celery import canvas
 from celery.backends.base import Backend
+lazy from billiard.einfo import ExceptionInfo
 lazy from celery.app.amqp import AMQP
 lazy from celery.app.trace import build_tracer
 lazy from celery.concurrency.asynpool import AsynPool
@@ -67,6 +68,8 @@ def untraced(outcome: object) -> tuple[Any, ...]:
 in_eager_workflow: ContextVar[bool] = ContextVar("in_eager_workflow", default=False)
 #: Set while Celery itself sends what follows a task: its links, its chain or its chord's body.
 in_follow_up: ContextVar[bool] = ContextVar("in_follow_up", default=False)
+#: How many publishes are under way. One is inside another if a router or a receiver sends a task.
+publishes: ContextVar[int] = ContextVar("publishes", default=0)
 
 
 def follow_eager_workflows() -> None:
@@ -76,9 +79,17 @@ def follow_eager_workflows() -> None:
 
 
 def follow_successes() -> None:
-    """Have `in_follow_up` set. Other packages' backends send a chord's body in their own way."""
+    """Have the other two set. Other packages' backends send a chord's body in their own way."""
     AMQP._retry_publish = _setting(in_follow_up, AMQP._retry_publish)
     Backend.mark_as_done = _setting(in_follow_up, Backend.mark_as_done)
+    send = celery.Celery.send_task
+
+    @functools.wraps(send)
+    def sending(*args: Any, **kwargs: Any) -> Any:
+        with publishes.set(publishes.get() + 1):
+            return send(*args, **kwargs)
+
+    celery.Celery.send_task = sending
 
 
 def follow_errbacks(wrapper: Callable[..., None]) -> None:
@@ -155,6 +166,26 @@ def hear_dead_children() -> None:
         return give_to_another(pool, job, child)
 
     AsynPool.on_partial_read = on_partial_read
+
+
+@functools.cache
+def hear_base_exceptions(pool_class: Any) -> None:
+    """Have a pool other than prefork report a body's `BaseException` as a failure.
+
+    It gives that to the callback for a success, which raises. The request would stay on the books.
+    """
+    apply = pool_class.on_apply
+
+    @functools.wraps(apply)
+    def on_apply(pool: Any, *args: Any, **options: Any) -> Any:
+        success, failure = options.get("callback"), options.get("error_callback")
+        if success and failure:
+            options["callback"] = lambda outcome: (
+                failure if isinstance(outcome, ExceptionInfo) else success
+            )(outcome)
+        return apply(pool, *args, **options)
+
+    pool_class.on_apply = on_apply
 
 
 # The worker's consumer.

@@ -90,7 +90,7 @@ class Step:
             return places
         if follows and self.task.name == UNLOCK:  # it sends its chord's body
             return places
-        # By name too, as the receivers of a publish's signals may send calls of their own.
+        # By name too, as a task's own `apply_async` may send further calls.
         if (follows and name in self._following) or self._was_added(name, task_id):
             return [place for place in places if place.last != request.id]
         return []
@@ -119,7 +119,7 @@ def carried_by(request: Any) -> Carried | None:
 def inherited(name: str, task_id: str) -> list[Place]:
     """Say which places a message that is published from here has a share in."""
     step = current.get()
-    return step.hands_on(name, task_id) if step else []
+    return step.hands_on(name, task_id) if step and not internals.publishes.get() else []
 
 
 def end(context: Context, carried: Carried | None) -> None:
@@ -148,7 +148,7 @@ def hand_on(
     sender: str, headers: Any, exchange: Any, routing_key: str, properties: Any, **_: Any
 ) -> None:
     """Hear `before_task_publish`. The new places reach each node before the old ones' end."""
-    if (step := current.get()) is None:
+    if (step := current.get()) is None or internals.publishes.get() > 1:
         return
     task_id = properties["correlation_id"]
     if not (shared := step.hands_on(sender, task_id)):

@@ -42,6 +42,7 @@ class Alarm:
         self._parts = [each._open for each in (lease, *lease._outer) if not each._open.armed]
         self._library = library = green_library()
         self._greenlet = sys.modules["greenlet"].getcurrent() if library else None
+        self._shares_thread = library is not None
         self._thread: int = original(library, "_thread", "get_ident")()
         self._mutex = original(library, "_thread", "allocate_lock")()
         self._monitor = loss.unpatched()
@@ -83,6 +84,8 @@ class Alarm:
         with self._mutex:
             if self._armed and self._thread == self._main.ident:
                 signal.pthread_kill(self._thread, signal.SIGURG)
+                if self._shares_thread:  # it may meet another, and the body then never yield
+                    self._monitor.watch(self._lease, self._post)
             elif self._armed:
                 self._interrupt_thread()
 

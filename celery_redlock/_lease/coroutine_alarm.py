@@ -62,7 +62,7 @@ class CoroutineAlarm(Alarm):
 
     def __init__(self, lease: Lease) -> None:
         super().__init__(lease)
-        self._body, self._greenlet = _innermost.get(), None
+        self._body, self._greenlet, self._shares_thread = _innermost.get(), None, True
 
     @classmethod
     def if_possible(cls) -> type[Alarm]:

@@ -569,3 +569,22 @@ def test_an_outage_of_the_nodes_in_a_repair_strands_no_call(site, servers):
     site.locks.resume("k")
     until(lambda: all(call.ready() for call in calls), 20)
     assert results(calls) == [0, 1, 2]
+
+
+def test_a_rate_limited_backlog_holds_up_no_other_tasks_waiter(site):
+    slow = {"lock_key": "slow:{key}", "rate_limit": "1/m"}
+    brisk = {"lock_key": "brisk:{key}", "rate_limit": "20/s"}
+    site.declare(slow=slow, brisk=brisk, job={"lock_key": "k"}).start("threads", 1)
+    with site.locks.lock("k"):
+        site.witness.wait("waiting", id=(other := site.job.delay()).id)
+        with site.locks.lock([f"slow:{n}" for n in range(8)]):
+            for n in range(8):
+                site.witness.wait("waiting", id=site.slow.delay(n).id)
+            until(lambda: resting(site) == 9)
+        site.witness.wait("end", task="slow")
+        until(lambda: resting(site) <= 4)
+    assert results([other], 20) == [0]
+    with site.locks.lock([f"brisk:{n}" for n in range(12)]):
+        calls = [site.brisk.delay(n) for n in range(12)]
+        until(lambda: resting(site) >= 15)
+    assert results(calls) == [*range(12)]

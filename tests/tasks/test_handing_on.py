@@ -59,7 +59,8 @@ def test_what_is_sent_beside_a_workflows_steps_is_no_step(site):
     step, second, later = site.plain.si, site.job.si("second"), site.job.si("step")
     senders = {
         "hook": lambda gate: site.app.signature("announcing", kwargs={"gate": gate}) | later,
-        "receiver": lambda gate: step(gate=gate) | site.audited.si(),
+        "receiver": lambda gate: step(gate=gate) | site.audited.si() | later,
+        "poll's receiver": lambda gate: chord([step(gate=gate), step()], site.audited.si()),
         "errback": lambda gate: step(gate=gate, do="fail").on_error(second) | later,
         "chord": lambda gate: chord([step(gate=gate, do="fail"), step()], step().on_error(second)),
     }
@@ -69,7 +70,7 @@ def test_what_is_sent_beside_a_workflows_steps_is_no_step(site):
         site.witness.wait("start", starts + 1)
         site.job.delay("first")
         site.witness.open(name)
-        expected = ["step"] * (name == "hook") + ["first", "second"]
+        expected = ["step"] * (name in ("hook", "receiver")) + ["first", "second"]
         site.witness.wait("end", before + len(expected), task="job")
         assert order(site)[before:] == expected, name
 
@@ -145,3 +146,37 @@ def test_chords_that_are_only_between_polls_keep_it(site):
     inner = chord([step(sleep=1), step()], step(do="keys"))
     call = locked(chord([chord([inner, step()], step()), step()], step(do="keys")), "k").delay()
     assert results([call]) == [["k"]]
+
+
+POLLS = """
+from celery import signals
+from tests.support.app import wait_for
+
+@signals.task_postrun.connect
+def linger(task, kwargs, state, **_):
+    if task.name == "celery.chord_unlock":
+        task.app.witness.note("polled", state=state)
+    elif kwargs.get("tag") == "last member":
+        task.app.witness.note("stored")
+        wait_for(task, "outage")
+"""
+
+
+def interrupt_backend(site):
+    """Once every member has its result, make the result backend raise for two polls."""
+    site.witness.wait("stored")
+    polls, folder = len(site.witness.events("polled")), site.folder / "results"
+    away = folder.rename(site.folder / "away")
+    folder.touch()
+    site.witness.open("outage")
+    site.witness.wait("polled", polls + 2)
+    folder.unlink()
+    away.rename(folder)
+
+
+def test_a_workflow_outlives_a_short_outage_of_the_result_backend(site):
+    site.declare(polling_backend(site), POLLS, job=ORDERED).start(concurrency=1)
+    step = site.plain.si
+    call = locked(chord([step(), step(tag="last member")], step(do="keys")), "k").delay()
+    interrupt_backend(site)
+    assert results([call], 20) == [["k"]]

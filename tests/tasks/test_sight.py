@@ -50,6 +50,20 @@ def test_a_worker_learns_the_other_names_of_its_broker(site):
     site.witness.wait("start", tag="next")
 
 
+def test_so_does_a_new_one_from_what_it_finds_there(site):
+    conf = {"redlock_nodes": site.redis.url, "redlock_ttl": 2}
+    worker = site.declare(conf, job={**ORDERED, "acks_late": True}).start(concurrency=2)
+    with sender(site, site.broker_url.replace("127.0.0.1", "localhost")) as other:
+        other.tasks["job"].delay("k", "first", gate="go")
+        other.tasks["job"].delay("k", "next")
+    site.witness.wait("start", tag="first")
+    until(lambda: resting(site) == 1)
+    worker.container.kill_everything()
+    site.start(concurrency=2)
+    site.witness.open("go")
+    site.witness.wait("start", tag="next")
+
+
 @pytest.mark.parametrize("broker", ["rabbitmq"])
 def test_an_index_that_comes_back_stale_hides_no_waiter(site, servers, stack):
     first, *others = servers(3)

@@ -19,6 +19,8 @@ from ..._quorum.places import OWN, Place
 from ..steps import UNLOCK, Step
 
 _MOST_POLLS = 100
+#: For how many µs a backend's reads may lack a result that it has stored.
+_LAG = 5e6
 
 
 @contextmanager
@@ -26,12 +28,14 @@ def polling(step: Step) -> Iterator[None]:
     """Surround one poll."""
     left = []
     with suppress(RedlockError):
-        left = [(place, _only_polls(step, place)) for place in step.carried.places]
+        left = [
+            (place, _only_polls(step, place)) for place in step.carried.places if not place.brief
+        ]
     try:
         yield
-    except Retry:
+    except Retry as retry:
         with suppress(RedlockError):
-            for place, polls in left:
+            for place, polls in left if retry.exc is None else ():  # else the backend has failed
                 if step.request.id in polls and _are_all_in_vain(step, place, polls):
                     _give_up(step, place)
         raise
@@ -52,10 +56,15 @@ def _are_all_in_vain(step: Step, place: Place, polls: set[str]) -> bool:
     """Note that this poll was, and ask the same of the others."""
     context, own = step.context, step.request.id
     digest = sha256(repr((place.key, sorted(polls))).encode()).hexdigest()[:16]
+    first = context.marks.read(first_key := context.key("polled", digest))
+    if not first.marks:
+        context.marks.write(first_key, "", context.longest_in_queue)
+    if not first.marks or first.fresh_stamp - first.marks[0][0] < _LAG:
+        return False
     keys = {task_id: context.key("polled", f"{digest}:{task_id}") for task_id in polls}
     if all(context.marks.read(key).marks for task_id, key in keys.items() if task_id != own):
         return True
-    context.marks.write(keys[own], "", context.unique_ttl)
+    context.marks.write(keys[own], "", context.longest_in_queue)
     return False
 
 

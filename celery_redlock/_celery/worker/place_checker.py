@@ -142,10 +142,12 @@ class PlaceChecker:
         messages = _messages(look)[:1]
         if own and not messages:  # its last step was given up, or died before it could release
             self._release(key, own)
+        store = self.start().store if stores.has_store(self._consumer.conninfo) else None
+        if store:
+            self._sight.learn(store, _messages(look))
         if not (messages and self._sight.covers(messages[0], look)):
             return
         names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
-        store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         found = [locate(context, store, look, messages[0])]
         if own and store and (step := found[0].entry):
             if deadlocks.Search(context, store, key).must_yield(step.key, step.limit, own.ticket):

@@ -39,7 +39,7 @@ class LockedRequest(internals.request_base()):  # type: ignore[misc]
             @functools.wraps(on_success)
             def reporting(self: Any, outcome: Any, **kwargs: Any) -> Any:
                 try:
-                    if isinstance(outcome, tuple) and not outcome[0]:
+                    if not outcome[0]:
                         if self._ran_nothing(outcome[1]):
                             return None
                         self.delivery.start()

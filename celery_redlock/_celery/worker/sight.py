@@ -1,7 +1,10 @@
 """Which messages a worker can look for. Not to find any other says nothing about it."""
 
+from collections.abc import Sequence
+
 from ..._quorum.places import Look, Sent, Sighting
-from ..backlog.whereabouts import known_queues
+from ..backlog.base import Store
+from ..backlog.whereabouts import known_queues, resting
 from ..context import Context
 
 
@@ -18,7 +21,15 @@ class Sight:
 
     def received(self, sent: Sent) -> None:
         """Hear of a message that has come here, and so was sent to this broker."""
-        self._brokers.update(map(str, sent.origin[1:2]))
+        self._brokers.add(_origin(sent)[1])
+
+    def learn(self, store: Store, places: Sequence[Sighting]) -> None:
+        """Look for these messages, if their sender's name for the broker may be one for ours."""
+        for place in places:
+            app, broker = _origin(place.sent)
+            if app == self._app and broker not in self._brokers:
+                if resting(self._context, store, place) or store.unacknowledged(place.nonce):
+                    self.received(place.sent)
 
     def covers(self, place: Sighting, look: Look) -> bool:
         """Say whether this worker is to look for a message.
@@ -27,7 +38,7 @@ class Sight:
         back for ever.
         """
         context, sent = self._context, place.sent
-        app, broker = [*map(str, sent.origin), "", ""][:2]
+        app, broker = _origin(sent)
         is_here = broker in self._brokers
         if is_here and known_queues(context, sent.address):
             return True
@@ -38,6 +49,11 @@ class Sight:
         if is_here:
             return all(queue in context.app.amqp.queues for queue in read if not _is_tag(queue))
         return app == self._app and _tag(broker) not in read
+
+
+def _origin(sent: Sent) -> tuple[str, str]:
+    app, broker, *_ = *map(str, sent.origin), "", ""
+    return app, broker
 
 
 def _tag(broker: str) -> str:

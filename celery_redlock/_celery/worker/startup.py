@@ -47,6 +47,8 @@ def prepare(worker: Any, *, starting: bool = False) -> None:
     if starting:  # a reload is going through the tasks, and none may be added
         _equip(worker.app)
     internals.check()
+    if not _is_prefork(worker):
+        internals.hear_base_exceptions(worker.pool_cls)
     # The library's threads are safe across a fork, and the warning may have been made an error.
     warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning, "billiard|gevent|eventlet")
     locker = Context.of(worker.app).locker
@@ -114,9 +116,13 @@ def _unless_waiting(_record: logging.LogRecord) -> bool:
 logging.getLogger("celery.app.trace").addFilter(_unless_waiting)
 
 
+def _is_prefork(worker: Any) -> bool:
+    return issubclass(worker.pool_cls, get_implementation("prefork"))
+
+
 def _refuse_unshared_memory(worker: Any) -> None:
     in_process = str(worker.app.conf.broker_read_url).startswith("memory://")
-    if not in_process or issubclass(worker.pool_cls, get_implementation("prefork")):
+    if not in_process or _is_prefork(worker):
         raise ConfigurationError(
             "redlock_nodes='memory://' locks within one process, so other workers and prefork "
             "children would overlap. Use Redis, or the memory:// broker with the solo or "

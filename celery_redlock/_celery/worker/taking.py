@@ -17,6 +17,7 @@ from ..context import Context
 from .background import Background
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
+from .rate_limited import RateLimited
 from .turns import Turn, Turns
 
 _SWEEP, _POLL = 1.0, 0.02
@@ -52,6 +53,7 @@ class Taking:
         self._trying: dict[Turn, Taken] = {}
         #: Those that Celery does not count as reserved yet.
         self._delivering: set[Taken] = set()
+        self._limited = RateLimited(loop.consumer)
         self._refusals: Counter[Turn] = Counter()
         self._delivered, self._others_before = 0, math.inf
         self._paused_until = 0.0
@@ -83,6 +85,8 @@ class Taking:
         turn = queue, taken.key
         first = taken in self._unstarted or how == "requeue"
         self._unstarted.discard(taken)
+        if left := self._limited.remove(taken):
+            self._turns.visit(left)
         if self._trying.get(turn) is taken:
             del self._trying[turn]
         line = self._tell(self._background.backlog(queue), taken, how)
@@ -167,6 +171,9 @@ class Taking:
                 continue
             if taken is None:
                 self._turns.join(turn, None)
+            elif not self._limited.admit(taken, turn, _MOST_UNSTARTED * self._slots()):
+                backlog.give_back(taken)
+                self._turns.pass_on(turn[0], [turn[1]])
             else:
                 self._trying[turn] = taken
                 self._others_before += 1
@@ -178,7 +185,10 @@ class Taking:
             self._others_before = math.inf
 
     def _may_take(self) -> bool:
-        return len(self._unstarted) < _MOST_UNSTARTED * self._slots() and not is_stopping()
+        return self._bound_for_pool() < _MOST_UNSTARTED * self._slots() and not is_stopping()
+
+    def _bound_for_pool(self) -> int:
+        return len(self._unstarted) - len(self._limited)
 
     def _has_room(self) -> bool:
         if now() < self._paused_until or not self._may_take():
@@ -191,7 +201,7 @@ class Taking:
         # A full queue never leaves a slot free. So for each other task that has had one while a
         # key was ready, a waiter queues for the pool as a prefetched message does.
         self._others_before = min(self._others_before, others + len(self._unstarted))
-        return others > self._others_before and len(self._unstarted) < self._slots()
+        return others > self._others_before and self._bound_for_pool() < self._slots()
 
     def _slots(self) -> int:
         pool, most = (

@@ -100,6 +100,10 @@ class Turns:
                 return turn
         return None
 
+    def pass_on(self, queue: str, keys: list[str]) -> None:
+        """Give these keys' turns to the next in line."""
+        self._line.pass_on(self._channel(queue), keys)
+
     def step(self) -> float:
         """Do what is due, and say in how many seconds there is more."""
         try:
@@ -170,7 +174,7 @@ class Turns:
             del self._fresh[queue, key]
             by_queue[queue].append(key)
         for queue, keys in by_queue.items():
-            self._line.pass_on(self._channel(queue), keys)
+            self.pass_on(queue, keys)
 
     def _survey_a_page(self) -> None:
         heard = self._listener is not None and self._listener.is_subscribed and not self._troubled
