@@ -20,7 +20,7 @@ def call_name(
     task: DeclaredTask, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str
 ) -> str:
     """Name a call so that equal calls of one task in one scope, and no others, have that name."""
-    key = task._options.unique_key(args, kwargs).removeprefix(f"{task.name}:")
+    key = task._options.unique_key(args, kwargs)
     if len(task.name) + len(key) >= LONGEST_KEY:
         raise ConfigurationError(f"lock_unique_key may give at most {LONGEST_KEY} characters")
     return join_call(task.name, scope, key)

@@ -7,7 +7,6 @@ from .._base.clock import now
 from .._base.errors import ConfigurationError, LockLost
 from .._base.operations import Operation, Wait, pause
 from .._quorum.locking import drift
-from .._quorum.rules import STEP
 from . import transactions
 from .leases import Leases, Lifetime, OpenLease
 from .nesting import Entrance
@@ -115,13 +114,6 @@ class Lease:
         self._end(wait=True)
 
     # The rest is for the library's own layers.
-
-    @property
-    def _own_keys(self) -> set[str]:
-        """Its keys, less those that a step only holds beside its workflow."""
-        if not self.target.workflows:
-            return set(self.keys)
-        return {rule.name for rule in self.target.rules if rule.kind != STEP}
 
     @property
     def _has_token(self) -> bool:

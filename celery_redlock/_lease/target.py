@@ -60,6 +60,13 @@ class Target:
             r.kind == HOLD and r.limit == 1 and r.key.startswith("lock:") for r in self.rules
         )
 
+    def covers(self, rule: Rule) -> bool:
+        """Say whether it has a rule's key on those terms, or on stricter ones."""
+        if rule.kind != HOLD:
+            return any(own.key == rule.key and own.limit <= rule.limit for own in self.rules)
+        key = self.root + rule.key.encode("utf-8", "surrogatepass")
+        return self.enterable.get(key, math.inf) <= rule.limit
+
     def _as_step(self) -> dict[bytes, int]:
         """Give `enterable` for a step, which enters a workflow's key only with its turn at that."""
         found, slots = dict[bytes, int](), dict[bytes, int]()

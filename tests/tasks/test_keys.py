@@ -4,6 +4,9 @@ import dataclasses
 import datetime
 import enum
 import json
+import os
+import subprocess
+import sys
 import traceback
 import uuid
 from decimal import Decimal
@@ -245,3 +248,36 @@ def test_options_as_people_type_them():
 def test_a_listed_name_that_kwargs_does_not_supply_is_an_error():
     with pytest.raises(ConfigurationError, match="no argument 'acount'"):
         key_of(lambda account, **extra: None, lock_key=["acount"])(7)
+
+
+SEEDED = """
+import dataclasses, pydantic
+from tests.tasks.test_keys import key_of
+
+@dataclasses.dataclass
+class Part:
+    sizes: frozenset[frozenset[str]]
+
+class Order(pydantic.BaseModel):
+    tags: set[str]
+    steps: list[str]
+    parts: dict[int, list[Part]]
+    names: pydantic.RootModel[set[str]]
+
+def place(order: Order): ...
+
+key, words = key_of(place, pydantic=True), list("abcdefgh")
+parts = {1: [{"sizes": [words, words[1:]]}]}
+for steps in words, words[::-1]:
+    print(key({"tags": words, "steps": steps, "parts": parts, "names": words}))
+"""
+
+
+def test_a_models_sets_give_one_key_in_all_processes():
+    command = [sys.executable, "-c", SEEDED]
+    first, second = (
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}).split()
+        for seed in "12"
+    )
+    assert first == second
+    assert len(set(first)) == 2

@@ -257,3 +257,21 @@ def test_a_child_killed_before_its_body_does_not_stall_a_rate(site):
     os.kill(site.witness.wait("prerun").pid, signal.SIGKILL)
     site.job.delay(0)
     until(lambda: site.witness.events("start"), 20)  # sooner than the TTL
+
+
+def reads_or_writes(key):
+    return "catalogue" if key == "7" else Shared("catalogue")
+
+
+def test_a_call_whose_arguments_are_mapped_takes_their_terms_and_cooldown(site):
+    sms = {"base": "renaming", "lock_key": "sms:{key}", "lock_cooldown": 600}
+    site.declare(sms=sms, job={"base": "renaming", "lock_key": reads_or_writes}).start("threads")
+    assert site.sms.delay("7").get(30) == "7"
+    site.job.delay("reader", gate="go")
+    site.witness.wait("start", task="job")
+    cooling, writer = site.sms.delay("old"), site.job.delay("old")  # `__call__` makes that "7"
+    for call in cooling, writer:
+        site.witness.wait("waiting", id=call.id)
+    assert len(site.witness.events("start", key="7")) == 1
+    site.witness.open("go")
+    assert writer.get(30) == "7"

@@ -554,3 +554,8 @@ def test_a_tick_that_is_sent_again_supersedes_no_debounced_call(site):
     call = site.job.delay(7, "user")
     tick()  # the first beat died before it recorded the run
     assert results([call]) == [7]
+
+
+def test_a_unique_key_that_starts_with_the_tasks_name_is_another_call(site):
+    await_guards(site.declare(job={**UNIQUE, "lock_unique_key": "{key}"}).locks)
+    assert [site.job.delay(key).deduplicated for key in ("job:7", "7", "7")] == [False, False, True]

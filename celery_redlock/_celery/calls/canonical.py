@@ -9,7 +9,8 @@ import datetime
 import enum
 import json
 import re
-from collections.abc import Mapping
+import uuid
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -19,6 +20,8 @@ from kombu.utils.json import JSONEncoder
 
 _KOMBU = JSONEncoder()
 _PAIRS = 500
+#: These hash alike in all processes.
+_UNSEEDED = {int, float, uuid.UUID}
 # The encoder sorts keys before it turns them into strings: 2 before 10, but "10" before "2".
 # If one key of a sortable dict is no string then none is, so the first key tells.
 _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":')
@@ -114,9 +117,26 @@ def _dump(model: Any) -> Any:
     with suppress(ValueError):
         dumped = model.model_dump(mode="json")
         if model.model_validate(dumped) == model:
-            return dumped
+            return _in_order(model, dumped)
     # The dump hides something, such as a secret, in which two calls may differ.
     return {
         name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
         for name, value in model
     }
+
+
+def _in_order(value: Any, dumped: Any) -> Any:
+    """Sort what the value's sets have become in its dump, where their order is a process's own."""
+    if getattr(value, "__pydantic_root_model__", False):
+        return _in_order(value.root, dumped)
+    if isinstance(dumped, dict):
+        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        if len(parts) == len(dumped):  # by position, as keys are converted and names have aliases
+            pairs = zip(parts.values(), dumped.items(), strict=True)
+            return {name: _in_order(part, each) for part, (name, each) in pairs}
+        return {name: _in_order(getattr(value, name, None), each) for name, each in dumped.items()}
+    if isinstance(dumped, list) and isinstance(value, Collection) and len(value) == len(dumped):
+        items = [*map(_in_order, value, dumped, strict=True)]
+        seeded = isinstance(value, set | frozenset) and not {*map(type, value)} <= _UNSEEDED
+        return sorted(items, key=json.dumps) if seeded else items
+    return dumped

@@ -28,10 +28,16 @@ class KeyCompiler:
         self._task_name, self._parameters, self._spell = task_name, parameters, spell
 
     def one(self, option: str, form: Any) -> Builder:
-        """Compile `lock_key` or `lock_unique_key`."""
-        if option == "lock_key":
-            return self._reporting(option, self._rule(option, form), _key)
-        return self._reporting(option, self._compile(option, form), _text)
+        """Compile `lock_key`."""
+        return self._reporting(option, self._rule(option, form), _key)
+
+    def unique(self, option: str, form: Any) -> Builder:
+        """Compile `lock_unique_key`, less the task's name where every key would begin with that."""
+        stem = f"{self._task_name}:"
+        if callable(form) or (isinstance(form, str) and not form.strip().startswith(stem)):
+            stem = ""
+        build = self._compile(option, form)
+        return self._reporting(option, build, lambda key: _text(key).removeprefix(stem))
 
     def value(
         self, option: str, function: Callable[..., Any], check: Callable[[Any], Any]

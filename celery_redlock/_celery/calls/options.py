@@ -120,7 +120,7 @@ class Options:
             key=keys.one("lock_key", one)
             if several is None
             else keys.several("lock_keys", several),
-            unique_key=keys.one("lock_unique_key", given["lock_unique_key"]),
+            unique_key=keys.unique("lock_unique_key", given["lock_unique_key"]),
             drop=drop,
             max_wait=max_wait,
             max_hold=optional("lock_max_hold", seconds, least=0.001),

@@ -55,6 +55,6 @@ def uncovered(task: DeclaredTask, sent: Arguments, given: Arguments, lease: Leas
             f"{error}. The task's own code has changed its arguments on their way to the body, "
             "so lock_key must take them in both forms"
         ) from None
-    own = lease._own_keys
-    lacking = [rule for rule in rules if rule.name and rule.name not in own]
+    targets = [each.target for each in (lease, *lease._outer)]
+    lacking = [rule for rule in rules if not any(each.covers(rule) for each in targets)]
     return Target(lease.target.root, lacking) if lacking else None
