@@ -174,10 +174,10 @@ def hear_base_exceptions(pool_class: Any) -> None:
 
     It gives that to the callback for a success, which raises. The request would stay on the books.
     """
-    apply = pool_class.on_apply
+    apply = pool_class.apply_async
 
     @functools.wraps(apply)
-    def on_apply(pool: Any, *args: Any, **options: Any) -> Any:
+    def apply_async(pool: Any, *args: Any, **options: Any) -> Any:
         success, failure = options.get("callback"), options.get("error_callback")
         if success and failure:
             options["callback"] = lambda outcome: (
@@ -185,7 +185,7 @@ def hear_base_exceptions(pool_class: Any) -> None:
             )(outcome)
         return apply(pool, *args, **options)
 
-    pool_class.on_apply = on_apply
+    pool_class.apply_async = apply_async
 
 
 # The worker's consumer.

@@ -86,6 +86,8 @@ class Step:
         """Say which places a message that is published now has a share in."""
         places, request, running = self.carried.places, self.request, self.task.app.current_task
         follows = internals.in_follow_up.get() and not (running and running.request.is_eager)
+        if name == UNLOCK:  # it starts nothing, and would take such a place back at every poll
+            places = [place for place in places if not place.brief]
         if task_id == request.id or self.replacing or self.task.name == _CHUNKS:
             return places
         if follows and self.task.name == UNLOCK:  # it sends its chord's body

@@ -588,3 +588,18 @@ def test_a_rate_limited_backlog_holds_up_no_other_tasks_waiter(site):
         calls = [site.brisk.delay(n) for n in range(12)]
         until(lambda: resting(site) >= 15)
     assert results(calls) == [*range(12)]
+
+
+def test_nor_do_its_waiters_that_are_due(site):
+    slow = {"lock_key": "slow", "rate_limit": "1/m", "lock_max_wait": 2}
+    site.declare(slow=slow, job={"lock_key": "k"}).start("threads", 1)
+    with site.locks.lock("slow"):
+        with site.locks.lock("k"):
+            site.witness.wait("waiting", id=(other := site.job.delay()).id)
+            calls = []
+            for n in range(6):
+                calls.append(site.slow.delay(n))
+                site.witness.wait("waiting", id=calls[-1].id)
+            until(lambda: any(call.ready() for call in calls))
+            until(lambda: resting(site) <= 2)
+        assert results([other], 30) == [0]

@@ -140,6 +140,13 @@ def test_a_chord_that_is_polled_for_in_vain_frees_its_key(site):
     assert results([site.job.delay(key) for key in keys]) == keys
 
 
+def test_nor_does_it_hold_up_an_order_under_a_limit(site):
+    site.declare(polling_backend(site), STUCK, job={**ORDERED, "lock_limit": 2}).start()
+    site.job.delay("first", do="to_stuck")
+    site.witness.wait("end", 2, task="plain")
+    assert results([site.job.delay(n) for n in range(10)]) == [*range(10)]
+
+
 def test_chords_that_are_only_between_polls_keep_it(site):
     site.declare(polling_backend(site), job=ORDERED).start()
     step = site.plain.si

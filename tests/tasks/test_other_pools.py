@@ -65,7 +65,9 @@ def test_a_greenlet_is_interrupted_though_another_ran_at_its_deadline(site, serv
         assert site.witness.events("end", task="job"), "the body runs beside a rival"
 
 
-@pytest.mark.parametrize(("pool", "do"), [("threads", "cancelled"), ("gevent", "own_timeout")])
+@pytest.mark.parametrize(
+    ("pool", "do"), [("solo", "cancelled"), ("threads", "cancelled"), ("gevent", "own_timeout")]
+)
 def test_a_base_exception_costs_neither_a_key_nor_a_slot(site, pool, do):
     site.declare({}, DEEDS, job={"lock_key": "k", "lock_ordered": True}).start(pool, 1)
     for call in site.job.si(do=do), locked(site.plain.si(do=do), "k"):

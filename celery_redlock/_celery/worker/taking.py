@@ -158,8 +158,18 @@ class Taking:
         if queue in self._turns.channels:
             with suppress(Busy):
                 while not left and self._may_take() and (taken := backlog.take(None)):
-                    self._deliver(backlog, taken, self.place(queue))
+                    self._deliver_due(backlog, taken)
             self._sweep_at[queue] = now() + min(self._sweep_interval, max(left, _POLL))
+
+    def _deliver_due(self, backlog: Backlog, taken: Taken) -> None:
+        entry, queue = taken.entry, backlog.queue
+        if entry.task_id in state.revoked or self._limited.admit(
+            taken, (queue, entry.key), self._allowance()
+        ):
+            self._deliver(backlog, taken, self.place(queue))
+        else:
+            taken.entry = entry._replace(due=wall() + max((wall() - entry.since) / 2, _SWEEP))
+            backlog.give_back(taken)
 
     def _serve(self) -> None:
         while self._turns and self._has_room() and (turn := self._turns.pop()):
@@ -171,7 +181,7 @@ class Taking:
                 continue
             if taken is None:
                 self._turns.join(turn, None)
-            elif not self._limited.admit(taken, turn, _MOST_UNSTARTED * self._slots()):
+            elif not self._limited.admit(taken, turn, self._allowance()):
                 backlog.give_back(taken)
                 self._turns.pass_on(turn[0], [turn[1]])
             else:
@@ -185,7 +195,10 @@ class Taking:
             self._others_before = math.inf
 
     def _may_take(self) -> bool:
-        return self._bound_for_pool() < _MOST_UNSTARTED * self._slots() and not is_stopping()
+        return self._bound_for_pool() < self._allowance() and not is_stopping()
+
+    def _allowance(self) -> int:
+        return _MOST_UNSTARTED * self._slots()
 
     def _bound_for_pool(self) -> int:
         return len(self._unstarted) - len(self._limited)
