@@ -195,13 +195,13 @@ class Locking:
         command = _FINISH((self._state, *attempt.keys), attempt.owner)
         return Request(command, self._quorum.answered, awaited=awaited, owed_since=attempt.began)
 
-    def renew(self, leases: Sequence[Renewable]) -> Operation[bool]:
+    def renew(self, leases: Sequence[Renewable], timeout: float = math.inf) -> Operation[bool]:
         """Extend leases, or end those that are lost. Say whether the nodes decided them all."""
-        lacking, undecided = yield from self._renew(leases, refill=False)
+        lacking, undecided = yield from self._renew(leases, timeout, refill=False)
         # A lease may be missing because its holder has just released it. So it is put back
         # only if it was still live after the nodes had said that it was missing.
         if lacking := [lease for lease in lacking if lease.live]:
-            undecided += (yield from self._renew(lacking, refill=True))[1]
+            undecided += (yield from self._renew(lacking, timeout, refill=True))[1]
         return not undecided
 
     def refill(self, lease: Renewable) -> Request:
@@ -221,9 +221,9 @@ class Locking:
                 return None
         return token
 
-    def sweep(self) -> Operation[bool]:
+    def sweep(self, timeout: float) -> Operation[bool]:
         """Remove one page of dead records. Say whether there were any."""
-        yield (request := Request(_SWEEP([self._state]), self._quorum.answered))
+        yield (request := Request(_SWEEP([self._state]), self._quorum.answered, timeout))
         return any(votes(request.replies))
 
     def is_guarded(self, timeout: float) -> Operation[bool]:
@@ -256,7 +256,7 @@ class Locking:
         return _RENEW(keys, self._ttl_ms, *items)
 
     def _renew(
-        self, leases: Sequence[Renewable], *, refill: bool
+        self, leases: Sequence[Renewable], timeout: float, *, refill: bool
     ) -> Operation[tuple[list[Renewable], int]]:
         """Return the leases that some node lacks, and how many of the rest are undecided."""
         command = self._renewal(leases, refill=refill)
@@ -266,7 +266,7 @@ class Locking:
             return replies.count(all_kept) >= self._majority
 
         # What a node lacks is asked for again, and a hung one must not delay that past a guard.
-        yield (request := Request(command, agreed if refill else self._quorum.answered))
+        yield (request := Request(command, agreed if refill else self._quorum.answered, timeout))
         answers, moment = votes(request.replies), self._now()
         # A late renewal counts for nothing: it would hide a time in which another may have run.
         valid_until = request.since + self.validity

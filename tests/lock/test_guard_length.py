@@ -11,7 +11,7 @@ from celery_redlock import LockUnavailable, Redlock
 from celery_redlock._node import dial, remote, server
 from celery_redlock._node.greeting import Greeter
 
-from ..support.looking import granted, holders
+from ..support.looking import granted, holders, scripts_run
 from ..support.proxy import Proxy
 from ..support.waiting import throughout, until
 
@@ -234,3 +234,23 @@ def test_a_lone_node_that_may_have_changed_hosts_draws_no_token_under_the_guard(
     assert not locks._locker.quorum.run(lease._draw_token())
     node.client.hset(state, "open", 0)
     assert lease.token
+
+
+def test_a_renewal_that_waits_for_a_hung_node_does_not_miss_the_guard(servers, connect, stack):
+    *wiped, hanging = nodes = servers(3)
+    proxies = [stack.enter_context(Proxy(node.port)) for node in wiped]
+    lease, rival = connect([*proxies, hanging]).try_lock("k"), connect(nodes)
+    for proxy in proxies:
+        proxy.refusing = True
+        proxy.cut()
+    scripts = scripts_run(hanging)
+    until(lambda: scripts_run(hanging) > scripts + 5)  # renewal is undecided, and is repeated
+    hanging.client.execute_command("CLIENT", "PAUSE", 20_000, "WRITE")
+    stack.callback(hanging.client.execute_command, "CLIENT", "UNPAUSE")
+    until(lambda: hanging.client.info("clients")["blocked_clients"])
+    for node, proxy in zip(wiped, proxies, strict=True):
+        node.client.flushall()
+        proxy.heal()
+    until(lambda: granted(rival, "other"))
+    assert not granted(rival)
+    throughout(0.5, lambda: lease.held)

@@ -241,7 +241,7 @@ class History:
         self._timeline.sleep(3)
         self._weather = Weather()
         client, count = self._client("newcomer"), len(self.keys)
-        client.run(client.locking.sweep())
+        client.run(client.locking.sweep(1.0))
         self._timeline.sleep(0.01)
         names = [name for server in self.servers for name in server.names()]
         self.leftovers = [name for name in names if any(key in name for key in self.keys)]

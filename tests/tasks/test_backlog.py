@@ -603,3 +603,18 @@ def test_nor_do_its_waiters_that_are_due(site):
             until(lambda: any(call.ready() for call in calls))
             until(lambda: resting(site) <= 2)
         assert results([other], 30) == [0]
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_nor_do_a_hundred_of_them_and_one_that_expires_ends(site):
+    site.declare(slow={"lock_key": "slow", "lock_max_wait": 6}, job={"lock_key": "k"})
+    site.start("threads", 1)
+    with site.locks.lock("slow"):
+        with site.locks.lock("k"):
+            site.witness.wait("waiting", id=(other := site.job.delay()).id)
+            for n in range(100):
+                site.slow.delay(n)
+            site.witness.wait("waiting", id=(expiring := site.slow.apply_async(expires=8)).id)
+            site.app.control.rate_limit("slow", "1/m", reply=True, limit=1, timeout=30)
+            until(expiring.ready, 45)
+        assert results([other], 30) == [0]

@@ -273,6 +273,17 @@ for steps in words, words[::-1]:
 """
 
 
+class Batch(pydantic.BaseModel):
+    ids: set[int]
+
+
+def test_a_models_equal_sets_give_one_key():
+    def load(batch: Batch): ...
+
+    key = key_of(load, pydantic=True)
+    assert key({"ids": [1, 9]}) == key({"ids": [9, 1]}) != key({"ids": [1]})
+
+
 def test_a_models_sets_give_one_key_in_all_processes():
     command = [sys.executable, "-c", SEEDED]
     first, second = (

@@ -9,7 +9,6 @@ import datetime
 import enum
 import json
 import re
-import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import TracebackType
@@ -20,8 +19,6 @@ from kombu.utils.json import JSONEncoder
 
 _KOMBU = JSONEncoder()
 _PAIRS = 500
-#: These hash alike in all processes.
-_UNSEEDED = {int, float, uuid.UUID}
 # The encoder sorts keys before it turns them into strings: 2 before 10, but "10" before "2".
 # If one key of a sortable dict is no string then none is, so the first key tells.
 _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":')
@@ -126,7 +123,7 @@ def _dump(model: Any) -> Any:
 
 
 def _in_order(value: Any, dumped: Any) -> Any:
-    """Sort what the value's sets have become in its dump, where their order is a process's own."""
+    """Sort what the value's sets have become in its dump."""
     if getattr(value, "__pydantic_root_model__", False):
         return _in_order(value.root, dumped)
     if isinstance(dumped, dict):
@@ -137,6 +134,9 @@ def _in_order(value: Any, dumped: Any) -> Any:
         return {name: _in_order(getattr(value, name, None), each) for name, each in dumped.items()}
     if isinstance(dumped, list) and isinstance(value, Collection) and len(value) == len(dumped):
         items = [*map(_in_order, value, dumped, strict=True)]
-        seeded = isinstance(value, set | frozenset) and not {*map(type, value)} <= _UNSEEDED
-        return sorted(items, key=json.dumps) if seeded else items
+        return sorted(items, key=_rank) if isinstance(value, set | frozenset) else items
     return dumped
+
+
+def _rank(item: Any) -> tuple[float, str]:
+    return item if isinstance(item, int | float) else 0, json.dumps(item)

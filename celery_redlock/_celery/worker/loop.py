@@ -89,7 +89,7 @@ class Loop:
         """Read the children's reports."""
         for serial in self._pipe.read():
             self._on_report(serial)
-        if self._woken:  # that write was for the loop, which must still see it
+        if self._woken or self._posted:  # that write was for the loop, which must still see it
             self._pipe.write()
 
     def _work(self) -> None:

@@ -1,5 +1,6 @@
 """Renewing leases. The same operation runs in a worker's watchdog process and in a thread."""
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -20,6 +21,7 @@ class Renewal:
         self._due = self._sweep_due = self._look_due = 0.0
         self._links_opened = 0
         self._look_interval = self._settings.refill_time / 4
+        self._is_patient = False
 
     def step(self, links_opened: int) -> Operation[None]:
         """Do what is due. Run this each poll interval, with the transport's count of links."""
@@ -33,7 +35,8 @@ class Renewal:
                 interval - self._settings.poll_interval if decided else now() - began
             )
         elif began >= self._sweep_due:
-            self._sweep_due = began if (yield from self._locking.sweep()) else began + interval
+            found = yield from self._locking.sweep(self._look_interval)
+            self._sweep_due = began if found else began + interval
 
     def _meets_guard(self, moment: float) -> Operation[bool]:
         """Look for a guard that could end between two renewals.
@@ -48,12 +51,15 @@ class Renewal:
 
     def _renew(self, began: float) -> Operation[bool]:
         entries = (each for each in self._entries() if each.attempt.keys and each.deadline > began)
-        decided = True
+        # A wait for a hung node could outlast another node's guard. So only the renewal after one
+        # that ran out of time waits in full, and by then the hung node has less than that left.
+        decided, timeout = True, math.inf if self._is_patient else self._look_interval
         while batch := list(islice(entries, _BATCH)):
-            decided &= yield from self._locking.renew(batch)
+            decided &= yield from self._locking.renew(batch, timeout)
             for entry in batch:
                 # A renewal that crossed the holder's release may have put the lease back.
                 # This release follows it on the same link.
                 if not (entry.live or entry.attempt.is_start):
                     yield self._locking.release(entry.attempt)
+        self._is_patient = not decided and now() - began >= timeout
         return decided
