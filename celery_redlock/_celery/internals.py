@@ -17,6 +17,7 @@ lazy from billiard.einfo import ExceptionInfo
 lazy from celery.app.amqp import AMQP
 lazy from celery.app.trace import build_tracer
 lazy from celery.concurrency.asynpool import AsynPool
+lazy from celery.worker.consumer import Consumer as WorkerConsumer
 lazy from celery.worker.consumer import Tasks
 lazy from celery.worker.consumer.consumer import Evloop
 lazy from celery.worker.control import Panel
@@ -145,10 +146,22 @@ def was_cancelled(request: Any) -> bool:
     return bool(request._already_cancelled)
 
 
-def refund(consumer: Any, task_name: str) -> None:
-    """Give back the rate limit's token after an attempt that ran nothing."""
+def refund(consumer: Any, task_name: str, tokens: int = 1) -> None:
+    """Give tokens back to a task's rate limit, or with a negative number take them."""
     if bucket := consumer.task_buckets.get(task_name):
-        bucket._tokens = min(bucket._tokens + 1, bucket.capacity)
+        bucket._tokens = min(bucket._tokens + tokens, bucket.capacity)
+
+
+def spare_rate_limit(consumer: Any, is_spared: Callable[[Any], bool]) -> None:
+    """Let some requests go to the pool without waiting for a token, or spending one."""
+
+    def sparing(limit: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda request, bucket, tokens: limit(
+            request, TokenBucket(1) if is_spared(request) else bucket, tokens
+        )
+
+    consumer._limit_task = sparing(consumer._limit_task)
+    consumer._limit_post_eta = sparing(consumer._limit_post_eta)
 
 
 @functools.cache
@@ -287,6 +300,7 @@ def check() -> None:
         canvas: ["_chain", "_chord"],
         Request: ["_announce_revoked", "_already_revoked", "_already_cancelled"],
         AsynPool: ["on_partial_read", "process_flush_queues"],
+        WorkerConsumer: ["_limit_task", "_limit_post_eta"],
         TokenBucket(1): ["_tokens"],
         Consumer(None): ["_active_tags"],
         virtual.Channel: ["_lookup"],

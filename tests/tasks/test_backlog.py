@@ -590,31 +590,15 @@ def test_a_rate_limited_backlog_holds_up_no_other_tasks_waiter(site):
     assert results(calls) == [*range(12)]
 
 
-def test_nor_do_its_waiters_that_are_due(site):
-    slow = {"lock_key": "slow", "rate_limit": "1/m", "lock_max_wait": 2}
+def test_nor_does_its_rate_limit_delay_a_waiters_deadline(site):
+    slow = {"lock_key": "slow", "lock_max_wait": 4}
     site.declare(slow=slow, job={"lock_key": "k"}).start("threads", 1)
     with site.locks.lock("slow"):
         with site.locks.lock("k"):
             site.witness.wait("waiting", id=(other := site.job.delay()).id)
-            calls = []
-            for n in range(6):
-                calls.append(site.slow.delay(n))
-                site.witness.wait("waiting", id=calls[-1].id)
-            until(lambda: any(call.ready() for call in calls))
-            until(lambda: resting(site) <= 2)
-        assert results([other], 30) == [0]
-
-
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_nor_do_a_hundred_of_them_and_one_that_expires_ends(site):
-    site.declare(slow={"lock_key": "slow", "lock_max_wait": 6}, job={"lock_key": "k"})
-    site.start("threads", 1)
-    with site.locks.lock("slow"):
-        with site.locks.lock("k"):
-            site.witness.wait("waiting", id=(other := site.job.delay()).id)
-            for n in range(100):
-                site.slow.delay(n)
-            site.witness.wait("waiting", id=(expiring := site.slow.apply_async(expires=8)).id)
-            site.app.control.rate_limit("slow", "1/m", reply=True, limit=1, timeout=30)
-            until(expiring.ready, 45)
-        assert results([other], 30) == [0]
+            calls = [site.slow.apply_async([n], countdown=n % 2 / 10) for n in range(20)]
+            for call in calls:
+                site.witness.wait("waiting", id=call.id)
+            site.app.control.rate_limit("slow", "1/h", reply=True, limit=1, timeout=30)
+            until(lambda: all(call.failed() for call in calls))
+        assert results([other]) == [0]

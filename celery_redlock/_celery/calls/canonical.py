@@ -128,7 +128,8 @@ def _in_order(value: Any, dumped: Any) -> Any:
         return _in_order(value.root, dumped)
     if isinstance(dumped, dict):
         parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        if len(parts) == len(dumped):  # by position, as keys are converted and names have aliases
+        named = parts is not value and all(hasattr(value, name) for name in dumped)
+        if not named and len(parts) == len(dumped):  # keys are converted, and names have aliases
             pairs = zip(parts.values(), dumped.items(), strict=True)
             return {name: _in_order(part, each) for part, (name, each) in pairs}
         return {name: _in_order(getattr(value, name, None), each) for name, each in dumped.items()}

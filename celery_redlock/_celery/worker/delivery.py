@@ -82,6 +82,8 @@ class Deliveries:
         """Stand for `outcomes.announce`."""
         if request := self.received.get(abs(serial)):
             request.delivery.start() if serial > 0 else request.delivery.granted()
+            if serial > 0 and request.delivery.is_due:  # its body runs after all
+                internals.refund(self.consumer, request.type, -1)
 
     def keep_claims(self) -> float:
         """Prolong claims briefly and often, so that those of messages held here end with us."""
@@ -189,7 +191,8 @@ class Delivery:
         request, shared = self._request, self._shared
         if not self._leave(State.WAITING):
             return
-        internals.refund(shared.consumer, request.type)
+        if not self.is_due:
+            internals.refund(shared.consumer, request.type)
         if (
             shared.transport == "amqp"
             and not self._held
@@ -271,6 +274,16 @@ class Delivery:
             if self.message.exposed and not self.message.header.ambiguous:
                 return bool(self._context.progress(self.message.name))
         return False
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it has come from a backlog for a deadline, and not for its turn.
+
+        It stands behind that backlog, so it is all but sure to be refused. It therefore needs no
+        token of Celery's `rate_limit`, and to wait for one would hold up other tasks' waiters.
+        """
+        held = self._held
+        return bool(held and held.taken and not (held.taken.key or held.leave_line))
 
     @property
     def is_connected(self) -> bool:

@@ -1,4 +1,4 @@
-"""Waiters that have been taken from a backlog, and now wait for Celery's own `rate_limit`."""
+"""Waiters that have been taken for their turn, and now wait for Celery's own `rate_limit`."""
 
 from collections import defaultdict
 from typing import Any

@@ -88,6 +88,7 @@ def _attach(consumer: Any) -> Deliveries:
     deliveries = consumer.redlock_deliveries = Deliveries(consumer)
     consumer.on_task_request = partial(_receive, deliveries, consumer.on_task_request)
     outcomes.announce = deliveries.hear
+    internals.spare_rate_limit(consumer, lambda r: hasattr(r, "delivery") and r.delivery.is_due)
     tasks = filter(is_locked, consumer.app.tasks.values())
     if Context.has_workflows or any(task._options.ordered for task in tasks):
         deliveries.places.start()

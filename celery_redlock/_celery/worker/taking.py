@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from celery.utils.functional import maybe_list
-from celery.utils.time import maybe_iso8601
 from celery.worker import state
 
 from ..._base.clock import now, wall
@@ -157,25 +156,10 @@ class Taking:
         for line in lines:
             self._turns.join((queue, line.key), line)
         if queue in self._turns.channels:
-            began = now()
             with suppress(Busy):
                 while not left and self._may_take() and (taken := backlog.take(None)):
-                    if not self._deliver_due(backlog, taken) and now() - began > _POLL:
-                        left = math.inf  # putting more off would hold up the hand-offs
+                    self._deliver(backlog, taken, self.place(queue))
             self._sweep_at[queue] = now() + min(self._sweep_interval, max(left, _POLL))
-
-    def _deliver_due(self, backlog: Backlog, taken: Taken) -> bool:
-        """Deliver a waiter, or put it off if its task's `rate_limit` holds enough back already."""
-        entry, queue, expires = taken.entry, backlog.queue, taken.stored.headers.get("expires")
-        ends = maybe_iso8601(expires).timestamp() + 0.01 if expires else math.inf
-        over = ends <= wall() or entry.task_id in state.revoked  # Celery spends no token on these
-        if over or self._limited.admit(taken, (queue, entry.key), self._allowance()):
-            self._deliver(backlog, taken, self.place(queue))
-            return True
-        later = wall() + max((wall() - entry.since) / 2, _SWEEP)
-        taken.entry = entry._replace(due=min(later, ends))
-        backlog.give_back(taken)
-        return False
 
     def _serve(self) -> None:
         while self._turns and self._has_room() and (turn := self._turns.pop()):
