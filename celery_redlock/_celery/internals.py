@@ -146,10 +146,10 @@ def was_cancelled(request: Any) -> bool:
     return bool(request._already_cancelled)
 
 
-def refund(consumer: Any, task_name: str, tokens: int = 1) -> None:
-    """Give tokens back to a task's rate limit, or with a negative number take them."""
+def refund(consumer: Any, task_name: str) -> None:
+    """Give back the rate limit's token after an attempt that ran nothing."""
     if bucket := consumer.task_buckets.get(task_name):
-        bucket._tokens = min(bucket._tokens + tokens, bucket.capacity)
+        bucket._tokens = min(bucket._tokens + 1, bucket.capacity)
 
 
 def spare_rate_limit(consumer: Any, is_spared: Callable[[Any], bool]) -> None:

@@ -26,6 +26,8 @@ class Message(NamedTuple):
     place: bytes
     #: The hard one, in seconds.
     time_limit: float
+    #: Set if it has passed Celery's `rate_limit` without a token. Then it may end, and may not run.
+    spared: bool
 
     @staticmethod
     def of(request: Mapping[str, Any]) -> Message | None:

@@ -198,7 +198,7 @@ def test_the_watchdog_outlives_an_error(connect, steady, monkeypatch):
     monkeypatch.setattr(
         type(locks._locker.locking),
         "renew",
-        lambda self, leases: 1 / (failures.pop() * 0) if failures else renew(self, leases),
+        lambda *args: 1 / (failures.pop() * 0) if failures else renew(*args),
     )
     with locks.lock("k") as lease:
         throughout(2.5, lambda: lease.held)

@@ -602,3 +602,18 @@ def test_nor_does_its_rate_limit_delay_a_waiters_deadline(site):
             site.app.control.rate_limit("slow", "1/h", reply=True, limit=1, timeout=30)
             until(lambda: all(call.failed() for call in calls))
         assert results([other]) == [0]
+
+
+def test_nor_does_a_deadline_let_one_run_past_that_limit(site):
+    ordered = {"lock_key": "k:{key}", "lock_ordered": True}
+    site.declare(first=ordered, job={**ordered, "lock_max_wait": 6}).start("threads", 1)
+    elsewhere = f"{site.app.conf.task_default_queue}.other"
+    for n in range(8):
+        site.first.apply_async([n], queue=elsewhere)
+    calls = [site.job.delay(n) for n in range(8)]
+    site.witness.wait("waiting", id=calls[-1].id)
+    site.app.control.rate_limit("job", "1/h", reply=True, limit=1, timeout=30)
+    site.app.control.add_consumer(elsewhere)
+    # One has the token, four wait for the next, and three reach their deadline in the backlog.
+    until(lambda: sum(call.ready() for call in calls) >= 4)
+    assert len(site.witness.events("start", task="job")) <= 1

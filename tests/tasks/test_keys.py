@@ -273,15 +273,17 @@ for steps in words, words[::-1]:
 """
 
 
-class Batch(pydantic.BaseModel):
+class Batch(pydantic.BaseModel, serialize_by_alias=True):
     ids: set[int]
+    schema_: set[int] = pydantic.Field(alias="schema")
 
 
 def test_a_models_equal_sets_give_one_key():
     def load(batch: Batch): ...
 
     key = key_of(load, pydantic=True)
-    assert key({"ids": [1, 9]}) == key({"ids": [9, 1]}) != key({"ids": [1]})
+    one, equal, other = (key({"ids": ids, "schema": ids}) for ids in ([1, 9], [9, 1], [1]))
+    assert one == equal != other
 
 
 def test_a_models_sets_give_one_key_in_all_processes():

@@ -126,13 +126,18 @@ def _in_order(value: Any, dumped: Any) -> Any:
     """Sort what the value's sets have become in its dump."""
     if getattr(value, "__pydantic_root_model__", False):
         return _in_order(value.root, dumped)
+    if isinstance(dumped, dict) and isinstance(value, Mapping) and len(value) == len(dumped):
+        pairs = zip(value.values(), dumped.items(), strict=True)  # its keys have been converted
+        return {key: _in_order(part, each) for part, (key, each) in pairs}
     if isinstance(dumped, dict):
-        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        named = parts is not value and all(hasattr(value, name) for name in dumped)
-        if not named and len(parts) == len(dumped):  # keys are converted, and names have aliases
-            pairs = zip(parts.values(), dumped.items(), strict=True)
-            return {name: _in_order(part, each) for part, (name, each) in pairs}
-        return {name: _in_order(getattr(value, name, None), each) for name, each in dumped.items()}
+        fields = getattr(type(value), "__pydantic_fields__", {})
+        aliased: dict[str, str] = {
+            field.serialization_alias: name for name, field in fields.items() if name not in dumped
+        }
+        return {
+            name: _in_order(getattr(value, aliased.get(name) or name, None), each)
+            for name, each in dumped.items()
+        }
     if isinstance(dumped, list) and isinstance(value, Collection) and len(value) == len(dumped):
         items = [*map(_in_order, value, dumped, strict=True)]
         return sorted(items, key=_rank) if isinstance(value, set | frozenset) else items

@@ -186,6 +186,8 @@ class Admission:
         # message that is not to run must find that out before its attempt, as well as after.
         if options.drop or options.unique == "until_done":
             early = [policies.copy_is_about, policies.debounce, policies.singleton]
+        if self._message.spared:
+            early.append(policies.max_wait)
         if verdict := _first(early, attempt):
             return self._checked(attempt, verdict)
         if self.carried:
@@ -198,6 +200,9 @@ class Admission:
             attempt.refusal = outcome
             verdict = _first([policies.conflict, policies.max_wait], attempt)
             return self._checked(attempt, verdict or self._waiting(attempt, outcome))
+        if self._message.spared:  # it goes back for its turn, and a token
+            outcome.release()
+            return self._waiting(attempt, Refusal())
         self.outcome = outcome
         outcome._open.allow(caller())  # already, for the receivers of `task_prerun`
         if verdict := _first([policies.copy_has_run, policies.singleton], attempt):

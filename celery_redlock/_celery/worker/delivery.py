@@ -41,6 +41,7 @@ from .entries import claim_terms, entry_of
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
 from .place_checker import PlaceChecker
+from .rate_limited import is_limited
 from .replacements import Replacements
 from .taking import Taking, is_transient
 from .waiting import Waiter, Waiting
@@ -82,8 +83,6 @@ class Deliveries:
         """Stand for `outcomes.announce`."""
         if request := self.received.get(abs(serial)):
             request.delivery.start() if serial > 0 else request.delivery.granted()
-            if serial > 0 and request.delivery.is_due:  # its body runs after all
-                internals.refund(self.consumer, request.type, -1)
 
     def keep_claims(self) -> float:
         """Prolong claims briefly and often, so that those of messages held here end with us."""
@@ -155,7 +154,11 @@ class Delivery:
             unread,
             placed=bool(self.places),
         )
-        self.message = Message(next(_serials), name, header, exposed_at, place, limit)
+        # One that has come for a deadline would hold up other waiters if it waited for a token.
+        spared = bool(self._held and self._held.is_due) and is_limited(
+            shared.consumer, request.type
+        )
+        self.message = Message(next(_serials), name, header, exposed_at, place, limit, spared)
         fields = request.request_dict
         fields["properties"] = self.message.added_to(fields["properties"])
         shared.received[self.message.serial] = request
@@ -191,7 +194,7 @@ class Delivery:
         request, shared = self._request, self._shared
         if not self._leave(State.WAITING):
             return
-        if not self.is_due:
+        if not self.message.spared:
             internals.refund(shared.consumer, request.type)
         if (
             shared.transport == "amqp"
@@ -274,16 +277,6 @@ class Delivery:
             if self.message.exposed and not self.message.header.ambiguous:
                 return bool(self._context.progress(self.message.name))
         return False
-
-    @property
-    def is_due(self) -> bool:
-        """Whether it has come from a backlog for a deadline, and not for its turn.
-
-        It stands behind that backlog, so it is all but sure to be refused. It therefore needs no
-        token of Celery's `rate_limit`, and to wait for one would hold up other tasks' waiters.
-        """
-        held = self._held
-        return bool(held and held.taken and not (held.taken.key or held.leave_line))
 
     @property
     def is_connected(self) -> bool:

@@ -31,6 +31,11 @@ class Held:
 
     no_ack_consumers: None = None
 
+    @property
+    def is_due(self) -> bool:
+        """Whether it comes from a backlog for a deadline, and not for its turn."""
+        return bool(self.taken and not (self.taken.key or self.leave_line))
+
     def message(self, accept: Any) -> Any:
         """Make a kombu message of it."""
         return self.stored.message(self, self.queue, accept)

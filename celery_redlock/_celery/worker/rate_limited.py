@@ -7,6 +7,11 @@ from ..backlog.base import Taken
 from .turns import Turn
 
 
+def is_limited(consumer: Any, task_name: str) -> bool:
+    """Say whether a task has such a limit in this worker just now."""
+    return not consumer.disable_rate_limits and consumer.task_buckets.get(task_name) is not None
+
+
 class RateLimited:
     """Each such task has an allowance of its own, so that it holds up no other task's waiters."""
 
@@ -21,8 +26,7 @@ class RateLimited:
 
     def admit(self, taken: Taken, turn: Turn, allowance: int) -> bool:
         """Say whether a waiter may be delivered, and note it or its key."""
-        task, consumer = taken.entry.task, self._consumer
-        if consumer.disable_rate_limits or not consumer.task_buckets.get(task):
+        if not is_limited(self._consumer, task := taken.entry.task):
             return True
         if len(self._taken[task]) >= allowance:
             self._left[task][turn] = None

@@ -88,7 +88,7 @@ def _attach(consumer: Any) -> Deliveries:
     deliveries = consumer.redlock_deliveries = Deliveries(consumer)
     consumer.on_task_request = partial(_receive, deliveries, consumer.on_task_request)
     outcomes.announce = deliveries.hear
-    internals.spare_rate_limit(consumer, lambda r: hasattr(r, "delivery") and r.delivery.is_due)
+    internals.spare_rate_limit(consumer, _is_spared)
     tasks = filter(is_locked, consumer.app.tasks.values())
     if Context.has_workflows or any(task._options.ordered for task in tasks):
         deliveries.places.start()
@@ -105,6 +105,10 @@ def _attach(consumer: Any) -> Deliveries:
     internals.follow_commands(control.REVOKES, _revoking)
     internals.follow_connections(consumer, partial(_open, deliveries), partial(_close, deliveries))
     return deliveries
+
+
+def _is_spared(request: Any) -> bool:
+    return hasattr(request, "delivery") and request.delivery.message.spared
 
 
 def _open(deliveries: Deliveries) -> None:
