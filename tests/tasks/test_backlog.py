@@ -615,5 +615,10 @@ def test_nor_does_a_deadline_let_one_run_past_that_limit(site):
     site.app.control.rate_limit("job", "1/h", reply=True, limit=1, timeout=30)
     site.app.control.add_consumer(elsewhere)
     # One has the token, four wait for the next, and three reach their deadline in the backlog.
-    until(lambda: sum(call.ready() for call in calls) >= 4)
-    assert len(site.witness.events("start", task="job")) <= 1
+    throughout(8, lambda: len(site.witness.events("start", task="job")) <= 1)
+
+
+def test_nor_fail_one_whose_key_is_free(site):
+    options = {"lock_ordered": True, "lock_max_wait": 0, "rate_limit": "100/s"}
+    site.declare(job=options).start("threads", 1)
+    assert results([site.app.send_task("job", [n]) for n in range(3)]) == [0, 1, 2]

@@ -258,7 +258,7 @@ from tests.tasks.test_keys import key_of
 class Part:
     sizes: frozenset[frozenset[str]]
 
-class Order(pydantic.BaseModel):
+class Order(pydantic.BaseModel, alias_generator=str.upper, serialize_by_alias=True):
     tags: set[str]
     steps: list[str]
     parts: dict[int, list[Part]]
@@ -267,9 +267,9 @@ class Order(pydantic.BaseModel):
 def place(order: Order): ...
 
 key, words = key_of(place, pydantic=True), list("abcdefgh")
-parts = {1: [{"sizes": [words, words[1:]]}]}
+parts = {1: [{"SIZES": [words, words[1:]]}]}
 for steps in words, words[::-1]:
-    print(key({"tags": words, "steps": steps, "parts": parts, "names": words}))
+    print(key({"TAGS": words, "STEPS": steps, "PARTS": parts, "NAMES": words}))
 """
 
 

@@ -9,7 +9,7 @@ import datetime
 import enum
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -114,7 +114,7 @@ def _dump(model: Any) -> Any:
     with suppress(ValueError):
         dumped = model.model_dump(mode="json")
         if model.model_validate(dumped) == model:
-            return _in_order(model, dumped)
+            return _in_order(model, model.model_dump(mode="json", by_alias=False), dumped)
     # The dump hides something, such as a secret, in which two calls may differ.
     return {
         name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
@@ -122,25 +122,22 @@ def _dump(model: Any) -> Any:
     }
 
 
-def _in_order(value: Any, dumped: Any) -> Any:
-    """Sort what the value's sets have become in its dump."""
+def _in_order(value: Any, named: Any, dumped: Any) -> Any:
+    """Sort what the value's sets have become in its dump. `named` is that dump without aliases."""
     if getattr(value, "__pydantic_root_model__", False):
-        return _in_order(value.root, dumped)
-    if isinstance(dumped, dict) and isinstance(value, Mapping) and len(value) == len(dumped):
-        pairs = zip(value.values(), dumped.items(), strict=True)  # its keys have been converted
-        return {key: _in_order(part, each) for part, (key, each) in pairs}
-    if isinstance(dumped, dict):
-        fields = getattr(type(value), "__pydantic_fields__", {})
-        aliased: dict[str, str] = {
-            field.serialization_alias: name for name, field in fields.items() if name not in dumped
-        }
-        return {
-            name: _in_order(getattr(value, aliased.get(name) or name, None), each)
-            for name, each in dumped.items()
-        }
-    if isinstance(dumped, list) and isinstance(value, Collection) and len(value) == len(dumped):
-        items = [*map(_in_order, value, dumped, strict=True)]
-        return sorted(items, key=_rank) if isinstance(value, set | frozenset) else items
+        return _in_order(value.root, named, dumped)
+    with suppress(AttributeError, TypeError, ValueError):  # a serializer has changed its shape
+        if isinstance(dumped, dict):
+            parts = (
+                value.values()
+                if isinstance(value, Mapping)
+                else [getattr(value, n, None) for n in named]
+            )
+            items = map(_in_order, parts, named.values(), dumped.values(), strict=True)
+            return dict(zip(dumped, items, strict=True))
+        if isinstance(dumped, list):
+            items = map(_in_order, value, named, dumped, strict=True)
+            return sorted(items, key=_rank) if isinstance(value, set | frozenset) else [*items]
     return dumped
 
 

@@ -186,8 +186,6 @@ class Admission:
         # message that is not to run must find that out before its attempt, as well as after.
         if options.drop or options.unique == "until_done":
             early = [policies.copy_is_about, policies.debounce, policies.singleton]
-        if self._message.spared:
-            early.append(policies.max_wait)
         if verdict := _first(early, attempt):
             return self._checked(attempt, verdict)
         if self.carried:
@@ -202,7 +200,7 @@ class Admission:
             return self._checked(attempt, verdict or self._waiting(attempt, outcome))
         if self._message.spared:  # it goes back for its turn, and a token
             outcome.release()
-            return self._waiting(attempt, Refusal())
+            return Waiting(Wait(attempt.target, also=self._also, for_token=True))
         self.outcome = outcome
         outcome._open.allow(caller())  # already, for the receivers of `task_prerun`
         if verdict := _first([policies.copy_has_run, policies.singleton], attempt):

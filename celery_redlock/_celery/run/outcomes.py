@@ -27,6 +27,8 @@ class Wait(NamedTuple):
     foreseen: bool = False
     #: The places that it must take first.
     lacking: list[Place] | None = None
+    #: Set if its keys were free, and only Celery's `rate_limit` holds it back.
+    for_token: bool = False
 
 
 class Waiting(Ignore):  # type: ignore[misc]
