@@ -616,6 +616,10 @@ def test_nor_does_a_deadline_let_one_run_past_that_limit(site):
     site.app.control.add_consumer(elsewhere)
     # One has the token, four wait for the next, and three reach their deadline in the backlog.
     throughout(8, lambda: len(site.witness.events("start", task="job")) <= 1)
+    with site.locks.lock([f"k:{n}" for n in range(8)]):
+        until(
+            lambda: sum(call.ready() for call in calls) >= 4
+        )  # they fail once their keys are held
 
 
 def test_nor_fail_one_whose_key_is_free(site):

@@ -278,12 +278,21 @@ class Batch(pydantic.BaseModel, serialize_by_alias=True):
     schema_: set[int] = pydantic.Field(alias="schema")
 
 
-def test_a_models_equal_sets_give_one_key():
-    def load(batch: Batch): ...
+class OwnDump(Batch):
+    note: str | None = None
+
+    def model_dump(self, **terms):
+        return super().model_dump(by_alias=True, exclude_none=True, **terms)
+
+
+@pytest.mark.parametrize("model", [Batch, OwnDump])
+def test_a_models_equal_sets_give_one_key(model):
+    def load(batch: model): ...
 
     key = key_of(load, pydantic=True)
-    one, equal, other = (key({"ids": ids, "schema": ids}) for ids in ([1, 9], [9, 1], [1]))
-    assert one == equal != other
+    sets = [1, 9], [9, 1], [1], [1, 8]
+    one, equal, *others = (key({"ids": ids, "schema": ids}) for ids in sets)
+    assert one == equal not in others
 
 
 def test_a_models_sets_give_one_key_in_all_processes():

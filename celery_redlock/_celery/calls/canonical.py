@@ -111,10 +111,16 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
 
 
 def _dump(model: Any) -> Any:
-    with suppress(ValueError):
-        dumped = model.model_dump(mode="json")
-        if model.model_validate(dumped) == model:
-            return _in_order(model, model.model_dump(mode="json", by_alias=False), dumped)
+    with suppress(TypeError, ValueError):
+        dumped, terms = model.model_dump(mode="json"), {}
+        if serializer := getattr(model, "__pydantic_serializer__", None):
+            # Only this dump is sure to go by the fields' names, and so shows where the sets are.
+            named, sets = serializer.to_python(model, mode="json", by_alias=False), list[Any]()
+            named = _in_order(model, named, sets)
+            if sets:
+                dumped, terms = named, {"by_alias": False, "by_name": True}
+        if model.model_validate(dumped, **terms) == model:
+            return dumped
     # The dump hides something, such as a secret, in which two calls may differ.
     return {
         name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
@@ -122,22 +128,23 @@ def _dump(model: Any) -> Any:
     }
 
 
-def _in_order(value: Any, named: Any, dumped: Any) -> Any:
-    """Sort what the value's sets have become in its dump. `named` is that dump without aliases."""
+def _in_order(value: Any, dumped: Any, sets: list[Any]) -> Any:
+    """Sort what the value's sets have become in its dump, and add those to `sets`."""
     if getattr(value, "__pydantic_root_model__", False):
-        return _in_order(value.root, named, dumped)
-    with suppress(AttributeError, TypeError, ValueError):  # a serializer has changed its shape
+        return _in_order(value.root, dumped, sets)
+    with suppress(TypeError, ValueError):  # a serializer has changed its shape
         if isinstance(dumped, dict):
-            parts = (
-                value.values()
-                if isinstance(value, Mapping)
-                else [getattr(value, n, None) for n in named]
+            names = (getattr(value, name, None) for name in dumped)
+            pairs = zip(
+                value.values() if isinstance(value, Mapping) else names, dumped, strict=True
             )
-            items = map(_in_order, parts, named.values(), dumped.values(), strict=True)
-            return dict(zip(dumped, items, strict=True))
+            return {name: _in_order(part, dumped[name], sets) for part, name in pairs}
         if isinstance(dumped, list):
-            items = map(_in_order, value, named, dumped, strict=True)
-            return sorted(items, key=_rank) if isinstance(value, set | frozenset) else [*items]
+            items = [_in_order(*pair, sets) for pair in zip(value, dumped, strict=True)]
+            if isinstance(value, set | frozenset) and items[1:]:
+                sets.append(value)
+                items.sort(key=_rank)
+            return items
     return dumped
 
 

@@ -24,9 +24,12 @@ def entry_of(request: Any, header: Header, wait: Wait, places: list[Place]) -> E
     deadlines = [request.expires.timestamp() + 0.01] if request.expires else []
     if wait.recheck:
         deadlines.append(moment + (0.05 + (moment - header.since) / 2) * dice.uniform(0.5, 1))
-    if (limit := request.task._options.max_wait) is not None and not wait.for_token:
-        # Past its limit and still waiting, it is a copy that waits for its original.
-        deadlines.append(header.since + limit if moment < header.since + limit + 1 else moment + 1)
+    if (limit := request.task._options.max_wait) is not None:
+        overdue = moment - header.since - limit
+        if wait.for_token and overdue > 0:  # it still fails if someone else takes its key
+            deadlines.append(moment + max(overdue / 2, 1))
+        else:  # past its limit and still waiting, it is a copy that waits for its original
+            deadlines.append(header.since + limit if overdue < 1 else moment + 1)
     # In an outage no key has refused it. Its workflow's are never ones to wait for.
     rules = [rule for rule in target.rules if rule.kind != STEP]
     refused = rule if (rule := target.rules[wait.key_index]).kind != STEP else rules[0]

@@ -107,7 +107,8 @@ class Waiting:
             return
         if len(self._moves) > _MOST_COUNTED:
             self._moves.clear()
-        moved = not wait.outage and (entry.key != taken.key or held.leave_line is not None)
+        refused = not (wait.outage or wait.for_token)
+        moved = refused and (entry.key != taken.key or held.leave_line is not None)
         self._moves[taken.id] += moved
         # Two busy keys could pass it to and fro for ever, so it keeps their turns from here.
         starving = moved and self._moves[taken.id] > PASSED_OVER
