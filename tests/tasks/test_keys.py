@@ -251,7 +251,7 @@ def test_a_listed_name_that_kwargs_does_not_supply_is_an_error():
 
 
 SEEDED = """
-import dataclasses, pydantic
+import dataclasses, pathlib, pydantic
 from tests.tasks.test_keys import key_of
 
 @dataclasses.dataclass
@@ -263,6 +263,16 @@ class Order(pydantic.BaseModel, alias_generator=str.upper, serialize_by_alias=Tr
     steps: list[str]
     parts: dict[int, list[Part]]
     names: pydantic.RootModel[set[str]]
+    place: pathlib.Path = pathlib.Path("a")
+
+    @pydantic.computed_field
+    def label(self) -> str:
+        return ", ".join(self.tags)
+
+    @pydantic.model_validator(mode="before")
+    def tidy(data):
+        data["TAGS"] = list({tag.lower() for tag in data["TAGS"]})
+        return data
 
 def place(order: Order): ...
 

@@ -83,6 +83,6 @@ def test_an_index_that_comes_back_stale_hides_no_waiter(site, servers, stack):
             calls = [site.job.delay(n) for n in range(3)]
             until(lambda: resting(site) == 3)
             proxy.heal()
-            until(lambda: first.client.keys("*:lock:y"))
+            throughout(1, lambda: not site.witness.events("start", task="job"))  # it is found again
         results([*calls, site.job.delay(3)])
     assert [event.key for event in site.witness.events("start", task="job")] == [0, 1, 2, 3]

@@ -9,13 +9,15 @@ import datetime
 import enum
 import json
 import re
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
 from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
+lazy import pydantic_core  # only an app with models has it
 
 _KOMBU = JSONEncoder()
 _PAIRS = 500
@@ -79,7 +81,7 @@ class Spelling:
         with suppress(TypeError):
             return self.plain(_KOMBU.default(value))
         if hasattr(value, "model_dump"):
-            return self.plain(_dump(value))
+            return self.plain(_dump(value, self._reduce))
         if isinstance(value, set | frozenset):
             return _tagged("set", sorted(map(self, value)))
         if isinstance(value, Mapping):
@@ -110,43 +112,37 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {"__type__": kind, "__value__": value}
 
 
-def _dump(model: Any) -> Any:
-    with suppress(TypeError, ValueError):
-        dumped, terms = model.model_dump(mode="json"), {}
-        if serializer := getattr(model, "__pydantic_serializer__", None):
-            # Only this dump is sure to go by the fields' names, and so shows where the sets are.
-            named, sets = serializer.to_python(model, mode="json", by_alias=False), list[Any]()
-            named = _in_order(model, named, sets)
-            if sets:
-                dumped, terms = named, {"by_alias": False, "by_name": True}
-        if model.model_validate(dumped, **terms) == model:
+def _dump(model: Any, reduce: Callable[[Any], Any]) -> Any:
+    if hasattr(model, "__pydantic_serializer__"):
+        # A dump has a set in this process's order, also in whatever the model computes from it.
+        sets: list[Any] = []
+        fields = _stored(model, sets)
+        if sets:
+            return pydantic_core.to_jsonable_python(fields, bytes_mode="base64", fallback=reduce)
+    with suppress(ValueError):
+        dumped = model.model_dump(mode="json")
+        if model.model_validate(dumped) == model:
             return dumped
     # The dump hides something, such as a secret, in which two calls may differ.
-    return {
-        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
-        for name, value in model
-    }
+    return {name: _revealed(value) for name, value in model}
 
 
-def _in_order(value: Any, dumped: Any, sets: list[Any]) -> Any:
-    """Sort what the value's sets have become in its dump, and add those to `sets`."""
-    if getattr(value, "__pydantic_root_model__", False):
-        return _in_order(value.root, dumped, sets)
-    with suppress(TypeError, ValueError):  # a serializer has changed its shape
-        if isinstance(dumped, dict):
-            names = (getattr(value, name, None) for name in dumped)
-            pairs = zip(
-                value.values() if isinstance(value, Mapping) else names, dumped, strict=True
-            )
-            return {name: _in_order(part, dumped[name], sets) for part, name in pairs}
-        if isinstance(dumped, list):
-            items = [_in_order(*pair, sets) for pair in zip(value, dumped, strict=True)]
-            if isinstance(value, set | frozenset) and items[1:]:
-                sets.append(value)
-                items.sort(key=_rank)
-            return items
-    return dumped
+def _stored(value: Any, sets: list[Any]) -> Any:
+    """Give what a model's fields hold, with sets sorted. Add those that needed it to `sets`."""
+    value = _revealed(value)
+    if hasattr(type(value), "__pydantic_root_model__"):
+        value = dict(iter(value))
+    elif dataclasses.is_dataclass(type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _stored(item, sets) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        sets += [value] * (len(value) > 1)
+        return sorted((_stored(item, sets) for item in value), key=repr)
+    if isinstance(value, list | tuple | deque):
+        return [_stored(item, sets) for item in value]
+    return value
 
 
-def _rank(item: Any) -> tuple[float, str]:
-    return item if isinstance(item, int | float) else 0, json.dumps(item)
+def _revealed(value: Any) -> Any:
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else value
