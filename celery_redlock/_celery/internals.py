@@ -4,6 +4,7 @@ A producer imports this too, so the worker's modules are imported lazily.
 """
 
 import functools
+import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
@@ -39,7 +40,14 @@ def is_decorated(task_class: type) -> bool:
 def validates_models(function: Callable[..., Any]) -> bool:
     """Say whether it is the wrapper that `pydantic=True` adds."""
     code = getattr(function, "__code__", None)
-    return code is not None and "task_signature" in code.co_freevars
+    return code is not None and "validate_argument" in code.co_freevars
+
+
+def validation_context(function: Callable[..., Any]) -> dict[str, Any]:
+    """Return what that wrapper gives a model's validators."""
+    validate = inspect.getclosurevars(function).nonlocals["validate_argument"]
+    known = inspect.getclosurevars(validate).nonlocals
+    return {**known["context"], "celery_app": known["app"], "celery_task_name": known["task_name"]}
 
 
 def with_tracer_inside[C: type](wrapper: Callable[..., Any]) -> Callable[[C], C]:

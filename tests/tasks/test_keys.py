@@ -313,3 +313,22 @@ def test_a_models_sets_give_one_key_in_all_processes():
     )
     assert first == second
     assert len(set(first)) == 2
+
+
+class Charge(pydantic.BaseModel):
+    cents: int
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def add_fee(cls, data, info):
+        data["cents"] += info.context["fee"]
+        return data
+
+
+def test_validators_get_their_context_and_leave_the_arguments_alone():
+    def pay(charge: Charge): ...
+
+    charge, terms = {"cents": 100}, {"pydantic": True, "pydantic_context": {"fee": 30}}
+    assert key_of(pay, lock_key="{charge.cents}", **terms)(charge) == "130"
+    assert key_of(pay, **terms)(charge) != key_of(pay, **terms)({"cents": 1})
+    assert charge == {"cents": 100}

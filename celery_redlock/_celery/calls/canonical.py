@@ -9,15 +9,16 @@ import datetime
 import enum
 import json
 import re
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from types import TracebackType
 from typing import Any
 
 from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
-lazy import pydantic_core  # only an app with models has it
+
+from .sorted_sets import with_sorted_sets
 
 _KOMBU = JSONEncoder()
 _PAIRS = 500
@@ -81,7 +82,7 @@ class Spelling:
         with suppress(TypeError):
             return self.plain(_KOMBU.default(value))
         if hasattr(value, "model_dump"):
-            return self.plain(_dump(value, self._reduce))
+            return self.plain(_dump(value))
         if isinstance(value, set | frozenset):
             return _tagged("set", sorted(map(self, value)))
         if isinstance(value, Mapping):
@@ -112,37 +113,15 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {"__type__": kind, "__value__": value}
 
 
-def _dump(model: Any, reduce: Callable[[Any], Any]) -> Any:
-    if hasattr(model, "__pydantic_serializer__"):
-        # A dump has a set in this process's order, also in whatever the model computes from it.
-        sets: list[Any] = []
-        fields = _stored(model, sets)
-        if sets:
-            return pydantic_core.to_jsonable_python(fields, bytes_mode="base64", fallback=reduce)
-    with suppress(ValueError):
-        dumped = model.model_dump(mode="json")
-        if model.model_validate(dumped) == model:
+def _dump(model: Any) -> Any:
+    with suppress(Exception):  # its validators and serializers raise what they like
+        ordered = with_sorted_sets(model)
+        dumped = ordered.model_dump(mode="json")
+        # A validator may change its input, and so undo that order.
+        if model.model_validate(dumped if ordered is model else deepcopy(dumped)) == model:
             return dumped
     # The dump hides something, such as a secret, in which two calls may differ.
-    return {name: _revealed(value) for name, value in model}
-
-
-def _stored(value: Any, sets: list[Any]) -> Any:
-    """Give what a model's fields hold, with sets sorted. Add those that needed it to `sets`."""
-    value = _revealed(value)
-    if hasattr(type(value), "__pydantic_root_model__"):
-        value = dict(iter(value))
-    elif dataclasses.is_dataclass(type(value)):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: _stored(item, sets) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        sets += [value] * (len(value) > 1)
-        return sorted((_stored(item, sets) for item in value), key=repr)
-    if isinstance(value, list | tuple | deque):
-        return [_stored(item, sets) for item in value]
-    return value
-
-
-def _revealed(value: Any) -> Any:
-    return value.get_secret_value() if hasattr(value, "get_secret_value") else value
+    return {
+        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
+        for name, value in model
+    }

@@ -5,10 +5,11 @@ import typing
 from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from inspect import Parameter
 from typing import Any, cast
 
-from ..internals import validates_models
+from ..internals import validates_models, validation_context
 
 SHIFTED = "A decorator that adds an argument of its own must leave it out of its __signature__"
 
@@ -44,6 +45,7 @@ class Parameters:
         self._known = set(self.names)
         self._required = self._known - self.defaults.keys()
         self._models = _models(function)
+        self._context = validation_context(function) if self._models else {}
         decorated = hasattr(function, "__wrapped__") and not self._models
         self._advice = f". {SHIFTED}" if decorated else ""
 
@@ -67,8 +69,8 @@ class Parameters:
         for name, model in self._models.items():
             if isinstance(value := given.get(name), dict):
                 with suppress(ValueError):  # the body's own validation will report it
-                    instance = model.model_validate(value)
-                    if not stable or instance == model.model_validate(value):
+                    instance = self._validated(model, value)
+                    if not stable or instance == self._validated(model, value):
                         given[name] = instance
         return given
 
@@ -78,7 +80,7 @@ class Parameters:
         for name, model in self._models.items():
             try:
                 if isinstance(given.get(name), dict):
-                    model.model_validate(given[name])
+                    self._validated(model, given[name])
             except ValueError as error:
                 faults = cast("Any", error).errors()
                 listed = ", ".join(
@@ -86,6 +88,9 @@ class Parameters:
                 )
                 return f"argument {name!r} is not a valid {model.__name__}: {listed}"
         return ""
+
+    def _validated(self, model: Any, value: dict[str, Any]) -> Any:
+        return model.model_validate(deepcopy(value), context=self._context)  # it may change them
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add defaults, and let the keywords that `**kwargs` gathers be named directly."""

@@ -1,0 +1,54 @@
+"""Copying a model so that its dump is the same in every process.
+
+A set's order depends on the process's hash seed, and on the order in which it was filled.
+"""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+
+class _Sorted:
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=_rank))  # type: ignore[misc]
+
+
+class _Set(_Sorted, set[Any]):
+    pass
+
+
+class _FrozenSet(_Sorted, frozenset[Any]):
+    pass
+
+
+def with_sorted_sets(model: Any) -> Any:
+    """Return a copy whose sets give their members in order, or the model if it has no such set."""
+    copies: dict[int, Any] = {}
+    _copy_sets(model, copies)
+    return deepcopy(model, copies) if copies else model
+
+
+def _copy_sets(value: Any, copies: dict[int, Any]) -> None:
+    for part in _parts(value):
+        _copy_sets(part, copies)
+    if isinstance(value, set | frozenset) and len(value) > 1:
+        kind = _Set if isinstance(value, set) else _FrozenSet
+        copies[id(value)] = kind(deepcopy(member, copies) for member in value)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if hasattr(type(value), "model_dump"):
+        return getattr(value, "__dict__", {}).values()
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return ()
+
+
+def _rank(member: Any) -> tuple[float, str]:
+    return member if isinstance(member, int | float) else 0, repr(member)
