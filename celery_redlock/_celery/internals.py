@@ -43,11 +43,12 @@ def validates_models(function: Callable[..., Any]) -> bool:
     return code is not None and "validate_argument" in code.co_freevars
 
 
-def validation_context(function: Callable[..., Any]) -> dict[str, Any]:
-    """Return what that wrapper gives a model's validators."""
+def validation_terms(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
+    """Return the context with which that wrapper validates, and whether it does so strictly."""
     validate = inspect.getclosurevars(function).nonlocals["validate_argument"]
     known = inspect.getclosurevars(validate).nonlocals
-    return {**known["context"], "celery_app": known["app"], "celery_task_name": known["task_name"]}
+    own = {"celery_app": known["app"], "celery_task_name": known["task_name"]}
+    return known["context"] | own, known["strict"]
 
 
 def with_tracer_inside[C: type](wrapper: Callable[..., Any]) -> Callable[[C], C]:

@@ -332,3 +332,30 @@ def test_validators_get_their_context_and_leave_the_arguments_alone():
     assert key_of(pay, lock_key="{charge.cents}", **terms)(charge) == "130"
     assert key_of(pay, **terms)(charge) != key_of(pay, **terms)({"cents": 1})
     assert charge == {"cents": 100}
+
+
+class Popping(pydantic.BaseModel):
+    id: int
+    rest: dict
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def gather(cls, data):
+        return {"id": data.pop("id"), "rest": data.pop("rest", data)}
+
+
+class Open(pydantic.BaseModel, extra="allow", strict=True):
+    __pydantic_extra__: dict[str, set[int]]
+    id: uuid.UUID
+
+
+def test_unusual_models_have_the_keys_that_their_values_call_for():
+    def gather(event: Popping): ...
+
+    def share(document: Open): ...
+
+    key, id_ = key_of(gather, pydantic=True), uuid.uuid4()
+    assert key({"id": 1}) != key({"id": 2})
+    key = key_of(share, pydantic=True)
+    assert key(Open(id=id_, readers={0, 8})) == key(Open(id=id_, readers={8, 0}))
+    assert key_of(share, pydantic=True, lock_key="{document.id}")({"id": str(id_)}) == str(id_)

@@ -30,8 +30,9 @@ _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":'
 class Spelling:
     """Writes values as JSON. With `pickled`, also any object that pickle could carry."""
 
-    def __init__(self, *, pickled: bool) -> None:
-        self._pickled = pickled
+    def __init__(self, *, pickled: bool, context: Any = None) -> None:
+        """`context` is for the validators of pydantic models."""
+        self._pickled, self._context = pickled, context
         self._encode = json.JSONEncoder(
             sort_keys=True, separators=(",", ":"), check_circular=False, default=self._reduce
         ).encode
@@ -82,7 +83,7 @@ class Spelling:
         with suppress(TypeError):
             return self.plain(_KOMBU.default(value))
         if hasattr(value, "model_dump"):
-            return self.plain(_dump(value))
+            return self.plain(_dump(value, self._context))
         if isinstance(value, set | frozenset):
             return _tagged("set", sorted(map(self, value)))
         if isinstance(value, Mapping):
@@ -113,12 +114,10 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {"__type__": kind, "__value__": value}
 
 
-def _dump(model: Any) -> Any:
+def _dump(model: Any, context: Any) -> Any:
     with suppress(Exception):  # its validators and serializers raise what they like
-        ordered = with_sorted_sets(model)
-        dumped = ordered.model_dump(mode="json")
-        # A validator may change its input, and so undo that order.
-        if model.model_validate(dumped if ordered is model else deepcopy(dumped)) == model:
+        dumped = with_sorted_sets(model).model_dump(mode="json")
+        if model.model_validate(deepcopy(dumped), context=context) == model:  # it may change that
             return dumped
     # The dump hides something, such as a secret, in which two calls may differ.
     return {

@@ -81,12 +81,12 @@ class Options:
         """Read a task class's options. `task` is what methods among them are bound to."""
         name = task_class.name or task_class.__name__
         try:
-            return cls._read(task_class, name, task, Spelling(pickled=pickled))
+            return cls._read(task_class, name, task, pickled=pickled)
         except ConfigurationError as error:
             raise ConfigurationError(f"Task {name}: {error}") from None
 
     @classmethod
-    def _read(cls, task_class: Any, name: str, task: object, spell: Spelling) -> Options:
+    def _read(cls, task_class: Any, name: str, task: object, *, pickled: bool) -> Options:
         given = {
             option: inspect.getattr_static(task_class, option)
             for option in dir(task_class)
@@ -102,7 +102,8 @@ class Options:
         def optional(option: str, read: Callable[..., Any], **terms: Any) -> Any:
             return None if given[option] is None else read(option, given[option], **terms)
 
-        keys = KeyCompiler(name, Parameters(task_class), spell)
+        parameters = Parameters(task_class)
+        keys = KeyCompiler(name, parameters, Spelling(pickled=pickled, context=parameters.context))
         one, several = given["lock_key"], given["lock_keys"]
         drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))

@@ -9,7 +9,7 @@ from copy import deepcopy
 from inspect import Parameter
 from typing import Any, cast
 
-from ..internals import validates_models, validation_context
+from ..internals import validates_models, validation_terms
 
 SHIFTED = "A decorator that adds an argument of its own must leave it out of its __signature__"
 
@@ -45,7 +45,9 @@ class Parameters:
         self._known = set(self.names)
         self._required = self._known - self.defaults.keys()
         self._models = _models(function)
-        self._context = validation_context(function) if self._models else {}
+        #: What Celery gives the models' validators.
+        self.context: dict[str, Any] | None
+        self.context, self._strict = validation_terms(function) if self._models else (None, False)
         decorated = hasattr(function, "__wrapped__") and not self._models
         self._advice = f". {SHIFTED}" if decorated else ""
 
@@ -69,8 +71,8 @@ class Parameters:
         for name, model in self._models.items():
             if isinstance(value := given.get(name), dict):
                 with suppress(ValueError):  # the body's own validation will report it
-                    instance = self._validated(model, value)
-                    if not stable or instance == self._validated(model, value):
+                    instance = self._validated(model, value, stable=stable)
+                    if not stable or instance == self._validated(model, value, stable=True):
                         given[name] = instance
         return given
 
@@ -89,8 +91,12 @@ class Parameters:
                 return f"argument {name!r} is not a valid {model.__name__}: {listed}"
         return ""
 
-    def _validated(self, model: Any, value: dict[str, Any]) -> Any:
-        return model.model_validate(deepcopy(value), context=self._context)  # it may change them
+    def _validated(self, model: Any, value: dict[str, Any], *, stable: bool = False) -> Any:
+        # Celery overrules a model's own strictness. A hash is a stored format, and never has.
+        strict = None if stable or self._strict else False
+        with suppress(TypeError):  # a direct call may pass what cannot be copied
+            value = deepcopy(value)  # a validator may change it
+        return model.model_validate(value, strict=strict, context=self.context)
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add defaults, and let the keywords that `**kwargs` gathers be named directly."""

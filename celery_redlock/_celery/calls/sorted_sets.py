@@ -44,7 +44,8 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, Mapping):
         return value.values()
     if hasattr(type(value), "model_dump"):
-        return getattr(value, "__dict__", {}).values()
+        extra = getattr(value, "model_extra", None) or {}
+        return [*getattr(value, "__dict__", {}).values(), *extra.values()]
     if dataclasses.is_dataclass(type(value)):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return ()
