@@ -321,7 +321,7 @@ class Charge(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def add_fee(cls, data, info):
-        data["cents"] += info.context["fee"]
+        data["cents"] += info.context.pop("fee")
         return data
 
 
@@ -357,5 +357,6 @@ def test_unusual_models_have_the_keys_that_their_values_call_for():
     key, id_ = key_of(gather, pydantic=True), uuid.uuid4()
     assert key({"id": 1}) != key({"id": 2})
     key = key_of(share, pydantic=True)
+    assert key(Open(id=id_)) == key({"id": str(id_)})
     assert key(Open(id=id_, readers={0, 8})) == key(Open(id=id_, readers={8, 0}))
     assert key_of(share, pydantic=True, lock_key="{document.id}")({"id": str(id_)}) == str(id_)

@@ -9,9 +9,8 @@ import datetime
 import enum
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from types import TracebackType
 from typing import Any
 
@@ -19,6 +18,9 @@ from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
 
 from .sorted_sets import with_sorted_sets
+
+#: Makes a pydantic model, of this one's class, from its dump.
+type Validate = Callable[[Any, Any], Any]
 
 _KOMBU = JSONEncoder()
 _PAIRS = 500
@@ -30,9 +32,8 @@ _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":'
 class Spelling:
     """Writes values as JSON. With `pickled`, also any object that pickle could carry."""
 
-    def __init__(self, *, pickled: bool, context: Any = None) -> None:
-        """`context` is for the validators of pydantic models."""
-        self._pickled, self._context = pickled, context
+    def __init__(self, validate: Validate, *, pickled: bool) -> None:
+        self._validate, self._pickled = validate, pickled
         self._encode = json.JSONEncoder(
             sort_keys=True, separators=(",", ":"), check_circular=False, default=self._reduce
         ).encode
@@ -83,7 +84,7 @@ class Spelling:
         with suppress(TypeError):
             return self.plain(_KOMBU.default(value))
         if hasattr(value, "model_dump"):
-            return self.plain(_dump(value, self._context))
+            return self.plain(_dump(value, self._validate))
         if isinstance(value, set | frozenset):
             return _tagged("set", sorted(map(self, value)))
         if isinstance(value, Mapping):
@@ -114,10 +115,10 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {"__type__": kind, "__value__": value}
 
 
-def _dump(model: Any, context: Any) -> Any:
+def _dump(model: Any, validate: Validate) -> Any:
     with suppress(Exception):  # its validators and serializers raise what they like
         dumped = with_sorted_sets(model).model_dump(mode="json")
-        if model.model_validate(deepcopy(dumped), context=context) == model:  # it may change that
+        if validate(model, dumped) == model:
             return dumped
     # The dump hides something, such as a secret, in which two calls may differ.
     return {

@@ -103,7 +103,7 @@ class Options:
             return None if given[option] is None else read(option, given[option], **terms)
 
         parameters = Parameters(task_class)
-        keys = KeyCompiler(name, parameters, Spelling(pickled=pickled, context=parameters.context))
+        keys = KeyCompiler(name, parameters, Spelling(parameters.validate, pickled=pickled))
         one, several = given["lock_key"], given["lock_keys"]
         drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))

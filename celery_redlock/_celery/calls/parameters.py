@@ -5,7 +5,7 @@ import typing
 from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from inspect import Parameter
 from typing import Any, cast
 
@@ -45,9 +45,8 @@ class Parameters:
         self._known = set(self.names)
         self._required = self._known - self.defaults.keys()
         self._models = _models(function)
-        #: What Celery gives the models' validators.
-        self.context: dict[str, Any] | None
-        self.context, self._strict = validation_terms(function) if self._models else (None, False)
+        self._context: dict[str, Any] | None
+        self._context, self._strict = validation_terms(function) if self._models else (None, True)
         decorated = hasattr(function, "__wrapped__") and not self._models
         self._advice = f". {SHIFTED}" if decorated else ""
 
@@ -71,8 +70,8 @@ class Parameters:
         for name, model in self._models.items():
             if isinstance(value := given.get(name), dict):
                 with suppress(ValueError):  # the body's own validation will report it
-                    instance = self._validated(model, value, stable=stable)
-                    if not stable or instance == self._validated(model, value, stable=True):
+                    instance = self.validate(model, value)
+                    if not stable or instance == self.validate(model, value):
                         given[name] = instance
         return given
 
@@ -82,7 +81,7 @@ class Parameters:
         for name, model in self._models.items():
             try:
                 if isinstance(given.get(name), dict):
-                    self._validated(model, given[name])
+                    self.validate(model, given[name])
             except ValueError as error:
                 faults = cast("Any", error).errors()
                 listed = ", ".join(
@@ -91,12 +90,12 @@ class Parameters:
                 return f"argument {name!r} is not a valid {model.__name__}: {listed}"
         return ""
 
-    def _validated(self, model: Any, value: dict[str, Any], *, stable: bool = False) -> Any:
-        # Celery overrules a model's own strictness. A hash is a stored format, and never has.
-        strict = None if stable or self._strict else False
+    def validate(self, model: Any, value: Any) -> Any:
+        """Make a model as Celery would. Its validators may change the value and the context."""
         with suppress(TypeError):  # a direct call may pass what cannot be copied
-            value = deepcopy(value)  # a validator may change it
-        return model.model_validate(value, strict=strict, context=self.context)
+            value = deepcopy(value)
+        strict = None if self._strict else False
+        return model.model_validate(value, strict=strict, context=copy(self._context))
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Add defaults, and let the keywords that `**kwargs` gathers be named directly."""
