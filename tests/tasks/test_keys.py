@@ -360,3 +360,21 @@ def test_unusual_models_have_the_keys_that_their_values_call_for():
     assert key(Open(id=id_)) == key({"id": str(id_)})
     assert key(Open(id=id_, readers={0, 8})) == key(Open(id=id_, readers={8, 0}))
     assert key_of(share, pydantic=True, lock_key="{document.id}")({"id": str(id_)}) == str(id_)
+
+
+class Hidden(pydantic.BaseModel, frozen=True):
+    number: int = pydantic.Field(repr=False)
+
+
+class Nested(pydantic.BaseModel):
+    pairs: set[frozenset[int]] = set()
+    hidden: set[Hidden] = set()
+
+
+def test_no_order_of_filling_a_models_sets_changes_its_key():
+    def match(nested: Nested): ...
+
+    key = key_of(match, pydantic=True)
+    assert key({"pairs": [[0, 8], [1, 2]]}) == key({"pairs": [[8, 0], [1, 2]]})
+    hidden = [{"number": number} for number in range(20)]
+    assert key({"hidden": hidden}) == key({"hidden": hidden[::-1]})

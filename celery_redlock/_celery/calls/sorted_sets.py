@@ -51,5 +51,9 @@ def _parts(value: Any) -> Iterable[Any]:
     return ()
 
 
-def _rank(member: Any) -> tuple[float, str]:
-    return member if isinstance(member, int | float) else 0, repr(member)
+def _rank(member: Any) -> tuple[float, str, list[Any]]:
+    """Rank by value. The repr of what has parts may hide some, or show a set in its own order."""
+    if not (parts := [*map(_rank, _parts(member))]):
+        return member if isinstance(member, int | float) else 0, repr(member), []
+    is_set = isinstance(member, set | frozenset)
+    return 0, "" if is_set else type(member).__name__, sorted(parts) if is_set else parts
