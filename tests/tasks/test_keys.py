@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import enum
+import itertools
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import traceback
 import uuid
 from decimal import Decimal
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -362,7 +364,7 @@ def test_unusual_models_have_the_keys_that_their_values_call_for():
     assert key_of(share, pydantic=True, lock_key="{document.id}")({"id": str(id_)}) == str(id_)
 
 
-class Hidden(pydantic.BaseModel, frozen=True):
+class Hidden(pydantic.BaseModel, frozen=True, extra="allow"):
     number: int = pydantic.Field(repr=False)
 
 
@@ -377,4 +379,33 @@ def test_no_order_of_filling_a_models_sets_changes_its_key():
     key = key_of(match, pydantic=True)
     assert key({"pairs": [[0, 8], [1, 2]]}) == key({"pairs": [[8, 0], [1, 2]]})
     hidden = [{"number": number} for number in range(20)]
+    hidden += [{"number": 0, name: 1} for name in "ab"]
     assert key({"hidden": hidden}) == key({"hidden": hidden[::-1]})
+
+
+class Account:
+    def __init__(self, number):
+        self.number = number
+
+    def __eq__(self, other):
+        return self.number == other.number
+
+    def __hash__(self):
+        return 0
+
+
+class Accounts(pydantic.BaseModel):
+    owed: set[
+        Annotated[
+            int,
+            pydantic.AfterValidator(Account),
+            pydantic.PlainSerializer(lambda account: account.number),
+        ]
+    ]
+
+
+def test_nor_does_the_address_of_a_member_without_a_repr():
+    def bill(accounts: Accounts): ...
+
+    key = key_of(bill, pydantic=True)
+    assert len({key({"owed": list(each)}) for each in itertools.permutations(range(4))}) == 1

@@ -42,10 +42,10 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple | set | frozenset | deque):
         return value
     if isinstance(value, Mapping):
-        return value.values()
+        return value.items()
     if hasattr(type(value), "model_dump"):
         extra = getattr(value, "model_extra", None) or {}
-        return [*getattr(value, "__dict__", {}).values(), *extra.values()]
+        return [*getattr(value, "__dict__", {}).values(), *sorted(extra.items())]
     if dataclasses.is_dataclass(type(value)):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return ()
@@ -53,6 +53,8 @@ def _parts(value: Any) -> Iterable[Any]:
 
 def _rank(member: Any) -> tuple[float, str, list[Any]]:
     """Rank by value. The repr of what has parts may hide some, or show a set in its own order."""
+    if type(member).__repr__ is object.__repr__:  # which shows only its address
+        return _rank([member.__getstate__()])
     if not (parts := [*map(_rank, _parts(member))]):
         return member if isinstance(member, int | float) else 0, repr(member), []
     is_set = isinstance(member, set | frozenset)
