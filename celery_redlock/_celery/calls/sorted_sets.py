@@ -53,9 +53,10 @@ def _parts(value: Any) -> Iterable[Any]:
 
 def _rank(member: Any) -> tuple[float, str, list[Any]]:
     """Rank by value. The repr of what has parts may hide some, or show a set in its own order."""
-    if type(member).__repr__ is object.__repr__:  # which shows only its address
+    kind: Any = type(member)
+    if kind.__repr__ is object.__repr__:  # which shows only its address
         return _rank([member.__getstate__()])
     if not (parts := [*map(_rank, _parts(member))]):
         return member if isinstance(member, int | float) else 0, repr(member), []
     is_set = isinstance(member, set | frozenset)
-    return 0, "" if is_set else type(member).__name__, sorted(parts) if is_set else parts
+    return 0, "" if is_set else kind.__name__, sorted(parts) if is_set else parts
