@@ -120,17 +120,18 @@ def is_local(connection: AbstractConnection, info: dict[str, str]) -> bool:
     sock: Any = connection._sock
     peer = sock.getpeername()
     if isinstance(peer, str):
-        ours = f"{peer}:0"
+        ours = [f"{peer}:0", f"[{peer}:0]:0"]  # the second is Valkey 9's spelling
     elif is_loopback(peer[0]):
         host, port = sock.getsockname()[:2]
-        ours = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        ours = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
     else:
         return False
     if connection.username or connection.credential_provider:
         return False  # the minimal ACL forbids these questions, and the server would log each
     try:
         # Behind a proxy or a tunnel, the server sees the address of that.
-        if f" addr={ours} ".encode() not in call(connection, "CLIENT", "INFO"):
+        seen = call(connection, "CLIENT", "INFO")
+        if not any(f" addr={each} ".encode() in seen for each in ours):
             return False
         binds = call(connection, "CONFIG", "GET", "bind")[1].decode().split()
         if binds and all(is_loopback(host.lstrip("-")) for host in binds):
