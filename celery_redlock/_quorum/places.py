@@ -85,6 +85,11 @@ class Sighting(NamedTuple):
     fields: list[Any]
 
     @property
+    def quiet_for(self) -> float:
+        """For how long it has been due with no sign of its message."""
+        return min(self.due_for, self.unseen_for)
+
+    @property
     def sent(self) -> Sent:
         """Its message."""
         return Sent._make(self.fields[: len(Sent._fields)])

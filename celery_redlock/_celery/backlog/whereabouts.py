@@ -75,7 +75,7 @@ def resting(context: Context, store: Store, place: Sighting) -> Entry | None:
 def locate(context: Context, store: Store | None, look: Look, place: Sighting) -> Whereabouts:
     """Look for a message. When in doubt it is still coming."""
     sent = place.sent
-    queues, quiet = queues_of(context, sent.address), min(place.due_for, place.unseen_for)
+    queues, quiet = queues_of(context, sent.address), place.quiet_for
     if place.due_for < 0:
         return Whereabouts("waiting to retry")
     if store is None:

@@ -42,8 +42,7 @@ class Sight:
         is_here = broker in self._brokers
         if is_here and known_queues(context, sent.address):
             return True
-        quiet = min(place.due_for, place.unseen_for)
-        if quiet < context.longest_in_queue:
+        if place.quiet_for < context.longest_in_queue:
             return False
         read = {queue for worker in look.workers for queue in worker.queues}
         if is_here:

@@ -59,9 +59,11 @@ def _receive(deliveries: Deliveries, to_pool: Callable[[Any], object], request: 
 def _unplaced(request: Any) -> outcomes.Wait | None:
     """Have an ordered call that its sender gave no place join the order, by way of the backlog."""
     task, has = request.task, request.delivery.places
+    if not task._options.ordered:
+        return None
     # A retry or a replacement has its predecessor's places, which may be for other keys.
     goes_on = any(map(request.request_dict.get, ("retries", "replaced_task_nesting")))
-    if task._options.ordered and (goes_on or all(place.workflow for place in has)):
+    if goes_on or all(place.workflow for place in has):
         with suppress(RedlockError, TypeError):  # the pool will say what is wrong with it
             if lacking := order.lacking(task, request.id, request.args, request.kwargs, has):
                 target = target_of(task, request.args, request.kwargs, places=[*has, *lacking])
