@@ -11,7 +11,7 @@ import sys
 import traceback
 import uuid
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import pydantic
 import pytest
@@ -381,6 +381,56 @@ def test_no_order_of_filling_a_models_sets_changes_its_key():
     hidden = [{"number": number} for number in range(20)]
     hidden += [{"number": 0, name: 1} for name in "ab"]
     assert key({"hidden": hidden}) == key({"hidden": hidden[::-1]})
+
+
+class Computed(pydantic.BaseModel):
+    ids: list[int]
+    #: Stands for the hash seed: it says in which order a set is filled, and is in no dump.
+    backwards: ClassVar[bool] = False
+
+    def filled(self, make=int):
+        return {make(each) for each in self.ids[:: -1 if self.backwards else 1]}
+
+
+class ComputedSet(Computed):
+    @pydantic.computed_field(alias="allIds")
+    def distinct(self) -> dict[int, list[set[int]]]:
+        return {1: [self.filled()]}
+
+
+class ComputedSets(Computed):
+    @pydantic.computed_field
+    def distinct(self) -> set[frozenset[int]]:
+        return {frozenset(self.filled())}
+
+
+class ComputedModels(Computed):
+    @pydantic.computed_field
+    def distinct(self) -> set[Clashing]:
+        return self.filled(lambda number: Clashing(number=number))
+
+
+class Clashing(pydantic.BaseModel, frozen=True):
+    number: int
+
+    def __hash__(self):
+        return 0
+
+
+class SerializedSet(Computed):
+    @pydantic.field_serializer("ids")
+    def distinct(self, _) -> set[int]:
+        return self.filled()
+
+
+@pytest.mark.parametrize("model", [ComputedSet, ComputedSets, ComputedModels, SerializedSet])
+def test_nor_does_a_set_that_a_model_makes_as_it_is_dumped(model, monkeypatch):
+    def load(batch: model): ...
+
+    key = key_of(load, pydantic=True)
+    first = key({"ids": [1, 9]})
+    monkeypatch.setattr(Computed, "backwards", True)
+    assert first == key({"ids": [1, 9]}) != key({"ids": [1, 8]})
 
 
 class Account:

@@ -17,7 +17,7 @@ from typing import Any
 from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
 
-from .sorted_sets import with_sorted_sets
+from .sorted_sets import sorted_dump
 
 #: Makes a pydantic model, of this one's class, from its dump.
 type Validate = Callable[[Any, Any], Any]
@@ -117,7 +117,7 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
 
 def _dump(model: Any, validate: Validate) -> Any:
     with suppress(Exception):  # its validators and serializers raise what they like
-        dumped = with_sorted_sets(model).model_dump(mode="json")
+        dumped = sorted_dump(model)
         if validate(model, dumped) == model:
             return dumped
     # The dump hides something, such as a secret, in which two calls may differ.

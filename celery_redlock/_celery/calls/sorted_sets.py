@@ -1,4 +1,4 @@
-"""Copying a model so that its dump is the same in every process.
+"""Dumping a model so that the result is the same in every process.
 
 A set's order depends on the process's hash seed, and on the order in which it was filled.
 """
@@ -7,6 +7,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from itertools import chain, repeat
 from typing import Any
 
 
@@ -23,7 +24,42 @@ class _FrozenSet(_Sorted, frozenset[Any]):
     pass
 
 
-def with_sorted_sets(model: Any) -> Any:
+def sorted_dump(model: Any) -> Any:
+    """Give the JSON form of a model, with each of its sets in order."""
+    model = _with_sorted_sets(model)
+    try:
+        # Only this form shows the sets that computed fields and serializers make.
+        python = model.model_dump()
+    except Exception:  # noqa: BLE001  # as for a set of models, whose dumps are not hashable
+        return model.model_dump(mode="json", round_trip=True)  # which has no computed fields
+    return _sort_like(model.model_dump(mode="json"), python)
+
+
+def _sort_like(dumped: Any, python: Any) -> Any:
+    """Sort the lists of a JSON form that are sets in its Python form."""
+    if isinstance(dumped, list) and isinstance(python, set | frozenset):
+        return _sort_all(dumped) if any(map(_has_set, python)) else sorted(dumped, key=_rank)
+    if isinstance(python, list | tuple | deque) and isinstance(dumped, list):
+        return [*map(_sort_like, dumped, chain(python, repeat(None)), strict=False)]
+    if isinstance(python, dict) and isinstance(dumped, dict):
+        # JSON has only text as keys, and keeps their order.
+        others = iter(value for key, value in python.items() if key not in dumped)
+        return {
+            key: _sort_like(value, python[key] if key in python else next(others, None))
+            for key, value in dumped.items()
+        }
+    return dumped
+
+
+def _has_set(value: Any) -> bool:
+    return isinstance(value, set | frozenset) or any(map(_has_set, _parts(value)))
+
+
+def _sort_all(dumped: Any) -> Any:
+    return sorted(map(_sort_all, dumped), key=_rank) if isinstance(dumped, list) else dumped
+
+
+def _with_sorted_sets(model: Any) -> Any:
     """Return a copy whose sets give their members in order, or the model if it has no such set."""
     copies: dict[int, Any] = {}
     _copy_sets(model, copies)
