@@ -111,6 +111,13 @@ class Look(NamedTuple):
     #: By route, how long ago the latest message that has come by it was sent.
     routes: dict[str, float]
     workers: list[Report]
+    #: Whether some node has fewer of its places than another.
+    is_uneven: bool
+
+    @property
+    def messages(self) -> list[Sighting]:
+        """The places, less a workflow's own."""
+        return [place for place in self.places if place.nonce != OWN]
 
 
 class Places:
@@ -120,6 +127,7 @@ class Places:
         self._quorum = quorum
         self._keys = [quorum.state_key, *(quorum.key("places", part) for part in _PARTS)]
         self._buried_ms = 2 * int(quorum.ttl_ms)
+        self._compare_ms = int(quorum.ttl_ms) // 3 if quorum.size > 1 else 0
 
     @blocking
     def take(self, wanted: Sequence[Place], sent: Sent, *, queued: bool) -> Operation[list[Place]]:
@@ -141,7 +149,10 @@ class Places:
     def note(
         self, event: str, places: Sequence[tuple[Place, Sent]], delay: float = 0.0
     ) -> Operation[None]:
-        """Say that messages are being "sent", are "known", have "arrived" or are still "held"."""
+        """Say that messages are being "sent", are "known", have "arrived" or are still "held".
+
+        Places that are "copied" go only to the nodes that lack them.
+        """
         for start in range(0, len(places), _BATCH):
             command = self._put(event, places[start : start + _BATCH], delay)
             owed_since = ALWAYS if event in ("sent", "known") else math.inf
@@ -193,7 +204,7 @@ class Places:
     ) -> Operation[list[str]]:
         """Report on a worker, and return the keys of the sequences that it should look at."""
         terms = math.ceil(lasts * 1000), math.ceil(behind * 1000), json.dumps(queues)
-        yield (request := Request(_CHECKS(self._keys, worker, *terms)))
+        yield (request := Request(_CHECKS(self._keys, worker, *terms, self._compare_ms)))
         keys = {key for answer in self._quorum.answers(request.replies) for key in answer}
         return [key[len(self._quorum.root) :].decode(errors="surrogatepass") for key in keys]
 
@@ -202,8 +213,9 @@ class Places:
         """Read the first places that any node has, or with `agreed` those that hold others back."""
         yield (request := Request(_LOOK(self._keys, _digest(key), count)))
         answers = self._quorum.answers(request.replies)
-        look, seen = Look([], {}, []), dict[bytes, list[Sighting]]()
-        for places, reports in answers:
+        look = Look([], {}, [], is_uneven=len({length for *_, length in answers}) > 1)
+        seen: dict[bytes, list[Sighting]] = {}
+        for places, reports, _ in answers:
             for nonce, ticket, due, unseen, text in places:
                 facts = int(ticket), nonce.decode(), due / 1000, unseen / 1000, json.loads(text)
                 seen.setdefault(nonce, []).append(Sighting(*facts))
@@ -252,6 +264,8 @@ class Places:
         command = RELEASE((self._quorum.state_key, *self._held(workflow)), workflow.owner)
         yield Request(command, awaited=False, owed_since=ALWAYS)
         yield self._end([Place(key, ticket, OWN, "")], awaited=False)
+        # Until then a worker could still copy them back to this node.
+        yield Request(command, awaited=False, owed_since=ALWAYS)
 
     def _put(self, event: str, places: Iterable[tuple[Place, Sent]], delay: float = 0.0) -> bytes:
         terms: list[Argument] = []

@@ -192,7 +192,9 @@ class Run:
         )
         unsent_steps = sum(failures.get(call.id) == "OperationalError" for call in calls)
         errors = [*self._errors, *faults.errors, *verdict.unexpected_errors(bodies, failures)]
-        alive = (journal.given_up - gone) & {call.id for call in calls}
+        # A workflow has a place given up if the message's run was killed, or its publish failed.
+        # A step that is given up wrongly is refused when it comes, which `lost_locks` finds.
+        alive = (journal.given_up - gone) & {call.id for call in calls if call.task != "workflow"}
         errors += [f"{each} was given up, though kombu had not dropped it" for each in alive]
         if not ticks:
             errors.append("the beats' singleton never ran")

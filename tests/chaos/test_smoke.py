@@ -18,11 +18,11 @@ order.lacking = lambda *_: []
 """
 #: Each workflow gives its keys up at once, and its steps take no notice.
 NO_KEEPING = """
-from celery_redlock._celery.run import step_guard
+from celery_redlock._celery.run import step_guard, workflow_keys
 from celery_redlock._quorum.places import Places
 from celery_redlock._quorum.rules import Rule
 Places.keep = lambda *_, **__: None
-step_guard.within = lambda _, places: [Rule(f"lock:{places[0].nonce}", 1, "own")]
+workflow_keys.held_by_workflows = lambda places: [Rule(f"lock:{places[0].nonce}", 1, "own")]
 step_guard.share_token = lambda lease, places: setattr(lease, "_token", places[0].workflow.token)
 # A pause between two steps, so that it takes no luck for another workflow to get in.
 from celery_redlock import locked

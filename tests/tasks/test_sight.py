@@ -41,6 +41,15 @@ def test_but_not_for_ever_if_no_worker_can_see_it(site, servers, stack):
     assert results(send_out_of_sight(site, stack, *servers(1))) == ["queue", "broker"]
 
 
+def test_nor_if_each_worker_reads_a_queue_that_the_other_does_not_know(site, servers, stack):
+    conf = {"redlock_nodes": site.redis.url, "redlock_unique_ttl": 1}
+    conf["broker_transport_options"] = {"visibility_timeout": 2}
+    site.declare(conf, job=ORDERED)
+    for own in ("one", "other"):
+        site.start(concurrency=1, args=["-Q", f"{site.app.conf.task_default_queue},{own}"])
+    assert results(send_out_of_sight(site, stack, *servers(1))) == ["queue", "broker"]
+
+
 def test_a_worker_learns_the_other_names_of_its_broker(site):
     site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
     with sender(site, site.broker_url.replace("127.0.0.1", "localhost")) as other:

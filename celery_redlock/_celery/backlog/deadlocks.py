@@ -8,7 +8,7 @@ It waits in a backlog, or in its own body.
 from collections.abc import Iterable, Iterator
 
 from ..._quorum.inspection.lookup import Lookup
-from ..._quorum.places import OWN, Place, Sighting
+from ..._quorum.places import OWN, Look, Place, Sighting
 from ..._quorum.rules import SHARED, Rule, name_of
 from ..context import Context
 from .base import Store
@@ -66,17 +66,17 @@ class Search:
         if sequence not in self._stuck:
             self._stuck[sequence] = False  # a circle that leaves our workflow out is not ours
             count = 1 if sequence.startswith("order:") else _MOST_STEPS
-            places = self._context.places.look(sequence, count, agreed=True).places
-            waits = (wait for place in places if place.nonce != OWN for wait in self._waits(place))
+            look = self._context.places.look(sequence, count, agreed=True)
+            waits = (wait for place in look.messages for wait in self._waits(look, place))
             self._stuck[sequence] = any(self._is_blocked(*wait) for wait in waits)
             if self._stuck[sequence]:
-                self._tokens += [place.ticket for place in places if place.nonce == OWN]
+                self._tokens += [place.ticket for place in look.places if place.nonce == OWN]
         return self._stuck[sequence]
 
-    def _waits(self, place: Sighting) -> Iterator[tuple[str, int]]:
+    def _waits(self, look: Look, place: Sighting) -> Iterator[tuple[str, int]]:
         """Give the key that a message waits for, if any, with its limit."""
         context = self._context
-        if self._store and (entry := resting(context, self._store, place)):
+        if self._store and (entry := resting(context, self._store, look, place)):
             yield entry.key, entry.limit
             return
         for _, note in context.marks.read(context.key("waits", place.nonce)).marks[:1]:

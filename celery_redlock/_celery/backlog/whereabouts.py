@@ -19,6 +19,8 @@ QUIET = 2.0
 _WELL_AFTER = 15.0
 #: After this many in a row that rest in a backlog, no more messages are looked for.
 _ENOUGH = 20
+#: Begins the name by which a worker reports its broker among its queues. No queue's name does.
+TAG = "\n"
 
 
 class Whereabouts(NamedTuple):
@@ -59,29 +61,30 @@ def known_queues(context: Context, address: tuple[str, str]) -> list[str]:
     ]
 
 
-def queues_of(context: Context, address: tuple[str, str]) -> list[str]:
-    """Name those, or else all. The broker may have bindings that the app does not know of."""
-    return known_queues(context, address) or [*context.app.amqp.queues]
+def queues_of(context: Context, address: tuple[str, str], look: Look | None = None) -> list[str]:
+    """Name those, or else all, with any that a worker reads. The broker may have other bindings."""
+    if known := known_queues(context, address):
+        return known
+    read = (queue for worker in look.workers for queue in worker.queues) if look else ()
+    return sorted({*context.app.amqp.queues, *(name for name in read if not name.startswith(TAG))})
 
 
-def resting(context: Context, store: Store, place: Sighting) -> Entry | None:
+def resting(context: Context, store: Store, look: Look, place: Sighting) -> Entry | None:
     """Return the entry of a message that is in a backlog. It has no key while a worker tries it."""
-    found = (
-        store.backlog(queue).keeper(place.nonce) for queue in queues_of(context, place.sent.address)
-    )
-    return next(filter(None, found), None)
+    queues = queues_of(context, place.sent.address, look)
+    return next(filter(None, (store.backlog(queue).keeper(place.nonce) for queue in queues)), None)
 
 
 def locate(context: Context, store: Store | None, look: Look, place: Sighting) -> Whereabouts:
     """Look for a message. When in doubt it is still coming."""
     sent = place.sent
-    queues, quiet = queues_of(context, sent.address), place.quiet_for
+    queues, quiet = queues_of(context, sent.address, look), place.quiet_for
     if place.due_for < 0:
         return Whereabouts("waiting to retry")
     if store is None:
         gone = quiet > context.longest_in_queue
         return Whereabouts("in its queue", 0.0 if gone else None)
-    if entry := resting(context, store, place):
+    if entry := resting(context, store, look, place):
         return Whereabouts("in the backlog", entry=entry)
     if place.unseen_for < min(QUIET, place.due_for):
         return Whereabouts("in a worker")
@@ -117,7 +120,7 @@ def locate_closely(
     if store is not None:
         store.check_intake()
         for queue in {
-            queue for place in places for queue in queues_of(context, place.sent.address)
+            queue for place in places for queue in queues_of(context, place.sent.address, look)
         }:
             if not store.backlog(queue).repair():
                 return []

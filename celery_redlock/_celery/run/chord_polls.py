@@ -15,7 +15,7 @@ from celery.exceptions import Retry
 
 from ..._base.errors import RedlockError
 from ..._base.threads import log
-from ..._quorum.places import OWN, Place
+from ..._quorum.places import Place
 from ..steps import UNLOCK, Step
 
 _MOST_POLLS = 100
@@ -46,8 +46,8 @@ def _only_polls(step: Step, place: Place) -> set[str]:
     context = step.context
     if not context.places.are_complete(place.ticket, context.longest_in_queue):
         return set()
-    found = context.places.look(place.key, _MOST_POLLS).places
-    sent = [each.sent for each in found if each.ticket == place.ticket and each.nonce != OWN]
+    found = context.places.look(place.key, _MOST_POLLS).messages
+    sent = [each.sent for each in found if each.ticket == place.ticket]
     whole = len(sent) < _MOST_POLLS - 1 and all(each.task == UNLOCK for each in sent)
     return {each.task_id for each in sent} if whole else set()
 

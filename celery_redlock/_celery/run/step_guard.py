@@ -16,14 +16,13 @@ from ..._lease import in_workflow
 from ..._lease.alarm import Alarm
 from ..._lease.coroutine_alarm import CoroutineAlarm, Interruptible
 from ..._lease.lease import Lease
-from ..._lease.target import Target
 from ..._quorum.owner import Holder
-from ..._quorum.places import Place
 from ..._quorum.rules import Rule
 from .. import delegation, internals, steps
-from ..call import share_token, within
+from ..call import held_by_workflows, share_token
 from ..calls.options import is_locked
 from ..context import Context
+from . import workflow_keys
 from .body import Run, current_run
 from .chord_polls import polling
 from .step_workflows import StepWorkflows
@@ -140,38 +139,32 @@ def _running(step: steps.Step | None, alarm: type[Alarm]) -> Iterator[None]:
             own = Run(step.task, step.request, _enter(step), fresh=True)
             around = own.body(alarm)
     try:
-        _restore(step, workflows)
+        _restore(step)
         with step.body(), around:
             if plain:
                 step.start()
             yield
     finally:
-        _restore(step, workflows)
+        _restore(step)
         if own:
             own.end(done=False)
 
 
-def _restore(step: steps.Step, workflows: list[Place]) -> None:
-    """Give the workflows' keys to the nodes that were outvoted, or have forgotten them."""
-    if workflows and (run := current_run.get()) and run.lease.held:
-        locker, entry = step.context.locker, run.lease._entry
-        if locker.quorum.size > 1:
-            locker.quorum.transport().post(locker.locking.refill(entry))
-        for place in workflows:
-            step.context.places.keep(entry.attempt, place, again=True)
+def _restore(step: steps.Step) -> None:
+    if (workflows := step.carried.workflows) and (run := current_run.get()):
+        workflow_keys.restore(step.context, run.lease, workflows)
 
 
 def _enter(step: steps.Step) -> Lease:
     """Hold the workflows' keys beside them. A plain task sits out an outage here."""
     locker, places, request = step.context.locker, step.carried.workflows, step.request
-    target = Target(locker.quorum.root, within([], places))
     label = Holder.label(step.task.name, request.id, request.hostname)
     while True:
         with suppress(ConfigurationError):  # in a worker that has started, a refusal will pass
-            if isinstance(outcome := locker.quorum.run(locker.attempt(target, label=label)), Lease):
+            if isinstance(outcome := workflow_keys.enter(step.context, places, label), Lease):
                 share_token(outcome, places)
                 return outcome
             if outcome.lost:
-                raise lost_workflow(step.context, target.rules[outcome.key_index])
+                raise lost_workflow(step.context, held_by_workflows(places)[outcome.key_index])
             locker.report(str(outcome.outage), outcome.guarded_for)
         time.sleep(_OUTAGE_PAUSE)

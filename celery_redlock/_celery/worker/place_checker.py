@@ -13,7 +13,7 @@ from ..._base.chance import new_name
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
 from ..._base.threads import log
-from ..._quorum.places import OWN, Look, Place, Sent, Sighting, Workflow
+from ..._quorum.places import OWN, Place, Sent, Sighting, Workflow
 from ..._quorum.rules import name_of
 from .. import events, steps
 from ..backlog import deadlocks, stores
@@ -23,6 +23,7 @@ from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_cl
 from ..calls.options import is_locked
 from ..carried import Carried
 from ..context import Context
+from ..run import workflow_keys
 from .background import Background
 from .loop import Loop, is_here, is_stopping
 from .sight import Sight
@@ -139,12 +140,14 @@ class PlaceChecker:
         context, places = self._context, self._context.places
         look = places.look(key, 2)
         own = next((place for place in look.places if place.nonce == OWN), None)
-        messages = _messages(look)[:1]
+        messages = look.messages[:1]
         if own and not messages:  # its last step was given up, or died before it could release
             self._release(key, own)
+        elif own and look.is_uneven:
+            workflow_keys.copy(context, key, own)
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         if store:
-            self._sight.learn(store, _messages(look))
+            self._sight.learn(store, look)
         if not (messages and self._sight.covers(messages[0], look)):
             return
         names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
@@ -157,7 +160,7 @@ class PlaceChecker:
         stranded = self._is_stranded(messages[0], found[0])
         if found[0].missing is not None or stranded:  # the same may have hit many
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL
-            messages = [each for each in _messages(look) if self._sight.covers(each, look)]
+            messages = [each for each in look.messages if self._sight.covers(each, look)]
             found = locate_closely(context, store, look, messages, names)
         pairs = list(zip(messages, found, strict=False))
         for place, where in reversed(pairs) if stranded else ():  # each goes to its queue's front
@@ -205,7 +208,3 @@ class PlaceChecker:
 
     def _release(self, key: str, own: Sighting) -> None:
         self._context.places.release(key, own.ticket, Workflow(*own.fields[:3]))
-
-
-def _messages(look: Look) -> list[Sighting]:
-    return [place for place in look.places if place.nonce != OWN]

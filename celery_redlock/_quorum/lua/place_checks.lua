@@ -1,7 +1,8 @@
 -- Hear from a worker, and name the sequences whose first place it should look for.
 --
 -- ARGV     its name; ms for which to wait for it if it goes silent, or 0 as it leaves; how many ms
---          ago it had read all that its queues had sent it; the JSON of those queues
+--          ago it had read all that its queues had sent it; the JSON of those queues; ms after
+--          which a workflow is named anyway, so that the nodes' copies are compared, or 0
 -- Returns  {the sequences' keys}
 clock()
 redis.call('HDEL', workers, 'worker ' .. ARGV[1])  -- also lets the writes through when out of memory
@@ -10,18 +11,23 @@ redis.call('HSET', workers, 'worker ' .. ARGV[1],
            table.concat({now + ARGV[2], now - ARGV[3], ARGV[4]}, ' '))
 last_at_least(workers, ARGV[2] + 0)
 
-local found = {}
+local found, compare_ms = {}, ARGV[5] + 0
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 0, 200)) do
   local key, first = string.sub(name, 17), members(name, 2)
   local is_order = kind_of(key) == 'order'
   local place = read(id_of(is_order and first[1] or first[#first]))
   local quiet = now - math.max(place.due, place.seen)
+  local own_id = string.sub(name, 1, 16) .. '!'
+  local own = compare_ms > 0 and not is_order and read(own_id)
   -- One that holds nobody back can wait, unless a restart may have brought it back after its end.
   if is_order and #load(key) < 2 and quiet < 600000
       and not is_older_than_the_server(place.ticket) then
     check_in(key, name, 600000)
+  elseif own and now - math.max(own.due, own.sent) >= compare_ms then
+    own.sent, found[#found + 1] = now, key
+    write(own_id, own)
   elseif quiet < QUIET_MS then
-    check_in(key, name, math.max(QUIET_MS - quiet, 1000))
+    check_in(key, name, math.max(math.min(QUIET_MS - quiet, own and compare_ms or math.huge), 1000))
   else
     found[#found + 1] = key
   end

@@ -1,8 +1,8 @@
 -- Note that messages are about to be sent, have a known ticket, have reached a pool,
--- or are still held by one.
+-- or are still held by one. A place that is copied from other nodes is no sign of its message.
 --
--- ARGV     'sent', 'known', 'arrived' or 'held'; then for each place: its sequence's key, its id,
---          its ticket, its JSON, ms until it is due, its route, and the place before it
+-- ARGV     'sent', 'known', 'arrived', 'held' or 'copied'; then for each place: its sequence's key,
+--          its id, its ticket, its JSON, ms until it is due, its route, and the place before it
 -- Returns  1
 local event = ARGV[1]
 clock()
@@ -11,6 +11,7 @@ for i = 2, #ARGV, 7 do
   local key, id, ticket, text, delay, route, before = unpack(ARGV, i, i + 6)
   local forgotten = is_older_than_the_server(ticket)
   local place = (event ~= 'held' or forgotten or read(id))
+      and not (event == 'copied' and read(id))
       and put(key, id, ticket, text, delay, event == 'sent' and delay == '0')
   if event == 'known' and ticket + 0 > (redis.call('HGET', state, 'ticket') or 0) + 0 then
     redis.call('HSET', state, 'ticket', ticket)

@@ -5,7 +5,8 @@
 --
 -- sequences  sorted set of "<digest><ticket, 16 digits><nonce>", all with score 0
 -- places     hash: id -> "<ticket> <due ms> <last seen ms> <missing since ms, or 0>
---            <sent ms, or 0 unless it joined its queue's end just then> <JSON>"
+--            <sent ms, or 0 unless it joined its queue's end just then> <JSON>".
+--            A workflow's own place has as "sent" when its copies were last compared
 -- checks     sorted set of "<digest><the sequence's key>", by when its first place is looked for
 -- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls
 -- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",

@@ -1,0 +1,52 @@
+"""Entering a workflow's keys, and giving them to the nodes that lack them.
+
+A workflow's lock is not renewed. So a node that was outvoted or has restarted would never get it,
+and nodes that fail one at a time would add up to a majority.
+"""
+
+from collections.abc import Sequence
+
+from ..._lease.lease import Lease
+from ..._lease.target import Target
+from ..._quorum.locking import Refusal
+from ..._quorum.places import OWN, Place, Sighting, Workflow
+from ..._quorum.rules import Rule
+from ..call import held_by_workflows
+from ..context import Context
+
+_MOST_STEPS = 10_000
+
+
+def enter(context: Context, places: Sequence[Place], label: bytes = b"") -> Lease | Refusal:
+    """Hold the workflows' keys beside them, if they still have them on a majority."""
+    locker = context.locker
+    target = Target(locker.quorum.root, held_by_workflows(places))
+    return locker.quorum.run(locker.attempt(target, label=label))
+
+
+def restore(context: Context, lease: Lease, places: Sequence[Place]) -> None:
+    """Give every node the keys of the workflows that this lease is inside."""
+    if lease.held:
+        locker, entry = context.locker, lease._entry
+        if locker.quorum.size > 1:
+            locker.quorum.transport().post(locker.locking.refill(entry))
+        for place in places:
+            context.places.keep(entry.attempt, place, again=True)
+
+
+def copy(context: Context, key: str, own: Sighting) -> None:
+    """Give every node a workflow's keys and its steps' places, whether or not a step runs."""
+    owner, token, rules = own.fields[:3]
+    place = Place(
+        key, own.ticket, OWN, "", workflow=Workflow(owner, token, [*map(Rule.loads, rules)])
+    )
+    if not isinstance(lease := enter(context, [place]), Lease):
+        return
+    try:
+        found = context.places.look(key, _MOST_STEPS, agreed=True).messages
+        # The steps go first: a workflow that has none is over.
+        steps = [(place._replace(nonce=step.nonce), step.sent) for step in found]
+        context.places.note("copied", steps)
+        restore(context, lease, [place])
+    finally:
+        lease.release()
