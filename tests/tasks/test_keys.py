@@ -418,6 +418,8 @@ class Clashing(pydantic.BaseModel, frozen=True):
 
 
 class SerializedSet(Computed):
+    day: datetime.date = datetime.date(2020, 1, 1)
+
     @pydantic.field_serializer("ids")
     def distinct(self, _) -> set[int]:
         return self.filled()

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -286,7 +287,9 @@ def test_so_does_one_that_began_while_a_node_was_in_its_restart_guard(site, serv
     conf = {"redlock_nodes": [node.url for node in nodes], "redlock_ttl": 60}
     site.declare(conf, job=ONE_KEY).start()
     site.job.delay(0).get(20)
-    nodes[2].client.hset(f"{site.app.conf.redlock_prefix}:{{v1}}:state", "open", 2 * 10**12)
+    nodes[2].client.hset(
+        f"{site.app.conf.redlock_prefix}:{{v1}}:state", "open", int(time.time() + 600) * 1000
+    )
     call = locked(site.plain.si(1).set(countdown=600), "k").delay()
     until(lambda: all(has_workflow(site, node) for node in nodes), 10)
     assert not call.ready()
