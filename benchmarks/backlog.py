@@ -34,11 +34,11 @@ def on_redis():
 def on_rabbitmq():
     """The same on RabbitMQ, with a Redis as the node."""
     with rabbitmq() as url:
-        for name, conf, count in (("classic", {}, 20_000), ("quorum", _QUORUM, 5000)):
+        for name, conf in (("classic", {}), ("quorum", _QUORUM)):
             with redis_servers(1) as nodes:
                 terms = OURS, SimpleNamespace(url=url), nodes, conf
                 with workers(ours=terms) as started:
-                    yield from _deep(f"RabbitMQ, {name}", started["ours"], size(count, 300), 0)
+                    yield from _deep(f"RabbitMQ, {name}", started["ours"], size(100_000, 300), 0)
 
 
 def _deep(where, worker, count, pad):

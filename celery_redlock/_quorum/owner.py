@@ -60,6 +60,6 @@ def workflow_owner(entry: bytes) -> bytes:
     return entry[:12] + new_name(6).encode() + b" " + entry.partition(b" ")[2]
 
 
-def are_kin(owner: bytes, other: bytes) -> bool:
+def share_a_workflow(owner: bytes, other: bytes) -> bool:
     """Say whether two owners are of one workflow, or its steps."""
     return owner[:12] == other[:12]

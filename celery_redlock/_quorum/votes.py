@@ -36,6 +36,17 @@ def commonest(answers: list[Any]) -> int:
     return max(map(answers.count, answers), default=0)
 
 
+def ask_each(asked: Iterable[tuple[Quorum, bytes]], timeout: float = math.inf) -> list[Any]:
+    """Send each quorum of one node its own command, all at once, and wait for the replies."""
+    requests = []
+    for node, command in asked:
+        requests.append(request := Request(command, None, timeout))
+        node.transport().post(request)
+    for request in requests:
+        request.block()
+    return [request.replies[0] for request in requests]
+
+
 def blocking[S, **P, T](
     method: Callable[Concatenate[S, P], Operation[T]],
 ) -> Callable[Concatenate[S, P], T]:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from ..support.proxy import Proxy
 from ..support.waiting import throughout, until
 from .test_uniqueness import UNIQUE, collapses
 from .test_waiting import resting
@@ -28,7 +29,11 @@ def to_steps(task, key):
 def to_foreign(task, key):
     return task.replace(task.app.signature("foreign", queue=key))
 
-Deeds.to_foreign = to_foreign
+def to_locked(task, key):
+    task.app.tasks["plain"].delay(key, "busy", gate="go")
+    return task.replace(task.app.tasks["other"].si(key, "never", gate="never"))
+
+Deeds.to_foreign, Deeds.to_locked = to_foreign, to_locked
 Deeds.to_many, Deeds.to_later, Deeds.to_steps = to_many, to_later, to_steps
 """
 
@@ -207,3 +212,31 @@ def test_nor_does_one_whose_task_was_just_revoked(site, which):
     assert collapses(site, first)
     site.app.control.revoke(f"{which} {first.id}")
     assert not collapses(site, first)
+
+
+@pytest.mark.wide
+def test_a_worker_that_comes_back_does_not_hide_the_death_of_the_next(site, stack):
+    proxy = stack.enter_context(Proxy(site.redis.port))
+    tasks = {"job": UNIQUE, "other": {"lock_key": "k"}}
+    site.declare({"redlock_nodes": proxy.url, "redlock_ttl": 6}, DEEDS, **tasks).start(
+        concurrency=1
+    )
+    first = site.job.delay(do="to_locked")
+    site.witness.wait("start", tag="busy")
+    until(lambda: not site.redis.client.llen(site.app.conf.task_default_queue))
+    conf = {
+        name: site.app.conf[name]
+        for name in ("task_default_queue", "redlock_prefix", "redlock_ttl")
+    }
+    conf["redlock_nodes"] = site.redis.url
+    second = site.declare(conf, DEEDS, **tasks).start(concurrency=1)
+    assert collapses(site, first)
+    proxy.refusing = True
+    proxy.cut()
+    site.witness.open("go")
+    site.witness.wait("start", tag="never")
+    assert collapses(site, first)
+    second.container.kill_everything()
+    proxy.heal()
+    throughout(3, lambda: collapses(site, first))
+    until(lambda: not collapses(site, first), 15)

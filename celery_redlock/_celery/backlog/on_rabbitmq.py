@@ -24,7 +24,7 @@ from ..._base.errors import LockUnavailable
 from ..._node.request import Request
 from ..._node.script import Argument, Script, pack
 from ..._node.settings import Settings
-from ..._quorum.votes import Quorum, votes
+from ..._quorum.votes import Quorum, ask_each, votes
 from ..context import Context
 from ..header import Header
 from .base import Backlog, Busy, Store, Taken
@@ -96,14 +96,8 @@ class RabbitStore(Store):
 
     def ask_stand_ins(self, *words: Argument) -> list[Any]:
         """Return the answers of those of them that give one soon."""
-        requests = {
-            node: Request(pack(words), None, _PATIENCE) for node in self._nodes[self._keeper + 1 :]
-        }
-        for node, request in requests.items():
-            node.transport().post(request)
-        for request in requests.values():
-            request.block()
-        return votes([request.replies[0] for request in requests.values()])
+        asked = ((node, pack(words)) for node in self._nodes[self._keeper + 1 :])
+        return votes(ask_each(asked, _PATIENCE))
 
     def _ask(self, commands: Sequence[bytes]) -> list[Any]:
         for number, node in enumerate(self._nodes):

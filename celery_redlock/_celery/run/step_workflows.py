@@ -7,7 +7,7 @@ from ..._base.errors import LockTimeout, RedlockError
 from ..._base.threads import spawn
 from ..._node.settings import Settings
 from ..._quorum.inspection.lookup import Lookup
-from ..._quorum.owner import are_kin
+from ..._quorum.owner import share_a_workflow
 from ..._quorum.rules import Rule
 from ..backlog import deadlocks, stores
 from ..call import held_by_workflows, workflow_token
@@ -42,7 +42,7 @@ class StepWorkflows:
     def include(self, owner: bytes) -> bool:
         """Say whether an owner is one of theirs, while the step runs."""
         theirs = (place.workflow.owner for place in self._step.carried.places if place.workflow)
-        return not self.is_over and any(are_kin(owner, each.encode()) for each in theirs)
+        return not self.is_over and any(share_a_workflow(owner, each.encode()) for each in theirs)
 
     def watch(self) -> _Wait:
         """Follow one wait."""

@@ -8,13 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from ..._node.request import Request
 from ..._node.script import pack
 from ..._node.settings import Settings
 from ..claims import DELEGATED, EXPIRING, PUBLISHING, QUEUED, split_call
 from ..line import HEAD_START
 from ..rules import name_of
-from ..votes import Quorum, script
+from ..votes import Quorum, ask_each, script
 from .states import (
     WAITING,
     ClaimState,
@@ -181,12 +180,8 @@ class Lookup:
         return answers, Tally(quorum.size, quorum.majority, quorum.size - len(answers))
 
     def _ask(self, commands: dict[int, bytes]) -> dict[int, Any]:
-        requests = {index: Request(command) for index, command in commands.items()}
-        for index, request in requests.items():
-            self._nodes[index].transport().post(request)
-        for request in requests.values():
-            request.block()
-        return {index: request.replies[0] for index, request in requests.items()}
+        replies = ask_each((self._nodes[index], command) for index, command in commands.items())
+        return dict(zip(commands, replies, strict=True))
 
 
 _all: weakref.WeakKeyDictionary[Quorum, Lookup] = weakref.WeakKeyDictionary()
