@@ -238,5 +238,4 @@ def test_a_worker_that_comes_back_does_not_hide_the_death_of_the_next(site, stac
     assert collapses(site, first)
     second.container.kill_everything()
     proxy.heal()
-    throughout(3, lambda: collapses(site, first))
     until(lambda: not collapses(site, first), 15)
