@@ -14,12 +14,13 @@ from .._base.errors import LockLost
 from .._base.operations import Operation
 from .._node.request import ALWAYS, Request
 from .._node.script import Argument, pack
+from .claims import PATIENCE
 from .locking import RELEASE, Attempt
 from .votes import Quorum, blocking, script
 
-_TAKE, _PUT, _END, _KEEP, _CHECKS, _LOOK, _JUDGE = (
+_TAKE, _PUT, _END, _KEEP, _CHECKS, _LOOK, _COMPARE, _JUDGE = (
     script("records", "rates", "turns", "places", f"place_{name}")
-    for name in ("take", "put", "end", "keep", "checks", "look", "judge")
+    for name in ("take", "put", "end", "keep", "checks", "look", "compare", "judge")
 )
 _PARTS = ("sequences", "places", "checks", "ended", "workers")
 _BATCH = 200
@@ -111,8 +112,6 @@ class Look(NamedTuple):
     #: By route, how long ago the latest message that has come by it was sent.
     routes: dict[str, float]
     workers: list[Report]
-    #: Whether some node has fewer of its places than another.
-    is_uneven: bool
 
     @property
     def messages(self) -> list[Sighting]:
@@ -213,9 +212,8 @@ class Places:
         """Read the first places that any node has, or with `agreed` those that hold others back."""
         yield (request := Request(_LOOK(self._keys, _digest(key), count)))
         answers = self._quorum.answers(request.replies)
-        look = Look([], {}, [], is_uneven=len({length for *_, length in answers}) > 1)
-        seen: dict[bytes, list[Sighting]] = {}
-        for places, reports, _ in answers:
+        look, seen = Look([], {}, []), dict[bytes, list[Sighting]]()
+        for places, reports in answers:
             for nonce, ticket, due, unseen, text in places:
                 facts = int(ticket), nonce.decode(), due / 1000, unseen / 1000, json.loads(text)
                 seen.setdefault(nonce, []).append(Sighting(*facts))
@@ -225,12 +223,19 @@ class Places:
                 else:
                     look.routes[field.decode().removeprefix("route ")] = age / 1000
         least = len(answers) - self._quorum.majority + 1 if agreed else 1
-        look.places.extend(
-            sorted(
-                min(each, key=lambda s: s.unseen_for) for each in seen.values() if each[least - 1 :]
-            )
-        )
+        look.places.extend(sorted(_latest(each) for each in seen.values() if each[least - 1 :]))
         return look
+
+    @blocking
+    def differ(self, key: str, count: int) -> Operation[bool]:
+        """Say whether the nodes that answer disagree on the first places of a workflow."""
+        yield (request := Request(_COMPARE(self._keys, _digest(key), count)))
+        return len(set(self._quorum.answers(request.replies))) > 1
+
+    @blocking
+    def exist(self) -> Operation[bool]:
+        """Say whether there are any. It needs no command that plain locks do not."""
+        return any((yield from self._quorum.poll(pack((b"EXISTS", self._keys[1])), PATIENCE)))
 
     @blocking
     def are_complete(self, ticket: int, settled: float) -> Operation[bool]:
@@ -287,6 +292,12 @@ class Places:
 
     def _full(self, key: str) -> bytes:
         return self._quorum.root + key.encode(errors="surrogatepass")
+
+
+def _latest(copies: list[Sighting]) -> Sighting:
+    """Merge the nodes' copies of a place. One that was put back may have lost its countdown."""
+    due_for = min(copy.due_for for copy in copies)
+    return min(copies, key=lambda copy: copy.unseen_for)._replace(due_for=due_for)
 
 
 def _digest(key: str) -> str:

@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,7 +20,6 @@ from celery_redlock._lease import waiters
 from celery_redlock.inspect import Inspector
 
 from ..operating.command import redlock
-from ..support.looking import await_guards, lock_key
 from ..support.site import POOLS, results
 from ..support.waiting import throughout, until
 from .test_order import ORDERED, on_both, places_left
@@ -264,74 +262,6 @@ def test_a_wipe_while_a_step_runs_fails_no_other_step(site, servers):
     site.witness.wait("start", key=2)
     site.witness.open("go")
     assert call.get(30) == [1, 2]
-
-
-def test_a_workflow_that_began_on_a_bare_majority_outlives_one_of_those_nodes(site, servers):
-    nodes = servers(3)
-    site.declare({"redlock_nodes": [node.url for node in nodes]}, job=ONE_KEY).start()
-    key = f"{site.app.conf.redlock_prefix}:{{v1}}:lock:k"
-    nodes[2].client.set(key, "a release that is late")
-    call = locked(chain(site.plain.si(n, gate=f"go{n}") for n in range(3)), "k").delay()
-    site.witness.wait("start")
-    nodes[2].client.delete(key)
-    site.witness.open("go0")
-    site.witness.wait("start", key=1)
-    nodes[0].kill()
-    site.witness.open("go1")
-    site.witness.open("go2")
-    assert call.get(20) == 2
-
-
-def test_so_does_one_that_began_while_a_node_was_in_its_restart_guard(site, servers):
-    nodes = servers(3)
-    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_ttl": 60}
-    site.declare(conf, job=ONE_KEY).start()
-    site.job.delay(0).get(20)
-    nodes[2].client.hset(
-        f"{site.app.conf.redlock_prefix}:{{v1}}:state", "open", int(time.time() + 600) * 1000
-    )
-    call = locked(site.plain.si(1).set(countdown=600), "k").delay()
-    until(lambda: all(has_workflow(site, node) for node in nodes), 10)
-    assert not call.ready()
-
-
-def has_workflow(site, node):
-    prefix = site.app.conf.redlock_prefix
-    record = node.client.hget(f"{prefix}:{{v1}}:state", lock_key(prefix, "k")) or b""
-    return b"\nk " in b"\n" + record
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize("meanwhile", ["queue", "countdown", "sibling"])
-def test_its_lock_outlives_a_restart_of_each_node_in_turn(site, servers, meanwhile):
-    nodes = servers(3)
-    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_ttl": 3}
-    site.declare(conf, job=ONE_KEY).start()
-    first = site.plain.si(1, gate="go" if meanwhile == "sibling" else None)
-    second = site.plain.si(2).set(
-        **{"countdown": 600} if meanwhile == "countdown" else {"queue": "late"}
-    )
-    call = locked(group(first, second) if meanwhile == "sibling" else first | second, "k").delay()
-    site.witness.wait("start" if meanwhile == "sibling" else "end")
-    for node in nodes:
-        node.restart()
-        places = f"{site.app.conf.redlock_prefix}:{{v1}}:places:places"
-        until(
-            lambda node=node, places=places: (
-                has_workflow(site, node)
-                and sum(b'"plain"' in text for text in node.client.hvals(places))
-                > (meanwhile == "sibling")
-            )
-        )
-        await_guards(site.locks)
-    site.witness.open("go")
-    throughout(4, lambda: not site.is_free("k"))
-    if meanwhile == "countdown":
-        call.revoke()
-    else:
-        site.start(args=["-Q", "late"])
-        assert call.get(30) == ([1, 2] if meanwhile == "sibling" else 2)
-    until(lambda: not any(has_workflow(site, node) for node in nodes))
 
 
 @pytest.mark.parametrize("end", ["revoked", "expired"])

@@ -32,7 +32,7 @@ def current_lease() -> Lease:
     """
     run = current_run.get()
     if run is None:
-        raise RedlockError("current_lease() works only inside a task with base=LockedTask")
+        raise RedlockError("current_lease() works only inside a LockedTask or a step of locked()")
     return run.lease
 
 

@@ -19,6 +19,7 @@ from .. import results
 from ..declared import DeclaredTask
 from ..header import Header, MessageName
 from .outcomes import Dropped, Repeated, Wait, Waiting
+from .workflow_keys import COPYING
 
 #: The notes of a burst's mark: its first call has been dropped, or one of its calls has run.
 BEGUN, GOES_ON = "begun", "goes on"
@@ -140,7 +141,7 @@ def singleton(attempt: Attempt) -> Exception | None:
 def conflict(attempt: Attempt) -> Exception | None:
     """Drop a call whose key a rival holds."""
     holder, target, field = attempt.refusal.holder, attempt.target, attempt.request.get
-    if holder is None or not attempt.droppable:
+    if holder is None or holder.task == COPYING or not attempt.droppable:
         return None
     # A copy, and a task that its holder queued, meet a holder that is no rival.
     own = holder.task_id is not None and holder.task_id in (field("id"), field("parent_id"))

@@ -4,20 +4,25 @@ A workflow's lock is not renewed. So a node that was outvoted or has restarted w
 and nodes that fail one at a time would add up to a majority.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ..._lease.lease import Lease
 from ..._lease.target import Target
 from ..._quorum.locking import Refusal
+from ..._quorum.owner import Holder
 from ..._quorum.places import OWN, Place, Sighting, Workflow
 from ..._quorum.rules import Rule
 from ..call import held_by_workflows
 from ..context import Context
 
+#: Stands for the task in the lease under which a worker copies.
+COPYING = "celery_redlock.copy"
 _MOST_STEPS = 10_000
 
 
-def enter(context: Context, places: Sequence[Place], label: bytes = b"") -> Lease | Refusal:
+def enter(context: Context, places: Sequence[Place], label: bytes) -> Lease | Refusal:
     """Hold the workflows' keys beside them, if they still have them on a majority."""
     locker = context.locker
     target = Target(locker.quorum.root, held_by_workflows(places))
@@ -36,17 +41,22 @@ def restore(context: Context, lease: Lease, places: Sequence[Place]) -> None:
 
 def copy(context: Context, key: str, own: Sighting) -> None:
     """Give every node a workflow's keys and its steps' places, whether or not a step runs."""
+    if context.locker.quorum.size == 1 or not context.places.differ(key, _MOST_STEPS):
+        return
     owner, token, rules = own.fields[:3]
     place = Place(
         key, own.ticket, OWN, "", workflow=Workflow(owner, token, [*map(Rule.loads, rules)])
     )
-    if not isinstance(lease := enter(context, [place]), Lease):
+    if not isinstance(lease := enter(context, [place], Holder.label(COPYING)), Lease):
         return
     try:
-        found = context.places.look(key, _MOST_STEPS, agreed=True).messages
+        by_delay = defaultdict(list)
+        for step in context.places.look(key, _MOST_STEPS, agreed=True).messages:
+            delay = max(math.ceil(-step.due_for), 0)
+            by_delay[delay].append((place._replace(nonce=step.nonce), step.sent))
         # The steps go first: a workflow that has none is over.
-        steps = [(place._replace(nonce=step.nonce), step.sent) for step in found]
-        context.places.note("copied", steps)
+        for delay, steps in by_delay.items():
+            context.places.note("copied", steps, delay)
         restore(context, lease, [place])
     finally:
         lease.release()

@@ -52,7 +52,7 @@ class PlaceChecker:
         self._queues: list[str] = list(context.app.amqp.queues.consume_from)
         #: By nonce, when each first place's message was first found out of its queue.
         self._found_fetched: dict[str, float] = {}
-        self._connected_at, self._reports = now(), 0
+        self._connected_at, self._reports, self._look_due = now(), 0, 0.0
         #: The places of the messages that it had when it was last connected.
         self._fetched: list[tuple[Place, Sent]] = []
         self._background: Background | None = None
@@ -63,12 +63,21 @@ class PlaceChecker:
         signals.task_failure.connect(self._failed)
 
     def start(self) -> Background:
-        """Begin to report, which a worker that never meets a place need not."""
+        """Begin to report, which a worker need not while there are no places."""
         if self._background is None:
             self._background = Background(self._context, "places")
             self._background.steps.append(self._step)
             self._background.start()
         return self._background
+
+    def start_if_needed(self) -> float:
+        """Start once the nodes have any place, as those who met it may have gone."""
+        if self._background is None and now() >= self._look_due:
+            self._look_due = now() + self._context.locker.settings.ttl / 3
+            with suppress(RedlockError):
+                if self._context.places.exist():
+                    self._loop.post(self.start)
+        return math.inf
 
     def leave(self) -> None:
         """Say that nobody need wait for this worker's reports."""
@@ -143,7 +152,7 @@ class PlaceChecker:
         messages = look.messages[:1]
         if own and not messages:  # its last step was given up, or died before it could release
             self._release(key, own)
-        elif own and look.is_uneven:
+        elif own:
             workflow_keys.copy(context, key, own)
         store = self.start().store if stores.has_store(self._consumer.conninfo) else None
         if store:

@@ -98,6 +98,7 @@ def _attach(consumer: Any) -> Deliveries:
     background = deliveries.background
     background.steps += [deliveries.waiting.step, deliveries.keep_claims]
     background.steps += [deliveries.replacements.step, deliveries.loop.unread.step]
+    background.steps.append(deliveries.places.start_if_needed)
     if stores.has_store(consumer.conninfo):
         background.steps.append(deliveries.taking.step)
     background.start()

@@ -17,15 +17,13 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 
   local is_order = kind_of(key) == 'order'
   local place = read(id_of(is_order and first[1] or first[#first]))
   local quiet = now - math.max(place.due, place.seen)
-  local own_id = string.sub(name, 1, 16) .. '!'
-  local own = compare_ms > 0 and not is_order and read(own_id)
+  local own = compare_ms > 0 and not is_order and read(string.sub(name, 1, 16) .. '!')
   -- One that holds nobody back can wait, unless a restart may have brought it back after its end.
   if is_order and #load(key) < 2 and quiet < 600000
       and not is_older_than_the_server(place.ticket) then
     check_in(key, name, 600000)
   elseif own and now - math.max(own.due, own.sent) >= compare_ms then
-    own.sent, found[#found + 1] = now, key
-    write(own_id, own)
+    found[#found + 1] = key
   elseif quiet < QUIET_MS then
     check_in(key, name, math.max(math.min(QUIET_MS - quiet, own and compare_ms or math.huge), 1000))
   else

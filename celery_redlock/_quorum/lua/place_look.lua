@@ -2,8 +2,7 @@
 --
 -- ARGV     the sequence's digest; how many places
 -- Returns  {{{nonce, ticket, ms since it was due, ms since it was seen, JSON}...},
---           {{field, ms since its moment, ms for which it is kept, JSON}...},
---           how many places the sequence has}
+--           {{field, ms since its moment, ms for which it is kept, JSON}...}}
 clock()
 local found, reports = {}, {}
 for i, each in ipairs(members(ARGV[1], ARGV[2])) do
@@ -19,4 +18,4 @@ for i = 1, #fields, 2 do
     reports[#reports + 1] = {fields[i], now - moment, lasts - now, queues}
   end
 end
-return {found, reports, redis.call('ZLEXCOUNT', sequences, '[' .. ARGV[1], '(' .. ARGV[1] .. '~')}
+return {found, reports}
