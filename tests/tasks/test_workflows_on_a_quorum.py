@@ -151,7 +151,7 @@ workflow_keys.restore, Places.differ = restore, lambda *_: True
 def test_no_call_is_dropped_for_the_worker_that_copies(site, servers):
     conf = {"redlock_nodes": [node.url for node in servers(3)]}
     site.declare(conf, SLOW_COPY, job={**ONE_KEY, "lock_conflict": "drop"}).start()
-    locked(site.plain.si(1).set(queue="late"), "k").delay()
+    locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
     site.witness.wait("copying")
     call = site.job.delay()
     until(lambda: call.ready() or resting(site))
