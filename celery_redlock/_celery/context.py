@@ -98,9 +98,10 @@ class Context:
     def progress(self, message: MessageName, timeout: float = math.inf) -> str:
         """Say whether some copy of a message is "done" or "running", or else ""."""
         keys = self.key("done", message.own), self.key("message", message.widest)
-        reading = self.marks.read(*keys, timeout=timeout)
+        read = functools.partial(self.marks.read, timeout=timeout, lasts=self.longest_in_queue)
+        reading = read(*keys)
         if message.shared and not reading.marks:
-            shared = self.marks.read(self.key("done", message.shared), timeout=timeout)
+            shared = read(self.key("done", message.shared))
             # By ages, since the nodes' clocks need not agree with this one.
             since = shared.fresh_stamp - (wall() - message.since) * 1e6 if message.since else 0
             if any(note != _SHARED and stamp > since for stamp, note in shared.marks):

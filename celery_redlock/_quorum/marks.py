@@ -1,11 +1,11 @@
 """Marks: short-lived facts, such as "this message has run" or "this call is the latest"."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._base.operations import Operation
 from .._node.request import ALWAYS, Request
-from .votes import Quorum, blocking, script
+from .votes import Quorum, blocking, script, votes
 
 _MARK = script("records", "mark")
 
@@ -28,11 +28,23 @@ class Marks:
         self._quorum = quorum
 
     @blocking
-    def read(self, key: bytes, *lock_key: bytes, timeout: float = math.inf) -> Operation[Reading]:
-        """Read a mark, and perhaps look at a lock key in the same step."""
+    def read(
+        self, key: bytes, *lock_key: bytes, timeout: float = math.inf, lasts: float = 0.0
+    ) -> Operation[Reading]:
+        """Read a mark, and perhaps look at a lock key in the same step.
+
+        A node that has restarted within the time that it `lasts` may have forgotten it. Unless the
+        others make a majority, all nodes that are up are then heard.
+        """
+
+        def decided(replies: list[Any]) -> bool:
+            sure = [answer for answer in votes(replies) if answer[0] or answer[3] >= lasts * 1000]
+            return self._quorum.answered(sure if lasts else replies)
+
         command = _MARK((self._quorum.state_key, key, *lock_key))
-        answers = yield from self._quorum.poll(command, timeout)
-        pairs = [mark.decode().split(" ", 1) for mark, _, _ in answers if mark]
+        yield (request := Request(command, decided, timeout))
+        answers = self._quorum.answers(request.replies)
+        pairs = [mark.decode().split(" ", 1) for mark, *_ in answers if mark]
         return Reading(
             sorted(((int(stamp), note) for stamp, note in pairs), reverse=True),
             max(answer[1] for answer in answers),

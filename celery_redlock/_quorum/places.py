@@ -182,10 +182,12 @@ class Places:
         """Have a workflow hold what its lease holds; `again`, without waiting for that."""
         assert place.workflow  # noqa: S101
         own = self._names(place._replace(nonce=OWN))
+        keys, slots = self._held(place.workflow), dict(zip(lease.keys, lease.slots, strict=True))
         command = _KEEP(
-            [*self._keys, *self._held(place.workflow)],
+            [*self._keys, *keys],
             *(lease.owner, place.workflow.owner),
             *(*own, place.ticket, json.dumps(place.workflow)),
+            *(slots.get(key, -1) for key in keys),
         )
         majority = self._quorum.majority
         yield (request := Request(command, lambda got: got.count(1) >= majority, awaited=not again))

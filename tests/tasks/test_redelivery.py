@@ -55,6 +55,26 @@ def test_without_the_mark_the_copy_would_run(site):
     assert site.witness.wait("start", 2).id == site.witness.wait("start").id
 
 
+def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(site, servers, stack):
+    missed, restarted, slow = servers(3)
+    nodes = [missed.url, restarted.url, (proxy := stack.enter_context(Proxy(slow.port))).url]
+    worker = site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, job=LATE).start()
+    call = site.job.delay(1, gate="go")
+    site.witness.wait("start")
+    (message,) = site.redis.client.hvals("unacked")
+    site.witness.open("go")
+    assert call.get(30) == 1
+    marks = until(lambda: missed.client.keys("*:done:*"))
+    until(lambda: slow.client.exists(*marks) and restarted.client.exists(*marks))
+    missed.client.delete(*marks)
+    restarted.restart()
+    await_guards(site.locks)
+    proxy.delay = 0.05
+    site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(json.loads(message)[0]))
+    until(lambda: "has run already" in worker.logs() or site.witness.events("start")[1:])
+    assert len(site.witness.events("start")) == 1
+
+
 def test_a_countdown_beyond_the_visibility_timeout_runs_once(site):
     worker = site.declare(job={}).start()
     call = site.job.apply_async([1], countdown=4)

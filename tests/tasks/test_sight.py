@@ -50,6 +50,19 @@ def test_nor_if_each_worker_reads_a_queue_that_the_other_does_not_know(site, ser
     assert results(send_out_of_sight(site, stack, *servers(1))) == ["queue", "broker"]
 
 
+@pytest.mark.wide
+def test_many_that_it_cannot_see_do_not_keep_it_from_the_rest(site, servers):
+    site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
+    with sender(site, servers(1)[0].url) as other:
+        for key in range(210):
+            other.tasks["job"].delay(key)
+            site.job.delay(key)
+    until(lambda: resting(site) == 210)
+    site.job.apply_async(["k", "lost"], queue="lost")
+    site.redis.client.delete("lost")
+    assert site.job.delay("k", "next").get(60) == "k"
+
+
 def test_a_worker_learns_the_other_names_of_its_broker(site):
     site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
     with sender(site, site.broker_url.replace("127.0.0.1", "localhost")) as other:

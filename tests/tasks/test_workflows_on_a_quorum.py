@@ -7,7 +7,7 @@ import time
 import pytest
 from celery import chain, group
 
-from celery_redlock import locked
+from celery_redlock import Limit, locked
 
 from ..support.looking import await_guards, lock_key
 from ..support.site import results
@@ -131,6 +131,21 @@ def test_a_worker_that_has_met_no_workflow_frees_the_key_of_a_dead_one(site):
     replace_worker(site, worker)
     until(lambda: site.redis.client.delete("late"))
     assert site.job.delay(3).get(30) == 3
+
+
+@pytest.mark.wide
+def test_it_outlives_a_restart_though_a_node_was_outvoted_on_its_slot(site, servers):
+    nodes = declare(site, servers)
+    site.start()
+    prefix, moment = site.app.conf.redlock_prefix, int(time.time() * 1000)
+    late_release = f'h {moment + 3000} {moment} 0 2 {"0" * 32} ["host", 1, null, null]\n'
+    nodes[2].client.hset(f"{prefix}:{{v1}}:state", lock_key(prefix, "k"), late_release)
+    call = locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), Limit("k", 2)).delay()
+    site.witness.wait("end")
+    until(lambda: all(has_workflow(site, node) for node in nodes))
+    restart_in_turn(site, nodes[:1], call.id)
+    site.start(args=["-Q", "late"])
+    assert call.get(30) == 2
 
 
 SLOW_COPY = """

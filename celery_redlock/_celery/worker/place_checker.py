@@ -166,6 +166,8 @@ class PlaceChecker:
                 self._break_deadlock(key, own, step, store, messages[0].sent)
                 return
         again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
+        if own:  # the nodes' copies are compared as often
+            again_in = min(again_in, context.locker.settings.ttl / 3)
         stranded = self._is_stranded(messages[0], found[0])
         if found[0].missing is not None or stranded:  # the same may have hit many
             look, again_in = places.look(key, _AT_ONCE), _INTERVAL

@@ -4,7 +4,7 @@
 -- KEYS[3]  optional: a lock key to look at too
 -- ARGV     none to read; else the stamp or 'now', the note, ms to live
 -- Returns  {the mark or '', a stamp later than both it and the node's time in µs,
---           1 if KEYS[3] has a holder}
+--           1 if KEYS[3] has a holder, ms since the node may have lost its data}
 local time = clock()
 local mark = redis.call('GET', KEYS[2]) or ''
 local last = tonumber(string.match(mark, '^%d+') or 0)
@@ -19,4 +19,4 @@ local held = 0
 for _, row in ipairs(KEYS[3] and load(KEYS[3]) or {}) do
   if row.kind ~= 'w' and row.kind ~= 't' then held = 1 end
 end
-return {mark, fresh, held}
+return {mark, fresh, held, now - birth()}

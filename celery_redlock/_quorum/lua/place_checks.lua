@@ -22,11 +22,11 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 
   if is_order and #load(key) < 2 and quiet < 600000
       and not is_older_than_the_server(place.ticket) then
     check_in(key, name, 600000)
-  elseif own and now - math.max(own.due, own.sent) >= compare_ms then
-    found[#found + 1] = key
-  elseif quiet < QUIET_MS then
+  elseif quiet < QUIET_MS and not (own and now - math.max(own.due, own.sent) >= compare_ms) then
     check_in(key, name, math.max(math.min(QUIET_MS - quiet, own and compare_ms or math.huge), 1000))
   else
+    -- It stays due until a worker judges it, but behind the others: perhaps none can.
+    check_in(key, name, 0)
     found[#found + 1] = key
   end
 end
