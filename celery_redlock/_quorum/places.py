@@ -114,6 +114,11 @@ class Look(NamedTuple):
     workers: list[Report]
 
     @property
+    def own(self) -> Sighting | None:
+        """A workflow's own place."""
+        return next((place for place in self.places if place.nonce == OWN), None)
+
+    @property
     def messages(self) -> list[Sighting]:
         """The places, less a workflow's own."""
         return [place for place in self.places if place.nonce != OWN]

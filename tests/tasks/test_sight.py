@@ -51,16 +51,19 @@ def test_nor_if_each_worker_reads_a_queue_that_the_other_does_not_know(site, ser
 
 
 @pytest.mark.wide
-def test_many_that_it_cannot_see_do_not_keep_it_from_the_rest(site, servers):
-    site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
+def test_many_that_it_cannot_see_do_not_keep_it_from_the_rest(site, servers, stack):
+    proxy = stack.enter_context(Proxy(site.redis.port))
+    site.declare({"redlock_nodes": proxy.url}, job=ORDERED).start(concurrency=1)
     with sender(site, servers(1)[0].url) as other:
         for key in range(210):
             other.tasks["job"].delay(key)
             site.job.delay(key)
     until(lambda: resting(site) == 210)
-    site.job.apply_async(["k", "lost"], queue="lost")
+    proxy.delay, keys = 0.002, "abcdef"  # so that a worker cannot look at all in one round
+    for key in keys:
+        site.job.apply_async([key, "lost"], queue="lost")
     site.redis.client.delete("lost")
-    assert site.job.delay("k", "next").get(60) == "k"
+    assert results([site.job.delay(key, "next") for key in keys], 90) == [*keys]
 
 
 def test_a_worker_learns_the_other_names_of_its_broker(site):

@@ -10,6 +10,7 @@ from celery import chain, group
 from celery_redlock import Limit, locked
 
 from ..support.looking import await_guards, lock_key
+from ..support.proxy import Proxy
 from ..support.site import results
 from ..support.waiting import throughout, until
 from .test_waiting import ONE_KEY, resting
@@ -146,6 +147,47 @@ def test_it_outlives_a_restart_though_a_node_was_outvoted_on_its_slot(site, serv
     restart_in_turn(site, nodes[:1], call.id)
     site.start(args=["-Q", "late"])
     assert call.get(30) == 2
+
+
+@pytest.mark.wide
+def test_workflows_are_copied_while_the_broker_is_down(site, servers):
+    broker, *nodes = servers(4)
+    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_ttl": 3}
+    site.declare({**conf, "broker_url": broker.url}, job=ONE_KEY).start(concurrency=1)
+    for key in "abcd":
+        locked(site.plain.si(key) | site.plain.si(key).set(queue="late"), key).delay()
+    until(lambda: broker.client.llen("late") == 4 and not broker.client.hlen("unacked"))
+    broker.kill()
+    nodes[0].restart()
+    until(lambda: all(has_workflow(site, nodes[0], key) for key in "abcd"))
+
+
+@pytest.mark.wide
+def test_and_by_a_busy_solo_worker_that_has_met_none(site, servers):
+    nodes = declare(site, servers)
+    site.start("solo")
+    site.job.delay(0, gate="never")
+    site.witness.wait("start")
+    first = site.start(concurrency=1, args=["-Q", "early"])
+    locked(site.plain.si(1).set(queue="early") | site.plain.si(2).set(queue="late"), "w").delay()
+    until(lambda: site.redis.client.exists("late"))
+    first.kill(signal.SIGTERM)
+    first.container.exit_code()
+    nodes[0].restart()
+    until(lambda: has_workflow(site, nodes[0], "w"))
+
+
+@pytest.mark.wide
+def test_a_slow_node_does_not_keep_a_dead_workflows_key(site, servers, stack):
+    *quick, slow = servers(3)
+    proxy = stack.enter_context(Proxy(slow.port))
+    site.declare({"redlock_nodes": [node.url for node in (*quick, proxy)]}, job=ONE_KEY)
+    site.start(concurrency=1)
+    locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
+    site.witness.wait("end")
+    proxy.delay = 0.6  # each way, so it answers within the node timeout
+    until(lambda: site.redis.client.delete("late"))
+    assert site.job.delay(3).get(60) == 3
 
 
 SLOW_COPY = """

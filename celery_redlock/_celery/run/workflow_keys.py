@@ -12,7 +12,7 @@ from ..._lease.lease import Lease
 from ..._lease.target import Target
 from ..._quorum.locking import Refusal
 from ..._quorum.owner import Holder
-from ..._quorum.places import OWN, Place, Sighting, Workflow
+from ..._quorum.places import OWN, Place, Workflow
 from ..._quorum.rules import Rule
 from ..call import held_by_workflows
 from ..context import Context
@@ -39,19 +39,21 @@ def restore(context: Context, lease: Lease, places: Sequence[Place]) -> None:
             context.places.keep(entry.attempt, place, again=True)
 
 
-def copy(context: Context, key: str, own: Sighting) -> None:
+def copy(context: Context, key: str) -> None:
     """Give every node a workflow's keys and its steps' places, whether or not a step runs."""
-    if context.locker.quorum.size == 1 or not context.places.differ(key, _MOST_STEPS):
+    if not context.places.differ(key, _MOST_STEPS):
+        return
+    look = context.places.look(key, _MOST_STEPS, agreed=True)
+    if (own := look.own) is None:
         return
     owner, token, rules = own.fields[:3]
-    place = Place(
-        key, own.ticket, OWN, "", workflow=Workflow(owner, token, [*map(Rule.loads, rules)])
-    )
+    workflow = Workflow(owner, token, [*map(Rule.loads, rules)])
+    place = Place(key, own.ticket, OWN, "", workflow=workflow)
     if not isinstance(lease := enter(context, [place], Holder.label(COPYING)), Lease):
         return
     try:
         by_delay = defaultdict(list)
-        for step in context.places.look(key, _MOST_STEPS, agreed=True).messages:
+        for step in look.messages:
             delay = max(math.ceil(-step.due_for), 0)
             by_delay[delay].append((place._replace(nonce=step.nonce), step.sent))
         # The steps go first: a workflow that has none is over.

@@ -1,19 +1,22 @@
 """Reporting the places whose messages are here, and giving up those whose messages are gone."""
 
 import math
+import threading
 import weakref
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import signals
 from celery.worker import state
+from kombu.utils.functional import LRUCache
 
-from ..._base.chance import new_name
+from ..._base.chance import dice, new_name
 from ..._base.clock import now, wall
 from ..._base.errors import RedlockError
 from ..._base.threads import log
-from ..._quorum.places import OWN, Place, Sent, Sighting, Workflow
+from ..._quorum.places import Place, Sent, Sighting, Workflow
 from ..._quorum.rules import name_of
 from .. import events, steps
 from ..backlog import deadlocks, stores
@@ -29,7 +32,7 @@ from .loop import Loop, is_here, is_stopping
 from .sight import Sight
 
 _INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
-_AT_ONCE = 500
+_AT_ONCE, _MOST_UNSEEN = 500, 10_000
 #: By how much a worker's clock may be behind that of whoever gave a message its `eta`.
 _SKEW = 60.0
 
@@ -37,6 +40,15 @@ _SKEW = 60.0
 def _is_requeued(task: Any) -> bool:
     """Say whether the message of a run that is killed may come again."""
     return bool(task.acks_late and not task.acks_on_timeout)
+
+
+def _for_some(keys: list[str], action: Callable[[str], None]) -> None:
+    """Go through as many as leave time for the next report."""
+    until = now() + _INTERVAL / 2
+    for key in keys:
+        action(key)
+        if now() > until:
+            break
 
 
 class PlaceChecker:
@@ -52,10 +64,13 @@ class PlaceChecker:
         self._queues: list[str] = list(context.app.amqp.queues.consume_from)
         #: By nonce, when each first place's message was first found out of its queue.
         self._found_fetched: dict[str, float] = {}
+        #: The latest sequences whose first message it could not look for. They stay due.
+        self._unseen: MutableMapping[str, None] = LRUCache(_MOST_UNSEEN)
         self._connected_at, self._reports, self._look_due = now(), 0, 0.0
         #: The places of the messages that it had when it was last connected.
         self._fetched: list[tuple[Place, Sent]] = []
-        self._background: Background | None = None
+        self._background, self._started = Background(context, "places"), threading.Lock()
+        self._background.steps.append(self._step)
         #: The requests with places, each with when it came.
         self._held: weakref.WeakKeyDictionary[Any, tuple[Carried, float]]
         self._held = weakref.WeakKeyDictionary()
@@ -64,24 +79,22 @@ class PlaceChecker:
 
     def start(self) -> Background:
         """Begin to report, which a worker need not while there are no places."""
-        if self._background is None:
-            self._background = Background(self._context, "places")
-            self._background.steps.append(self._step)
+        if self._started.acquire(blocking=False):
             self._background.start()
         return self._background
 
     def start_if_needed(self) -> float:
         """Start once the nodes have any place, as those who met it may have gone."""
-        if self._background is None and now() >= self._look_due:
+        if not self._started.locked() and now() >= self._look_due:
             self._look_due = now() + self._context.locker.settings.ttl / 3
             with suppress(RedlockError):
                 if self._context.places.exist():
-                    self._loop.post(self.start)
+                    self.start()
         return math.inf
 
     def leave(self) -> None:
         """Say that nobody need wait for this worker's reports."""
-        if self._background is not None:
+        if self._started.locked():
             self._due = math.inf
             with suppress(RedlockError):
                 self._context.places.report(self._name, 0, 0, [])
@@ -110,9 +123,11 @@ class PlaceChecker:
     def _step(self) -> float:
         if now() >= self._due:
             self._due = now() + _INTERVAL
-            for key in self._report():
-                if now() < self._due:
-                    self._check(key)
+            dice.shuffle(keys := self._report())  # so that none is left out every time
+            if self._context.locker.quorum.size > 1:  # first, as it needs no broker
+                workflows = [key for key in keys if key.startswith("workflow:")]
+                _for_some(workflows, partial(workflow_keys.copy, self._context))
+            _for_some(sorted(keys, key=self._unseen.__contains__), self._check)
         return self._due - now()
 
     def _report(self) -> list[str]:
@@ -148,17 +163,16 @@ class PlaceChecker:
     def _check(self, key: str) -> None:
         context, places = self._context, self._context.places
         look = places.look(key, 2)
-        own = next((place for place in look.places if place.nonce == OWN), None)
-        messages = look.messages[:1]
+        own, messages = look.own, look.messages[:1]
         if own and not messages:  # its last step was given up, or died before it could release
             self._release(key, own)
-        elif own:
-            workflow_keys.copy(context, key, own)
-        store = self.start().store if stores.has_store(self._consumer.conninfo) else None
+        store = self._background.store if stores.has_store(self._consumer.conninfo) else None
         if store:
             self._sight.learn(store, look)
         if not (messages and self._sight.covers(messages[0], look)):
+            self._unseen[key] = None
             return
+        self._unseen.pop(key, None)
         names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
         found = [locate(context, store, look, messages[0])]
         if own and store and (step := found[0].entry):
