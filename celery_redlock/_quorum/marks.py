@@ -1,13 +1,15 @@
 """Marks: short-lived facts, such as "this message has run" or "this call is the latest"."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._base.operations import Operation
 from .._node.request import ALWAYS, Request
 from .votes import Quorum, blocking, script, votes
 
 _MARK = script("records", "mark")
+#: A hung node must not use up the time limit of a task that holds its lock.
+_MOMENT = 0.1
 
 
 class Reading(NamedTuple):
@@ -33,17 +35,15 @@ class Marks:
     ) -> Operation[Reading]:
         """Read a mark, and perhaps look at a lock key in the same step.
 
-        A node that has restarted within the time that it `lasts` may have forgotten it. Unless the
-        others make a majority, all nodes that are up are then heard.
+        A node that has restarted within the time that the mark `lasts` may have forgotten it. If
+        the majority needed such a node, the others get a moment to answer too.
         """
-
-        def decided(replies: list[Any]) -> bool:
-            sure = [answer for answer in votes(replies) if answer[0] or answer[3] >= lasts * 1000]
-            return self._quorum.answered(sure if lasts else replies)
-
-        command = _MARK((self._quorum.state_key, key, *lock_key))
-        yield (request := Request(command, decided, timeout))
-        answers = self._quorum.answers(request.replies)
+        quorum, command = self._quorum, _MARK((self._quorum.state_key, key, *lock_key))
+        answers = yield from quorum.poll(command, timeout)
+        sure = sum(age >= lasts * 1000 for *_, age in answers) >= quorum.majority
+        if not (sure or len(answers) == quorum.size or any(mark for mark, *_ in answers)):
+            yield (request := Request(command, None, min(_MOMENT, timeout)))
+            answers += votes(request.replies)
         pairs = [mark.decode().split(" ", 1) for mark, *_ in answers if mark]
         return Reading(
             sorted(((int(stamp), note) for stamp, note in pairs), reverse=True),

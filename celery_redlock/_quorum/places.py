@@ -206,11 +206,16 @@ class Places:
 
     @blocking
     def report(
-        self, worker: str, lasts: float, behind: float, queues: Sequence[str]
+        self, worker: str, lasts: float, behind: float, queues: Sequence[str], *, returned: bool
     ) -> Operation[list[str]]:
-        """Report on a worker, and return the keys of the sequences that it should look at."""
+        """Report on a worker, and return the keys of the sequences that it should look at.
+
+        `returned` says that its messages have gone back to their queues since the last report.
+        """
         terms = math.ceil(lasts * 1000), math.ceil(behind * 1000), json.dumps(queues)
-        yield (request := Request(_CHECKS(self._keys, worker, *terms, self._compare_ms)))
+        yield (
+            request := Request(_CHECKS(self._keys, worker, *terms, self._compare_ms, int(returned)))
+        )
         keys = {key for answer in self._quorum.answers(request.replies) for key in answer}
         return [key[len(self._quorum.root) :].decode(errors="surrogatepass") for key in keys]
 

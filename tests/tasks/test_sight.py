@@ -89,6 +89,55 @@ def test_so_does_a_new_one_from_what_it_finds_there(site):
     site.witness.wait("start", tag="next")
 
 
+#: The first worker stops before it can report its message. The third looks just after its fetch.
+UNREPORTED = """
+import sys
+from celery_redlock._celery.run.admission import Admission
+from celery_redlock._celery.worker.place_checker import PlaceChecker
+from tests.support.waiting import until
+
+def check(self, key, original=PlaceChecker._check):
+    until(lambda: app.witness.is_open("fetched"))
+    original(self, key)
+    app.witness.open("looked")
+
+def decide(*args, original=Admission.decide):
+    app.witness.open("fetched")
+    until(lambda: app.witness.is_open("looked"))
+    return original(*args)
+
+if "w1@test" not in sys.argv:
+    PlaceChecker.received = lambda *_: None
+if "w2@test" in sys.argv:
+    PlaceChecker._check, Admission.decide = check, decide
+"""
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_call_that_goes_from_a_stopped_worker_to_a_new_one_is_not_given_up(site, servers):
+    (node,), queue = servers(1), f"slow-{site.folder.name}"
+    site.declare({"redlock_nodes": node.url}, UNREPORTED, job=ORDERED)
+    workers = [site.start(concurrency=1, args=["-Q", queue]), site.start(concurrency=1)]
+    site.plain.apply_async(kwargs={"gate": "go"}, queue=queue)
+    site.witness.wait("start")
+    first = site.job.apply_async(["k", "first"], queue=queue)
+    workers[0].assert_log_exists(f"{first.id}] received")
+    workers[0].kill("SIGTERM")
+    until(lambda: "Warm shutdown" in workers[0].logs())
+    throughout(2, lambda: not site.witness.events("vanished"))
+    second = site.job.delay("k", "second")
+    places = f"{site.app.conf.redlock_prefix}:{{v1}}:places:places"
+    until(lambda: any(text.split()[3] != b"0" for text in node.client.hvals(places)))  # missing
+    throughout(2, lambda: not site.witness.events("vanished"))
+    workers[1].kill("SIGTERM")
+    workers[1].container.exit_code()
+    site.witness.open("go")
+    workers[0].container.exit_code()
+    site.start(concurrency=1, args=["-Q", f"{queue},{site.app.conf.task_default_queue}"])
+    assert results([first, second]) == ["k", "k"]
+    assert not site.witness.events("vanished")
+
+
 @pytest.mark.parametrize("broker", ["rabbitmq"])
 def test_an_index_that_comes_back_stale_hides_no_waiter(site, servers, stack):
     first, *others = servers(3)

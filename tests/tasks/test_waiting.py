@@ -426,7 +426,7 @@ SLOW_MARKS = """
 import time
 from celery_redlock import LockUnavailable
 from celery_redlock._quorum.marks import Marks
-def read(*args, timeout, read=Marks.read):
+def read(*args, timeout, read=Marks.read, **_):
     if not app.witness.events("waiting"):
         time.sleep(min(1.3, timeout))
         if timeout < 1.3:

@@ -190,6 +190,30 @@ def test_a_slow_node_does_not_keep_a_dead_workflows_key(site, servers, stack):
     assert site.job.delay(3).get(60) == 3
 
 
+@pytest.mark.wide
+def test_a_step_that_one_node_has_given_up_is_not_copied_back(site, servers):
+    first, second, down = declare(site, servers, ttl=30)
+    site.start(concurrency=1)
+    call = locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
+    site.witness.wait("end")
+    down.kill()
+    until(lambda: site.redis.client.delete("late"))
+    places = f"{site.app.conf.redlock_prefix}:{{v1}}:places:places"
+    ((id_, text),) = (
+        p
+        for p in second.client.hgetall(places).items()
+        if b'"plain"' in p[1] and call.id.encode() in p[1]
+    )
+
+    def is_given_up():
+        second.client.hset(places, id_, text)  # as if no verdict had reached this node
+        return not first.client.hexists(places, id_)
+
+    until(is_given_up)
+    throughout(4, is_given_up)
+    until(lambda: site.is_free("k"))
+
+
 SLOW_COPY = """
 from celery_redlock._celery.run import workflow_keys
 from celery_redlock._quorum.places import Places

@@ -31,7 +31,7 @@ from .background import Background
 from .loop import Loop, is_here, is_stopping
 from .sight import Sight
 
-_INTERVAL, _LONGEST_INTERVAL = 1.0, 10.0
+_INTERVAL, _LONGEST_INTERVAL, _UNSEEN_FOR = 1.0, 10.0, 60.0
 _AT_ONCE, _MOST_UNSEEN = 500, 10_000
 #: By how much a worker's clock may be behind that of whoever gave a message its `eta`.
 _SKEW = 60.0
@@ -64,9 +64,10 @@ class PlaceChecker:
         self._queues: list[str] = list(context.app.amqp.queues.consume_from)
         #: By nonce, when each first place's message was first found out of its queue.
         self._found_fetched: dict[str, float] = {}
-        #: The latest sequences whose first message it could not look for. They stay due.
-        self._unseen: MutableMapping[str, None] = LRUCache(_MOST_UNSEEN)
+        #: Until when each sequence goes last, as this worker could not look for its first message.
+        self._unseen: MutableMapping[str, float] = LRUCache(_MOST_UNSEEN)
         self._connected_at, self._reports, self._look_due = now(), 0, 0.0
+        self._reported_session: object = None
         #: The places of the messages that it had when it was last connected.
         self._fetched: list[tuple[Place, Sent]] = []
         self._background, self._started = Background(context, "places"), threading.Lock()
@@ -97,7 +98,7 @@ class PlaceChecker:
         if self._started.locked():
             self._due = math.inf
             with suppress(RedlockError):
-                self._context.places.report(self._name, 0, 0, [])
+                self._context.places.report(self._name, 0, 0, [], returned=True)
 
     def received(self, request: Any) -> None:
         """Hear of any task's message."""
@@ -127,7 +128,8 @@ class PlaceChecker:
             if self._context.locker.quorum.size > 1:  # first, as it needs no broker
                 workflows = [key for key in keys if key.startswith("workflow:")]
                 _for_some(workflows, partial(workflow_keys.copy, self._context))
-            _for_some(sorted(keys, key=self._unseen.__contains__), self._check)
+            keys.sort(key=lambda key: self._unseen.get(key, 0.0) > now())
+            _for_some(keys, self._check)
         return self._due - now()
 
     def _report(self) -> list[str]:
@@ -142,17 +144,22 @@ class PlaceChecker:
                 due = not request.eta or request.eta.timestamp() < wall() + _SKEW
                 if (due or self._reports % 2) and now() - came > _INTERVAL / 4:
                     held += carried.pairs
-        if self._loop.session is not None:
+        if (session := self._loop.session) is not None:
             self._fetched = fetched
         elif is_stopping():
             held += self._fetched
         self._context.places.note("held", held)
         # Through a warm shutdown Celery forgets what it has fetched, and RabbitMQ does not.
-        if consumer := self._loop.session and self._consumer.task_consumer:
+        if consumer := session and self._consumer.task_consumer:
             self._queues, self._connected_at = [queue.name for queue in consumer.queues], now()
         behind = max(behind, now() - self._connected_at)
         read = [*self._queues, self._sight.broker_tag]
-        return self._context.places.report(self._name, self._silence, behind, read)
+        returned = session is not None and session is not self._reported_session
+        keys = self._context.places.report(
+            self._name, self._silence, behind, read, returned=returned
+        )
+        self._reported_session = session or self._reported_session
+        return keys
 
     def _end_revoked(self) -> None:
         """Celery looks at a revoke or an expiry only when the countdown is over."""
@@ -169,10 +176,11 @@ class PlaceChecker:
         store = self._background.store if stores.has_store(self._consumer.conninfo) else None
         if store:
             self._sight.learn(store, look)
-        if not (messages and self._sight.covers(messages[0], look)):
-            self._unseen[key] = None
+        if not messages:
             return
-        self._unseen.pop(key, None)
+        if not self._sight.covers(messages[0], look):
+            self._unseen[key] = now() + _UNSEEN_FOR
+            return
         names = tuple(rule[2] for rule in own.fields[2]) if own else (name_of(key) or "",)
         found = [locate(context, store, look, messages[0])]
         if own and store and (step := found[0].entry):

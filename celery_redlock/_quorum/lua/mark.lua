@@ -19,4 +19,5 @@ local held = 0
 for _, row in ipairs(KEYS[3] and load(KEYS[3]) or {}) do
   if row.kind ~= 'w' and row.kind ~= 't' then held = 1 end
 end
-return {mark, fresh, held, now - birth()}
+local born = birth()
+return {mark, fresh, held, born > 0 and now - born or 0}

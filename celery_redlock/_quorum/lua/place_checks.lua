@@ -2,10 +2,12 @@
 --
 -- ARGV     its name; ms for which to wait for it if it goes silent, or 0 as it leaves; how many ms
 --          ago it had read all that its queues had sent it; the JSON of those queues; ms after
---          which a workflow is named anyway, so that the nodes' copies are compared, or 0
+--          which a workflow is named anyway, so that the nodes' copies are compared, or 0; 1 if a
+--          connection of its has ended since its last report
 -- Returns  {the sequences' keys}
 clock()
 redis.call('HDEL', workers, 'worker ' .. ARGV[1])  -- also lets the writes through when out of memory
+note_return(ARGV[6] == '1' and 'HSET' or 'HSETNX')  -- it has expired if all workers were gone
 if ARGV[2] == '0' then return {} end
 redis.call('HSET', workers, 'worker ' .. ARGV[1],
            table.concat({now + ARGV[2], now - ARGV[3], ARGV[4]}, ' '))

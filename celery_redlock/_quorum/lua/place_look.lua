@@ -14,6 +14,7 @@ for i = 1, #fields, 2 do
   local lasts, moment, queues = string.match(fields[i + 1], '^(%d+) (%d+) ?(.*)$')
   if lasts + 0 < now then
     redis.call('HDEL', workers, fields[i])
+    if queues ~= '' then note_return('HSET') end
   else
     reports[#reports + 1] = {fields[i], now - moment, lasts - now, queues}
   end

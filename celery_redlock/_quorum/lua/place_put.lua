@@ -11,7 +11,7 @@ for i = 2, #ARGV, 7 do
   local key, id, ticket, text, delay, route, before = unpack(ARGV, i, i + 6)
   local forgotten = is_older_than_the_server(ticket)
   local place = (event ~= 'held' or forgotten or read(id))
-      and not (event == 'copied' and read(id))
+      and not (event == 'copied' and (read(id) or redis.call('ZSCORE', ended, 'copied ' .. id)))
       and put(key, id, ticket, text, delay, event == 'sent' and delay == '0')
   if event == 'known' and ticket + 0 > (redis.call('HGET', state, 'ticket') or 0) + 0 then
     redis.call('HSET', state, 'ticket', ticket)

@@ -8,9 +8,11 @@
 --            <sent ms, or 0 unless it joined its queue's end just then> <JSON>".
 --            A workflow's own place has as "sent" when its copies were last compared
 -- checks     sorted set of "<digest><the sequence's key>", by when its first place is looked for
--- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls
+-- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls.
+--            "copied <id>" keeps out only a copy from other nodes
 -- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",
---                  "route <route>" -> "<until ms> <sent ms of the latest message that came by it>"
+--                  "route <route>" -> "<until ms> <sent ms of the latest message that came by it>",
+--                  "returned" -> "<until ms> <when a worker's messages last went back to their queues>"
 local sequences, places, checks, ended, workers = unpack(KEYS, 2)
 -- A place is looked for once nothing has been heard of it for this long.
 local QUIET_MS, DAY_MS = 2000, 86400000
@@ -119,3 +121,8 @@ local function is_older_than_the_server(ticket)
   return ticket + 0 < birth() * 1000
 end
 
+
+local function note_return(command)
+  redis.call(command, workers, 'returned', (now + DAY_MS) .. ' ' .. now)
+  last_at_least(workers, 60000)
+end
