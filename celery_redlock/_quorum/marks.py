@@ -9,7 +9,7 @@ from .votes import Quorum, blocking, script, votes
 
 _MARK = script("records", "mark")
 #: A hung node must not use up the time limit of a task that holds its lock.
-_MOMENT = 0.1
+_MOMENT = 0.25
 
 
 class Reading(NamedTuple):

@@ -12,6 +12,8 @@ from ..support.site import results
 from ..support.waiting import throughout, until
 
 LATE = {"lock_key": "k", "acks_late": True}
+#: So that a busy machine cannot make a node seem hung.
+PATIENT = "from celery_redlock._quorum import marks; marks._MOMENT = 2"
 FORGETFUL = "from celery_redlock._celery.context import Context; Context.mark_done = lambda *_: 0"
 
 
@@ -58,7 +60,7 @@ def test_without_the_mark_the_copy_would_run(site):
 def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(site, servers, stack):
     missed, restarted, slow = servers(3)
     nodes = [missed.url, restarted.url, (proxy := stack.enter_context(Proxy(slow.port))).url]
-    worker = site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, job=LATE).start()
+    worker = site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, PATIENT, job=LATE).start()
     call = site.job.delay(1, gate="go")
     site.witness.wait("start")
     (message,) = site.redis.client.hvals("unacked")
