@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
+from itertools import repeat
 from typing import Any
 
 from celery.app.task import Context as Request
@@ -78,7 +79,7 @@ class Step:
         self.is_over = True
         for carried, moment, due in self.published:
             if now() - moment > SLOW_PUBLISH:  # a worker may have taken it for lost
-                self.context.places.note("known", carried.pairs, max(due - wall(), 0))
+                self.context.places.note("known", carried.pairs, repeat(due - wall()))
         if self.is_final:
             end(self.context, self.carried)
 
@@ -169,7 +170,7 @@ def hand_on(
     carried = Carried(sent, list(places.values()))
     headers.update(carried.added_to(None))
     due = maybe_iso8601(headers["eta"]).timestamp() if headers.get("eta") else 0.0
-    step.context.places.note("sent", carried.pairs, max(due - wall(), 0))
+    step.context.places.note("sent", carried.pairs, repeat(due - wall()))
     step.published.append((carried, now(), due))
 
 

@@ -5,8 +5,9 @@ A place has no time limit. It ends with its message, or when workers find that t
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from itertools import batched, repeat
 from typing import Any, NamedTuple
 
 from .._base.clock import wall
@@ -146,19 +147,21 @@ class Places:
 
     def confirm(self, places: Iterable[Place], sent: Sent) -> Request:
         """Tell every node the ticket. Once a majority has it, any later call gets a higher one."""
-        command = self._put("known", [(place, sent) for place in places])
+        command = self._put("known", [(place, sent) for place in places], repeat(0))
         return Request(command, self._quorum.answered, owed_since=ALWAYS)
 
     @blocking
     def note(
-        self, event: str, places: Sequence[tuple[Place, Sent]], delay: float = 0.0
+        self, event: str, places: Sequence[tuple[Place, Sent]], delays: Iterable[float] = ()
     ) -> Operation[None]:
         """Say that messages are being "sent", are "known", have "arrived" or are still "held".
 
-        Places that are "copied" go only to the nodes that lack them.
+        Places that are "copied" go only to the nodes that lack them. `delays` has the seconds until
+        each is due.
         """
-        for start in range(0, len(places), _BATCH):
-            command = self._put(event, places[start : start + _BATCH], delay)
+        delays = iter(delays)
+        for batch in batched(places, _BATCH, strict=False):
+            command = self._put(event, batch, delays)
             owed_since = ALWAYS if event in ("sent", "known") else math.inf
             yield Request(command, awaited=False, owed_since=owed_since)
 
@@ -187,12 +190,13 @@ class Places:
         """Have a workflow hold what its lease holds; `again`, without waiting for that."""
         assert place.workflow  # noqa: S101
         own = self._names(place._replace(nonce=OWN))
-        keys, slots = self._held(place.workflow), dict(zip(lease.keys, lease.slots, strict=True))
+        keys = self._held(place.workflow)
+        won = dict(zip(lease.keys, zip(lease.slots, lease.limits, strict=True), strict=True))
         command = _KEEP(
             [*self._keys, *keys],
             *(lease.owner, place.workflow.owner),
             *(*own, place.ticket, json.dumps(place.workflow)),
-            *(slots.get(key, -1) for key in keys),
+            *("{} {}".format(*won[key]) if key in won else "" for key in keys),
         )
         majority = self._quorum.majority
         yield (request := Request(command, lambda got: got.count(1) >= majority, awaited=not again))
@@ -284,11 +288,13 @@ class Places:
         # Until then a worker could still copy them back to this node.
         yield Request(command, awaited=False, owed_since=ALWAYS)
 
-    def _put(self, event: str, places: Iterable[tuple[Place, Sent]], delay: float = 0.0) -> bytes:
+    def _put(
+        self, event: str, places: Iterable[tuple[Place, Sent]], delays: Iterator[float]
+    ) -> bytes:
         terms: list[Argument] = []
         for place, sent in places:
             terms += *self._names(place), place.ticket, json.dumps(sent)
-            terms += math.ceil(delay * 1000), sent.route, place.before
+            terms += math.ceil(max(next(delays, 0), 0) * 1000), sent.route, place.before
         return _PUT(self._keys, event, *terms)
 
     def _end(self, places: Iterable[Place], *, awaited: bool) -> Request:

@@ -97,10 +97,11 @@ def test_a_queued_step_outlives_a_restart_of_each_node(site, servers, meanwhile)
 
 
 @pytest.mark.wide
-def test_so_does_one_with_a_countdown_which_it_keeps(site, servers):
-    nodes = declare(site, servers)
+@pytest.mark.parametrize("route", [{"queue": "late"}, {}], ids=["queued", "in a worker"])
+def test_so_does_one_with_a_countdown_which_it_keeps(site, servers, route):
+    nodes = declare(site, servers, ttl=3 if route else 9)  # so that the worker's report comes first
     site.start()
-    call = locked(site.plain.si(1) | site.plain.si(2).set(queue="late", countdown=600), "k").delay()
+    call = locked(site.plain.si(1) | site.plain.si(2).set(**route, countdown=600), "k").delay()
     site.witness.wait("end")
     restart_in_turn(site, [*nodes, nodes[0]], call.id)  # at first it may be told of the step again
     assert all(due_times(site, node)[call.id] > time.time() + 300 for node in nodes)
@@ -212,6 +213,18 @@ def test_a_step_that_one_node_has_given_up_is_not_copied_back(site, servers):
     until(is_given_up)
     throughout(4, is_given_up)
     until(lambda: site.is_free("k"))
+
+
+def test_a_node_that_has_missed_one_workflows_end_gets_the_next(site, servers):
+    nodes = declare(site, servers)
+    site.start(concurrency=1)
+    prefix = site.app.conf.redlock_prefix
+    state, key = f"{prefix}:{{v1}}:state", lock_key(prefix, "k")
+    nodes[2].client.hset(state, key, f'k 9000000000000 1 0 1 {"0" * 24} ["host", 1, null, null]\n')
+    locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
+    site.witness.wait("end")
+    until(lambda: b"celery_redlock.locked" in (nodes[2].client.hget(state, key) or b""))
+    assert b"0" * 24 not in nodes[2].client.hget(state, key)
 
 
 SLOW_COPY = """

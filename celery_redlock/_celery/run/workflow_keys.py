@@ -4,8 +4,6 @@ A workflow's lock is not renewed. So a node that was outvoted or has restarted w
 and nodes that fail one at a time would add up to a majority.
 """
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from ..._lease.lease import Lease
@@ -52,13 +50,9 @@ def copy(context: Context, key: str) -> None:
     if not isinstance(lease := enter(context, [place], Holder.label(COPYING)), Lease):
         return
     try:
-        by_delay = defaultdict(list)
-        for step in look.messages:
-            delay = max(math.ceil(-step.due_for), 0)
-            by_delay[delay].append((place._replace(nonce=step.nonce), step.sent))
         # The steps go first: a workflow that has none is over.
-        for delay, steps in by_delay.items():
-            context.places.note("copied", steps, delay)
+        steps = [(place._replace(nonce=step.nonce), step.sent) for step in look.messages]
+        context.places.note("copied", steps, (-step.due_for for step in look.messages))
         restore(context, lease, [place])
     finally:
         lease.release()

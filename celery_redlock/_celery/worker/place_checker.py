@@ -133,7 +133,7 @@ class PlaceChecker:
         return self._due - now()
 
     def _report(self) -> list[str]:
-        behind, held, fetched = self._loop.unread.seconds, [], []
+        behind, held, delays, fetched = self._loop.unread.seconds, [], [], []
         if self._held:
             self._loop.post(self._end_revoked)
         self._reports += 1
@@ -141,20 +141,21 @@ class PlaceChecker:
             if is_here(request):
                 fetched += carried.pairs
                 # One that is not due needs a report only on a node that has forgotten it.
-                due = not request.eta or request.eta.timestamp() < wall() + _SKEW
-                if (due or self._reports % 2) and now() - came > _INTERVAL / 4:
+                delay = request.eta.timestamp() - wall() if request.eta else 0.0
+                if (delay < _SKEW or self._reports % 2) and now() - came > _INTERVAL / 4:
                     held += carried.pairs
+                    delays += [delay] * len(carried.places)
         if (session := self._loop.session) is not None:
             self._fetched = fetched
         elif is_stopping():
             held += self._fetched
-        self._context.places.note("held", held)
+        self._context.places.note("held", held, delays)
         # Through a warm shutdown Celery forgets what it has fetched, and RabbitMQ does not.
         if consumer := session and self._consumer.task_consumer:
             self._queues, self._connected_at = [queue.name for queue in consumer.queues], now()
         behind = max(behind, now() - self._connected_at)
         read = [*self._queues, self._sight.broker_tag]
-        returned = session is not None and session is not self._reported_session
+        returned = session is not None and self._reported_session not in (None, session)
         keys = self._context.places.report(
             self._name, self._silence, behind, read, returned=returned
         )
