@@ -24,9 +24,9 @@ from .harness import (
 from .proxy import slow_link
 
 
-def cycle(lock, servers, seconds, nodes=None):
+def cycle(lock, servers, seconds, nodes=None, release="del"):
     """Return the µs for each `with` block of a loop, up to when the servers have done it all."""
-    prefix, before = uuid.uuid4().hex[:8], calls(servers, "del")
+    prefix, before = uuid.uuid4().hex[:8], calls(servers, release)
 
     def step(index):
         with lock(f"{prefix}:{index}"):
@@ -34,7 +34,7 @@ def cycle(lock, servers, seconds, nodes=None):
 
     start = now()
     count = repeat(step, seconds)
-    await_releases(servers, before, count, nodes)
+    await_releases(servers, before, count, nodes, release)
     return (now() - start) / count * 1e6
 
 
@@ -104,8 +104,14 @@ def limit():
         warm(far.lock)
 
         def round_trips(most):
+            # Only slot 0 has a key to delete. The others are rows in a hash.
             slow, fast = (
-                cycle(lambda _, via=via: via.lock(f"{most}", limit=most), servers, size(0.3, 0.2))
+                cycle(
+                    lambda _, via=via: via.lock(f"{most}", limit=most),
+                    servers,
+                    size(0.3, 0.2),
+                    release="hdel",
+                )
                 for via in (far, near)
             )
             return (slow - fast) / 1e6 / round_trip
