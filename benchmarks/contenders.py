@@ -86,8 +86,8 @@ def on(nodes):
 def await_releases(servers, before, count, nodes=None, release="del"):
     """Wait until `count` locks are released on a majority, and the other nodes have caught up.
 
-    `before` is the servers' count of `release` commands at the start. A node deletes only a key that
-    it has granted, so this also proves that the locks were taken.
+    `before` is the servers' count of `release` commands at the start. A node deletes only a key
+    that it has granted, so this also proves that the locks were taken.
     """
     needed = before + count * ((nodes or len(servers)) // 2 + 1)
     until(lambda: calls(servers, release) >= needed, f"{count} releases", 20, pause=0.0005)
