@@ -243,9 +243,10 @@ class Places:
         return look
 
     @blocking
-    def differ(self, key: str, count: int) -> Operation[bool]:
-        """Say whether the nodes that answer disagree on the first places of a workflow."""
-        yield (request := Request(_COMPARE(self._keys, _digest(key), count)))
+    def differ(self, key: str, workflow: Workflow, count: int) -> Operation[bool]:
+        """Say whether the nodes that answer disagree on a workflow's keys or first places."""
+        keys = [*self._keys, *self._held(workflow)]
+        yield (request := Request(_COMPARE(keys, _digest(key), count, workflow.owner)))
         return len(set(self._quorum.answers(request.replies))) > 1
 
     @blocking

@@ -227,6 +227,18 @@ def test_a_node_that_has_missed_one_workflows_end_gets_the_next(site, servers):
     assert b"0" * 24 not in nodes[2].client.hget(state, key)
 
 
+def test_so_does_one_that_has_its_places_and_has_lost_only_its_key(site, servers):
+    nodes = declare(site, servers)
+    site.start(concurrency=1)
+    locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
+    site.witness.wait("end")
+    prefix = site.app.conf.redlock_prefix
+    for _ in range(2):  # the step's own end may still put it back once
+        until(lambda: has_workflow(site, nodes[2]))
+        nodes[2].client.hdel(f"{prefix}:{{v1}}:state", lock_key(prefix, "k"))
+    until(lambda: has_workflow(site, nodes[2]))
+
+
 SLOW_COPY = """
 from celery_redlock._celery.run import workflow_keys
 from celery_redlock._quorum.places import Places

@@ -39,17 +39,17 @@ def restore(context: Context, lease: Lease, places: Sequence[Place]) -> None:
 
 def copy(context: Context, key: str) -> None:
     """Give every node a workflow's keys and its steps' places, whether or not a step runs."""
-    if not context.places.differ(key, _MOST_STEPS):
-        return
-    look = context.places.look(key, _MOST_STEPS, agreed=True)
-    if (own := look.own) is None:
+    if (own := context.places.look(key, 1).own) is None:
         return
     owner, token, rules = own.fields[:3]
     workflow = Workflow(owner, token, [*map(Rule.loads, rules)])
+    if not context.places.differ(key, workflow, _MOST_STEPS):
+        return
     place = Place(key, own.ticket, OWN, "", workflow=workflow)
     if not isinstance(lease := enter(context, [place], Holder.label(COPYING)), Lease):
         return
     try:
+        look = context.places.look(key, _MOST_STEPS, agreed=True)
         # The steps go first: a workflow that has none is over.
         steps = [(place._replace(nonce=step.nonce), step.sent) for step in look.messages]
         context.places.note("copied", steps, (-step.due_for for step in look.messages))

@@ -1,7 +1,8 @@
--- Sum up a workflow's places, so that this node's copy can be compared with the others'.
+-- Sum up a workflow's places and slots, so that this node's copy can be compared with the others'.
 --
--- ARGV     the sequence's digest; how many places
--- Returns  a digest of them
+-- KEYS[7..]  the lock keys
+-- ARGV       the sequence's digest; how many places; the workflow's owner
+-- Returns    a digest of them
 clock()
 local own = read(ARGV[1] .. '!')
 if own then
@@ -9,4 +10,9 @@ if own then
   own.sent = now
   write(ARGV[1] .. '!', own)
 end
-return redis.sha1hex(table.concat(members(ARGV[1], ARGV[2])))
+local parts = members(ARGV[1], ARGV[2])
+for i = 7, #KEYS do
+  local row = find(load(KEYS[i]), ARGV[3])
+  parts[#parts + 1] = row and row.slot or '-'
+end
+return redis.sha1hex(table.concat(parts, ' '))
