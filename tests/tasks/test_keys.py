@@ -435,6 +435,21 @@ def test_nor_does_a_set_that_a_model_makes_as_it_is_dumped(model, monkeypatch):
     assert first == key({"ids": [1, 9]}) != key({"ids": [1, 8]})
 
 
+class WithJson(pydantic.BaseModel):
+    tags: set[Clashing]
+    raw: pydantic.Json[dict[str, int]]
+
+
+def test_nor_does_the_order_of_a_json_field_beside_a_set_of_models():
+    def load(batch: WithJson): ...
+
+    key, tags = key_of(load, pydantic=True), [{"number": 1}]
+    one, equal, other = (
+        key({"tags": tags, "raw": raw}) for raw in ('{"a":1,"b":2}', '{"b":2,"a":1}', '{"a":1}')
+    )
+    assert one == equal != other
+
+
 class Account:
     def __init__(self, number):
         self.number = number

@@ -31,7 +31,7 @@ def sorted_dump(model: Any) -> Any:
         # Only this form shows the sets that computed fields and serializers make.
         python = model.model_dump()
     except Exception:  # noqa: BLE001  # as for a set of models, whose dumps are not hashable
-        return model.model_dump(mode="json", round_trip=True)  # which has no computed fields
+        return model.model_dump(mode="json", exclude_computed_fields=True)
     return _sort_like(model.model_dump(mode="json"), python)
 
 
