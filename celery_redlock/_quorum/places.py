@@ -190,13 +190,12 @@ class Places:
         """Have a workflow hold what its lease holds; `again`, without waiting for that."""
         assert place.workflow  # noqa: S101
         own = self._names(place._replace(nonce=OWN))
-        keys = self._held(place.workflow)
-        won = dict(zip(lease.keys, zip(lease.slots, lease.limits, strict=True), strict=True))
+        keys, slots = self._held(place.workflow), dict(zip(lease.keys, lease.slots, strict=True))
         command = _KEEP(
             [*self._keys, *keys],
             *(lease.owner, place.workflow.owner),
             *(*own, place.ticket, json.dumps(place.workflow)),
-            *("{} {}".format(*won[key]) if key in won else "" for key in keys),
+            *(slots.get(key, -1) for key in keys),
         )
         majority = self._quorum.majority
         yield (request := Request(command, lambda got: got.count(1) >= majority, awaited=not again))

@@ -215,19 +215,23 @@ def test_a_step_that_one_node_has_given_up_is_not_copied_back(site, servers):
     until(lambda: site.is_free("k"))
 
 
-def test_a_node_that_has_missed_one_workflows_end_gets_the_next(site, servers):
-    nodes = declare(site, servers)
-    site.start(concurrency=1)
-    prefix = site.app.conf.redlock_prefix
-    state, key = f"{prefix}:{{v1}}:state", lock_key(prefix, "k")
-    nodes[2].client.hset(state, key, f'k 9000000000000 1 0 1 {"0" * 24} ["host", 1, null, null]\n')
+def test_a_node_that_has_missed_a_workflows_end_lets_go_of_its_key(site, servers):
+    *others, behind = nodes = declare(site, servers)
+    worker = site.start(concurrency=1)
     locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
     site.witness.wait("end")
-    until(lambda: b"celery_redlock.locked" in (nodes[2].client.hget(state, key) or b""))
-    assert b"0" * 24 not in nodes[2].client.hget(state, key)
+    worker.kill(signal.SIGTERM)  # or it could copy between two of the next commands
+    worker.container.exit_code()
+    assert all(has_workflow(site, node) for node in nodes)
+    prefix = site.app.conf.redlock_prefix
+    for node in others:
+        node.client.hdel(f"{prefix}:{{v1}}:state", lock_key(prefix, "k"))
+        node.client.delete(*node.client.keys(f"{prefix}:{{v1}}:places:*"))
+    site.start(concurrency=1)
+    until(lambda: not has_workflow(site, behind))
 
 
-def test_so_does_one_that_has_its_places_and_has_lost_only_its_key(site, servers):
+def test_a_node_that_has_lost_only_the_key_gets_it_back(site, servers):
     nodes = declare(site, servers)
     site.start(concurrency=1)
     locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()

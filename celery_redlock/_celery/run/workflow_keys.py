@@ -47,6 +47,8 @@ def copy(context: Context, key: str) -> None:
         return
     place = Place(key, own.ticket, OWN, "", workflow=workflow)
     if not isinstance(lease := enter(context, [place], Holder.label(COPYING)), Lease):
+        if lease.lost:  # on the nodes that missed its end, it would keep the next workflow out
+            context.places.release(key, own.ticket, workflow)
         return
     try:
         look = context.places.look(key, _MOST_STEPS, agreed=True)

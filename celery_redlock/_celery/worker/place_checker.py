@@ -20,7 +20,6 @@ from ..._quorum.places import Place, Sent, Sighting, Workflow
 from ..._quorum.rules import name_of
 from .. import events, steps
 from ..backlog import deadlocks, stores
-from ..backlog.base import Store
 from ..backlog.entry import Entry
 from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_closely, queues_of
 from ..calls.options import is_locked
@@ -186,7 +185,9 @@ class PlaceChecker:
         found = [locate(context, store, look, messages[0])]
         if own and store and (step := found[0].entry):
             if deadlocks.Search(context, store, key).must_yield(step.key, step.limit, own.ticket):
-                self._break_deadlock(key, own, step, store, messages[0].sent)
+                self._break_deadlock(key, own, step)
+                for queue in queues_of(context, messages[0].sent.address, look):
+                    store.backlog(queue).hasten([step.task_id])
                 return
         again_in = min(max(messages[0].due_for / 10, _INTERVAL), _LONGEST_INTERVAL)
         if own:  # the nodes' copies are compared as often
@@ -205,16 +206,12 @@ class PlaceChecker:
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
 
-    def _break_deadlock(
-        self, key: str, own: Sighting, step: Entry, store: Store, sent: Sent
-    ) -> None:
+    def _break_deadlock(self, key: str, own: Sighting, step: Entry) -> None:
         """Take the workflow's lock from it. Its step then fails, and finds the reason in a mark."""
         context, reason = self._context, deadlocks.reason(step.task, step.task_id, step.key)
         log.warning("A workflow loses its lock: %s", reason)
         context.marks.write(context.key("deadlock", key), reason, context.unique_ttl, wait=True)
         self._release(key, own)
-        for queue in queues_of(context, sent.address):
-            store.backlog(queue).hasten([step.task_id])
 
     def _is_stranded(self, place: Sighting, where: Whereabouts) -> bool:
         """Say whether a message's worker has died. A live one reports it soon after the fetch."""
