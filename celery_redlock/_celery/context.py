@@ -61,8 +61,8 @@ class Context:
         self.claims = Claims(self.locker.quorum)
         self.cancellations = Cancellations(self.locker.quorum)
         self.scopes = Scopes(app)
-        self.marks, self.places = Marks(self.locker.quorum), Places(self.locker.quorum)
-        self.unique_ttl = unique_ttl(app)
+        self.marks, self.unique_ttl = Marks(self.locker.quorum), unique_ttl(app)
+        self.places = Places(self.locker.quorum, idle=self.unique_ttl)
         transport = app.conf.broker_transport_options or {}
         self.visibility_timeout = float(
             transport.get("visibility_timeout") or _DEFAULT_VISIBILITY_TIMEOUT

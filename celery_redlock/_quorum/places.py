@@ -128,7 +128,9 @@ class Look(NamedTuple):
 class Places:
     """The places' protocol. What waits for nodes raises `LockUnavailable` without a majority."""
 
-    def __init__(self, quorum: Quorum) -> None:
+    def __init__(self, quorum: Quorum, idle: float) -> None:
+        """A place that holds nobody back is looked for after `idle` seconds, or ten minutes."""
+        self._idle_ms = math.ceil(min(idle, 600) * 1000)
         self._quorum = quorum
         self._keys = [quorum.state_key, *(quorum.key("places", part) for part in _PARTS)]
         self._buried_ms = 2 * int(quorum.ttl_ms)
@@ -217,7 +219,9 @@ class Places:
         """
         terms = math.ceil(lasts * 1000), math.ceil(behind * 1000), json.dumps(queues)
         yield (
-            request := Request(_CHECKS(self._keys, worker, *terms, self._compare_ms, int(returned)))
+            request := Request(
+                _CHECKS(self._keys, worker, *terms, self._compare_ms, int(returned), self._idle_ms)
+            )
         )
         keys = {key for answer in self._quorum.answers(request.replies) for key in answer}
         return [key[len(self._quorum.root) :].decode(errors="surrogatepass") for key in keys]

@@ -66,6 +66,13 @@ def test_many_that_it_cannot_see_do_not_keep_it_from_the_rest(site, servers, sta
     assert results([site.job.delay(key, "next") for key in keys], 90) == [*keys]
 
 
+def test_a_lost_call_that_holds_nobody_back_is_swept_too(site):
+    site.declare({"redlock_unique_ttl": 3}, job=ORDERED).start(concurrency=1)
+    site.job.apply_async(["k"], queue="lost")
+    site.redis.client.delete("lost")
+    site.witness.wait("vanished")
+
+
 def test_a_worker_learns_the_other_names_of_its_broker(site):
     site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
     with sender(site, site.broker_url.replace("127.0.0.1", "localhost")) as other:

@@ -3,7 +3,8 @@
 -- ARGV     its name; ms for which to wait for it if it goes silent, or 0 as it leaves; how many ms
 --          ago it had read all that its queues had sent it; the JSON of those queues; ms after
 --          which a workflow is named anyway, so that the nodes' copies are compared, or 0; 1 if a
---          connection of its has ended since its last report
+--          connection of its has ended since its last report; ms for which a place that holds
+--          nobody back is left alone
 -- Returns  {the sequences' keys}
 clock()
 redis.call('HDEL', workers, 'worker ' .. ARGV[1])  -- also lets the writes through when out of memory
@@ -21,9 +22,9 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 
   local quiet = now - math.max(place.due, place.seen)
   local own = compare_ms > 0 and not is_order and read(string.sub(name, 1, 16) .. '!')
   -- One that holds nobody back can wait, unless a restart may have brought it back after its end.
-  if is_order and #load(key) < 2 and quiet < 600000
+  if is_order and #load(key) < 2 and quiet < ARGV[7] + 0
       and not is_older_than_the_server(place.ticket) then
-    check_in(key, name, 600000)
+    check_in(key, name, ARGV[7] + 0)
   elseif quiet < QUIET_MS and not (own and now - math.max(own.due, own.sent) >= compare_ms) then
     check_in(key, name, math.max(math.min(QUIET_MS - quiet, own and compare_ms or math.huge), 1000))
   else
