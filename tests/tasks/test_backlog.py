@@ -566,7 +566,8 @@ def test_an_outage_of_the_nodes_in_a_repair_strands_no_call(site, servers):
     site.witness.open("search")
     throughout(3, lambda: not calls[0].ready())
     node.thaw()
-    site.locks.resume("k")
+    with site.locks.lock("reconnected", wait=30):
+        site.locks.resume("k")
     until(lambda: all(call.ready() for call in calls), 20)
     assert results(calls) == [0, 1, 2]
 
