@@ -8,7 +8,7 @@ It waits in a backlog, or in its own body.
 from collections.abc import Iterable, Iterator
 
 from ..._quorum.inspection.lookup import Lookup
-from ..._quorum.places import OWN, Look, Place, Sighting
+from ..._quorum.places import Look, Place, Sighting
 from ..._quorum.rules import SHARED, Rule, name_of
 from ..context import Context
 from .base import Store
@@ -69,8 +69,8 @@ class Search:
             look = self._context.places.look(sequence, count, agreed=True)
             waits = (wait for place in look.messages for wait in self._waits(look, place))
             self._stuck[sequence] = any(self._is_blocked(*wait) for wait in waits)
-            if self._stuck[sequence]:
-                self._tokens += [place.ticket for place in look.places if place.nonce == OWN]
+            if self._stuck[sequence] and look.own:
+                self._tokens.append(look.own.ticket)
         return self._stuck[sequence]
 
     def _waits(self, look: Look, place: Sighting) -> Iterator[tuple[str, int]]:
