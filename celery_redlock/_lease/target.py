@@ -95,7 +95,8 @@ def rules_of(keys: Any, limit: int = 1) -> list[Rule]:
         return [_rule(keys, limit)]
     if not 0 < len(keys) <= MOST_KEYS:
         raise ConfigurationError(f"A lock takes 1 to {MOST_KEYS} keys, not {len(keys)}")
-    return strictest(_rule(key, limit) for key in keys)
+    rules = [_rule(key, limit) for key in keys]
+    return strictest(rules) if len(rules) > 1 else rules
 
 
 def strictest(rules: Iterable[Rule]) -> list[Rule]:

@@ -23,12 +23,17 @@ from kombu.utils.json import dumps, loads
 from celery_redlock import ConfigurationError, LockedTask
 
 
-def key_of(function, conf=(), **options):
+def keys_of(function, conf=(), **options):
     app = Celery(set_as_current=False)
     app.conf.update(conf)
     function.__name__ = "pay"  # Celery refuses a lambda's name
     task = app.task(function, base=LockedTask, name="shop.pay", shared=False, **options)
-    return lambda *args, **kwargs: task._options.key(args, kwargs)
+    return lambda *args, **kwargs: task._options.keys(args, kwargs)
+
+
+def key_of(function, conf=(), **options):
+    keys = keys_of(function, conf, **options)
+    return lambda *args, **kwargs: "+".join(keys(*args, **kwargs))
 
 
 def pay(account, amount=0, *, note=None):
@@ -134,8 +139,8 @@ def test_a_callable_gets_the_same_arguments_however_the_call_is_spelled(function
 
 def test_several_keys():
     for form in (["a:{account}", "a:{amount}"], "a:{account}, a:{amount}"):
-        assert key_of(pay, lock_keys=form)(1, 2) == ["a:1", "a:2"]
-    assert key_of(pay, lock_keys=lambda account: account)([1, "b"]) == ["1", "b"]
+        assert keys_of(pay, lock_keys=form)(1, 2) == ["a:1", "a:2"]
+    assert keys_of(pay, lock_keys=lambda account: account)([1, "b"]) == ["1", "b"]
 
 
 class Order(pydantic.BaseModel):

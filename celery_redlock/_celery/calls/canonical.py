@@ -17,11 +17,6 @@ from typing import Any
 from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
 
-from .sorted_sets import sorted_dump
-
-#: Makes a pydantic model, of this one's class, from its dump.
-type Validate = Callable[[Any, Any], Any]
-
 _KOMBU = JSONEncoder()
 _PAIRS = 500
 # The encoder sorts keys before it turns them into strings: 2 before 10, but "10" before "2".
@@ -29,11 +24,16 @@ _PAIRS = 500
 _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":')
 
 
+class HasModel(Exception):
+    """A value is a pydantic model, or has one in it."""
+
+
 class Spelling:
     """Writes values as JSON. With `pickled`, also any object that pickle could carry."""
 
-    def __init__(self, validate: Validate, *, pickled: bool) -> None:
-        self._validate, self._pickled = validate, pickled
+    def __init__(self, model: Callable[[Any], Any] | None = None, *, pickled: bool) -> None:
+        """`model` gives the form of a pydantic model. Without it, one raises `HasModel`."""
+        self._model, self._pickled = model, pickled
         self._encode = json.JSONEncoder(
             sort_keys=True, separators=(",", ":"), check_circular=False, default=self._reduce
         ).encode
@@ -84,7 +84,9 @@ class Spelling:
         with suppress(TypeError):
             return self.plain(_KOMBU.default(value))
         if hasattr(value, "model_dump"):
-            return self.plain(_dump(value, self._validate))
+            if self._model is None:
+                raise HasModel
+            return self.plain(self._model(value))
         if isinstance(value, set | frozenset):
             return _tagged("set", sorted(map(self, value)))
         if isinstance(value, Mapping):
@@ -113,15 +115,3 @@ class Spelling:
 
 def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {"__type__": kind, "__value__": value}
-
-
-def _dump(model: Any, validate: Validate) -> Any:
-    with suppress(Exception):  # its validators and serializers raise what they like
-        dumped = sorted_dump(model)
-        if validate(model, dumped) == model:
-            return dumped
-    # The dump hides something, such as a secret, in which two calls may differ.
-    return {
-        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
-        for name, value in model
-    }

@@ -5,31 +5,30 @@ import re
 import string
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from typing import Any
 
 from ..._base.errors import ConfigurationError
 from ..._base.rules import Key, Ruled
 from ..._base.values import refuse_unknown
 from .canonical import Spelling
+from .hashing import Hasher
+from .models import by_dump
 from .parameters import Parameters, Unfit, WrongArguments, signature_of
 
 type Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
-_PIECE = 32_768
 
 
 class KeyCompiler:
     """Compiles the key options of one task."""
 
-    def __init__(self, task_name: str, parameters: Parameters, spell: Spelling) -> None:
-        self._task_name, self._parameters, self._spell = task_name, parameters, spell
+    def __init__(self, task_name: str, parameters: Parameters, *, pickled: bool) -> None:
+        self._task_name, self._parameters, self._pickled = task_name, parameters, pickled
 
     def one(self, option: str, form: Any) -> Builder:
         """Compile `lock_key`."""
-        return self._reporting(option, self._rule(option, form), _key)
+        return self._reporting(option, self._rule(option, form), _texts)
 
     def unique(self, option: str, form: Any) -> Builder:
         """Compile `lock_unique_key`, less the task's name where every key would begin with that."""
@@ -37,7 +36,7 @@ class KeyCompiler:
         if callable(form) or (isinstance(form, str) and not form.strip().startswith(stem)):
             stem = ""
         build = self._compile(option, form)
-        return self._reporting(option, build, lambda key: _text(key).removeprefix(stem))
+        return self._reporting(option, build, lambda keys: _text(keys[-1]).removeprefix(stem))
 
     def value(
         self, option: str, function: Callable[..., Any], check: Callable[[Any], Any]
@@ -53,7 +52,9 @@ class KeyCompiler:
             self._callable(option, term) if callable(term) else lambda _a, _k, term=term: term
             for term in list(vars(form).values())[1:]
         ]
-        return lambda a, k: _checked(kind, _text(key(a, k)), *(term(a, k) for term in terms))
+        return lambda a, k: [
+            _checked(kind, _text(each), *(term(a, k) for term in terms)) for each in key(a, k)
+        ]
 
     def several(self, option: str, form: Any) -> Builder:
         """Compile `lock_keys`: templates or callables, or one callable that returns keys."""
@@ -71,19 +72,23 @@ class KeyCompiler:
                     f"{option} takes templates, not names: write 'prefix:{{{part.strip()}}}'"
                 )
         builders = [self._rule(option, part) for part in form]
-        return self._reporting(option, lambda a, k: [build(a, k) for build in builders], _texts)
+        return self._reporting(
+            option, lambda a, k: [key for build in builders for key in build(a, k)], _texts
+        )
 
     def _compile(self, option: str, form: Any) -> Builder:
+        """Give a function to the spellings of one key. Only a hashed key can have two."""
         if form is None:
-            return self._hashed(None)
+            return Hasher(self._task_name, self._parameters, None, pickled=self._pickled)
         if isinstance(form, str) and form.strip():
-            return self._template(option, form.strip())
+            return _alone(self._template(option, form.strip()))
         if callable(form):
-            return self._callable(option, form)
+            return _alone(self._callable(option, form))
         if isinstance(form, list | tuple | set) and all(isinstance(name, str) for name in form):
-            names = {name.strip() for name in form}
+            if not (names := {name.strip() for name in form}):
+                return lambda _args, _kwargs: [self._task_name]
             self._refuse_strangers(option, names)
-            return self._hashed(names) if names else lambda _args, _kwargs: self._task_name
+            return Hasher(self._task_name, self._parameters, names, pickled=self._pickled)
         raise ConfigurationError(
             f"{option} must be a template, a list of parameter names or a callable; got {form!r}"
         )
@@ -106,42 +111,6 @@ class KeyCompiler:
 
         return built
 
-    def _hashed(self, names: set[str] | None) -> Builder:
-        parameters, spell, stem = self._parameters, self._spell, f"{self._task_name}:"
-        # An argument at its default is left out. So a deploy that adds a parameter with a
-        # default keeps its keys, and old and new workers still exclude each other.
-        usual = {parameters.rest: "[]", parameters.extra: "{}"}
-        defaults = parameters.defaults
-        for name, default in defaults.items():
-            with suppress(TypeError, RecursionError):
-                usual[name] = spell(default)
-
-        def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-            given, length = parameters.bind(args, kwargs, stable=True), 0
-            texts: list[str] = []
-            if names is not None:
-                given = {**given.get(parameters.extra or "", {}), **given}
-                for name in names.difference(given, parameters.names):
-                    raise Unfit(f"it has no argument {name!r}")
-            for name in sorted(given if names is None else names & given.keys()):
-                value = given[name]
-                if name in defaults and value is defaults[name]:
-                    continue
-                try:
-                    text = spell(value)
-                except (TypeError, RecursionError) as error:
-                    advice = "choose the parameters that make the key"
-                    raise Unfit(f"in argument {name!r}, {error}; {advice}") from None
-                if name not in usual or text != usual[name]:
-                    texts += (f"{name} {len(text)} ", text)
-                    length += len(text)
-            digest = sha256()
-            for piece in _pieces(texts) if length > _PIECE else ("".join(texts),):
-                digest.update(piece.encode("utf-8", "surrogatepass"))
-            return stem + digest.hexdigest()[:32]
-
-        return build
-
     def _template(self, option: str, template: str) -> Builder:
         try:
             fields = list(_fields(template))
@@ -150,7 +119,8 @@ class KeyCompiler:
         if any(not field or field[0].isdigit() for field in fields):
             raise ConfigurationError(f"{option} {template!r} must name its parameters")
         self._refuse_strangers(option, {re.split(r"[.\[]", field)[0] for field in fields})
-        formatter = _Formatter(self._spell)
+        dump = partial(by_dump, self._parameters.validate)
+        formatter = _Formatter(Spelling(dump, pickled=self._pickled))
 
         def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
             values = self._parameters.complete(self._parameters.bind(args, kwargs, stable=False))
@@ -223,9 +193,8 @@ class _Formatter(string.Formatter):
         return self._plain(value), used
 
 
-def _pieces(texts: list[str]) -> Iterator[str]:
-    """Cut texts into pieces that stay in the processor's cache."""
-    return (text[at : at + _PIECE] for text in texts for at in range(0, len(text), _PIECE))
+def _alone(build: Builder) -> Builder:
+    return lambda args, kwargs: [build(args, kwargs)]
 
 
 def _fields(template: str) -> Iterator[str]:

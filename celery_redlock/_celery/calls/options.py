@@ -13,7 +13,6 @@ from ..._base.values import choice, count, refuse_unknown, seconds
 from ..._lease.target import rate_rule, rules_of
 from ..._quorum.rules import Rule
 from ..internals import is_decorated
-from .canonical import Spelling
 from .keys import Builder, KeyCompiler
 from .parameters import Parameters, signature_of
 
@@ -30,8 +29,8 @@ NAMES = [
 class Options:
     """Clean options. Durations are seconds."""
 
-    #: From a call to its lock key, or its list of keys.
-    key: Builder
+    #: From a call to its list of keys.
+    keys: Builder
     #: From a call to what makes it equal to another.
     unique_key: Builder
     drop: bool
@@ -59,9 +58,9 @@ class Options:
 
     def rules(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Rule]:
         """Say what a call must take."""
-        rules = rules_of(self.key(args, kwargs), self.limit(args, kwargs))
+        rules = rules_of(self.keys(args, kwargs), self.limit(args, kwargs))
         if self.cooldown:
-            rules.append(rate_rule(f"cooldown:{rules[0].name}", 1, self.cooldown))
+            rules += [rate_rule(f"cooldown:{rule.name}", 1, self.cooldown) for rule in rules]
         return rules
 
     def sequences(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, bool]:
@@ -69,8 +68,7 @@ class Options:
 
         Those are its plain keys, or else its first. A limit that all calls share would order all.
         """
-        given = self.key(args, kwargs)
-        keys = given if isinstance(given, list) else [given]
+        keys = self.keys(args, kwargs)
         rules = rules_of(
             [key for key in keys if isinstance(key, str)] or keys[:1], self.limit(args, kwargs)
         )
@@ -103,7 +101,7 @@ class Options:
             return None if given[option] is None else read(option, given[option], **terms)
 
         parameters = Parameters(task_class)
-        keys = KeyCompiler(name, parameters, Spelling(parameters.validate, pickled=pickled))
+        keys = KeyCompiler(name, parameters, pickled=pickled)
         one, several = given["lock_key"], given["lock_keys"]
         drop = choice("lock_conflict", given["lock_conflict"], ("retry", "drop")) == "drop"
         unique = optional("lock_unique", choice, allowed=("until_start", "until_done"))
@@ -118,7 +116,7 @@ class Options:
         else:
             limit_of = partial(_constant, count("lock_limit", limit, most=MOST_HOLDERS))
         options = cls(
-            key=keys.one("lock_key", one)
+            keys=keys.one("lock_key", one)
             if several is None
             else keys.several("lock_keys", several),
             unique_key=keys.unique("lock_unique_key", given["lock_unique_key"]),

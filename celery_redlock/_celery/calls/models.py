@@ -1,14 +1,69 @@
-"""Dumping a model so that the result is the same in every process.
+"""The two JSON forms of a pydantic model, each with its sets in order.
 
-A set's order depends on the process's hash seed, and on the order in which it was filled.
+A set's order depends on the process's hash seed, and on the order in which it was filled. So may
+whatever a model's serializers and computed fields make. Only the form by fields runs none of those.
+For most models the two are the same.
 """
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from itertools import chain, repeat
 from typing import Any
+
+lazy import pydantic  # not a dependency: whoever has a model has it
+lazy import pydantic_core
+
+#: Makes a model, of this one's class, from a JSON form.
+type Validate = Callable[[Any, Any], Any]
+
+
+def by_dump(validate: Validate, model: Any) -> Any:
+    """Give what the model's own code makes of it."""
+    return _lossless(validate, model, _sorted_dump, model)
+
+
+def by_fields(validate: Validate, model: Any) -> Any:
+    """Give the values of its fields."""
+    return _lossless(validate, model, _sorted_fields, _fields(model).items())
+
+
+def _lossless(validate: Validate, model: Any, form: Callable[[Any], Any], fields: Any) -> Any:
+    with suppress(Exception):  # its validators and serializers raise what they like
+        dumped = form(model)
+        if validate(model, dumped) == model:
+            return dumped
+    # The JSON hides something, such as a secret, in which two calls may differ.
+    return {
+        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
+        for name, value in fields
+    }
+
+
+def _fields(model: Any) -> dict[str, Any]:
+    """Leave out what a cached property has stored beside them."""
+    if not isinstance(model, pydantic.BaseModel):
+        raise TypeError("not a model")
+    names = type(model).model_fields.keys() | (model.model_extra or {})
+    return {name: value for name, value in model if name in names}
+
+
+def _sorted_fields(value: Any) -> Any:
+    if isinstance(value, pydantic.RootModel):
+        return _sorted_fields(value.root)
+    if isinstance(value, pydantic.BaseModel):
+        value = _fields(value)
+    elif dataclasses.is_dataclass(type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_sorted_fields, value), key=_rank)
+    if isinstance(value, list | tuple | deque):
+        return [*map(_sorted_fields, value)]
+    if isinstance(value, Mapping):
+        value = {key: _sorted_fields(item) for key, item in value.items()}
+    return pydantic_core.to_jsonable_python(value)
 
 
 class _Sorted:
@@ -24,8 +79,7 @@ class _FrozenSet(_Sorted, frozenset[Any]):
     pass
 
 
-def sorted_dump(model: Any) -> Any:
-    """Give the JSON form of a model, with each of its sets in order."""
+def _sorted_dump(model: Any) -> Any:
     model = _with_sorted_sets(model)
     try:
         # Only this form shows the sets that computed fields and serializers make.

@@ -1,0 +1,85 @@
+"""A key that is a hash of a call's arguments. It is a stored format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from .canonical import HasModel, Spelling
+from .models import by_dump, by_fields
+from .parameters import Parameters, Unfit
+
+_PIECE = 32_768
+
+
+class Hasher:
+    """Hashes the arguments with these names, or all."""
+
+    def __init__(
+        self, task_name: str, parameters: Parameters, names: set[str] | None, *, pickled: bool
+    ) -> None:
+        self._stem, self._parameters, self._names = f"{task_name}:", parameters, names
+        self._plain = Spelling(pickled=pickled)
+        self._dumps = Spelling(partial(by_dump, parameters.validate), pickled=pickled)
+        # A field may hold any object that a validator makes.
+        self._fields = Spelling(partial(by_fields, parameters.validate), pickled=True)
+        self._usual_dumps, self._usual_fields = map(self._usual, (self._dumps, self._fields))
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+        """Give the key, and a second one if some model's dump is more than its fields.
+
+        Workers of every version take the first. Only the second is the same in every process.
+        """
+        given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
+        with suppress(HasModel):
+            return [self._hash(given, self._plain, self._usual_dumps)]
+        keys = [self._hash(given, self._dumps, self._usual_dumps)]
+        with suppress(Unfit):
+            keys.append(self._hash(given, self._fields, self._usual_fields))
+        return [*dict.fromkeys(keys)]
+
+    def _usual(self, spell: Spelling) -> dict[str | None, str]:
+        """Spell the defaults.
+
+        An argument at its default is left out. So a deploy that adds a parameter with a default
+        keeps its keys, and old and new workers still exclude each other.
+        """
+        usual = {self._parameters.rest: "[]", self._parameters.extra: "{}"}
+        for name, default in self._parameters.defaults.items():
+            with suppress(TypeError, RecursionError):
+                usual[name] = spell(default)
+        return usual
+
+    def _chosen(self, given: dict[str, Any]) -> dict[str, Any]:
+        if self._names is None:
+            return given
+        given = {**given.get(self._parameters.extra or "", {}), **given}
+        for name in self._names.difference(given, self._parameters.names):
+            raise Unfit(f"it has no argument {name!r}")
+        return {name: given[name] for name in self._names & given.keys()}
+
+    def _hash(self, given: dict[str, Any], spell: Spelling, usual: dict[str | None, str]) -> str:
+        defaults, length = self._parameters.defaults, 0
+        texts: list[str] = []
+        for name in sorted(given):
+            value = given[name]
+            if name in defaults and value is defaults[name]:
+                continue
+            try:
+                text = spell(value)
+            except (TypeError, RecursionError) as error:
+                advice = "choose the parameters that make the key"
+                raise Unfit(f"in argument {name!r}, {error}; {advice}") from None
+            if name not in usual or text != usual[name]:
+                texts += (f"{name} {len(text)} ", text)
+                length += len(text)
+        digest = sha256()
+        for piece in _pieces(texts) if length > _PIECE else ("".join(texts),):
+            digest.update(piece.encode("utf-8", "surrogatepass"))
+        return self._stem + digest.hexdigest()[:32]
+
+
+def _pieces(texts: list[str]) -> Iterator[str]:
+    """Cut texts into pieces that stay in the processor's cache."""
+    return (text[at : at + _PIECE] for text in texts for at in range(0, len(text), _PIECE))

@@ -1,0 +1,165 @@
+"""Equal calls share a key whatever a model's own code makes of it, with old workers too."""
+
+import datetime
+import enum
+import functools
+import itertools
+import pathlib
+import uuid
+from decimal import Decimal
+from typing import Annotated, Any
+
+import pydantic
+import pytest
+from celery import Celery
+
+from celery_redlock import Limit, LockedTask
+
+from ..support.site import results
+from .test_keys import Account, Clashing, Point, keys_of
+
+#: Stands for all that differs between processes or moments.
+CHANGING = itertools.count()
+
+
+class Computing(pydantic.BaseModel):
+    id: int
+
+    @pydantic.computed_field
+    def age(self) -> int:
+        return next(CHANGING)
+
+
+class Caching(pydantic.BaseModel):
+    id: int
+    secret: pydantic.SecretStr = pydantic.SecretStr("so that no JSON form serves")
+
+    @pydantic.computed_field
+    @functools.cached_property
+    def age(self) -> int:
+        return next(CHANGING)
+
+
+class Serializing(pydantic.BaseModel):
+    id: int
+    tags: set[Clashing] = set()
+
+    @pydantic.field_serializer("id", when_used="json")
+    def pad(self, id_):
+        return " " * next(CHANGING) + str(id_)
+
+
+class OwnType(Computing):
+    id: Annotated[
+        int,
+        pydantic.AfterValidator(Account),
+        pydantic.PlainSerializer(lambda account: account.number),
+    ]
+
+
+class Nesting(pydantic.BaseModel):
+    id: int
+    parts: dict[str, list[Computing]] = {"a": [Computing(id=0)]}
+
+
+MODELS = [Computing, Caching, Serializing, OwnType, Nesting]
+
+
+def options_of(model, **options):
+    def load(batch: model): ...
+
+    app = Celery(set_as_current=False)
+    return app.task(load, base=LockedTask, shared=False, pydantic=True, **options)._options
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("key", [None, ["batch"], Limit(["batch"], 2)], ids=str)
+def test_equal_calls_share_a_key_and_a_cooldown_and_others_do_not(model, key):
+    options = options_of(model, lock_key=key, lock_cooldown=1)
+    one, equal, other = ({rule.key for rule in options.rules([{"id": n}], {})} for n in (1, 1, 2))
+    assert {key.partition(":")[0] for key in one & equal} == {"lock", "cooldown"}
+    assert not one & other
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_they_count_as_equal_too(model):
+    unique = options_of(model, lock_unique="until_done").unique_key
+    assert unique([{"id": 1}], {}) == unique([{"id": 1}], {}) != unique([{"id": 2}], {})
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Usual(pydantic.BaseModel, extra="allow"):
+    id: uuid.UUID = uuid.UUID(int=1)
+    total: Decimal = Decimal("1.50")
+    moments: tuple[datetime.date, datetime.timedelta] = (datetime.date.min, datetime.timedelta(1))
+    place: pathlib.Path = pathlib.Path("a")
+    link: pydantic.HttpUrl = pydantic.HttpUrl("https://example.com")
+    colours: dict[int, Colour] = {1: Colour.RED}
+    tags: set[str] = {"b", "a"}
+    point: Point = Point(1)
+    ids: pydantic.RootModel[set[int]] = pydantic.RootModel[set[int]]({10, 9})
+    parts: set[Clashing] = {Clashing(number=2), Clashing(number=1)}
+
+
+class Doubling(pydantic.BaseModel):
+    id: int
+
+    @pydantic.computed_field
+    def twice(self) -> int:
+        return 2 * self.id
+
+
+def test_the_keys_of_models_are_a_stored_format():
+    def usual(batch: Usual): ...
+
+    def doubling(batch: Doubling): ...
+
+    assert keys_of(usual, pydantic=True)({"more": 1}) == [
+        "shop.pay:244b020db098492ff9a2a71ec62da184"
+    ]
+    assert (
+        keys_of(doubling, pydantic=True)({"id": 1})[0]
+        == "shop.pay:c0733c969d0d2fa993799d49025ab179"
+    )
+
+
+class Loose(Computing):
+    id: Any
+
+
+def test_values_that_look_alike_in_json_share_no_key():
+    options, id_ = options_of(Loose), uuid.uuid4()
+    values = [id_, str(id_), Decimal(1), "1", 1, b"1", b"\xff"]
+    keys = [key for value in values for key in options.keys([{"id": value}], {})]
+    assert len(keys) == len(set(keys))
+
+
+DECLARED = """
+import os, pydantic
+from celery import shared_task
+from celery_redlock import LockedTask
+
+class Batch(pydantic.BaseModel):
+    id: int
+
+    @pydantic.computed_field
+    def process(self) -> int:
+        return os.getpid()
+
+@shared_task(base=LockedTask, name="load", pydantic=True)
+def load(batch: Batch):
+    return app.tasks["plain"].run(batch.id, gate="go")
+"""
+
+
+def test_so_two_processes_take_turns(site):
+    site.declare(sabotage=DECLARED).start(concurrency=2)
+    calls = [site.app.send_task("load", [{"id": 1}]) for _ in range(2)]
+    site.witness.wait("waiting")
+    site.witness.wait("start")
+    assert len(site.witness.events("start")) == 1
+    site.witness.open("go")
+    assert results(calls) == [1, 1]
