@@ -1,15 +1,15 @@
 """Marks: short-lived facts, such as "this message has run" or "this call is the latest"."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._base.clock import now
+from .._base.errors import LockUnavailable
 from .._base.operations import Operation
 from .._node.request import ALWAYS, Request
 from .votes import Quorum, blocking, script, votes
 
 _MARK = script("records", "mark")
-#: A hung node must not use up the time limit of a task that holds its lock.
-_MOMENT = 0.25
 
 
 class Reading(NamedTuple):
@@ -36,14 +36,20 @@ class Marks:
         """Read a mark, and perhaps look at a lock key in the same step.
 
         A node that has restarted within the time that the mark `lasts` may have forgotten it. If
-        the majority needed such a node, the others get a moment to answer too.
+        the majority needs such a node, the others are waited for until they count as down.
         """
         quorum, command = self._quorum, _MARK((self._quorum.state_key, key, *lock_key))
-        answers = yield from quorum.poll(command, timeout)
-        sure = sum(age >= lasts * 1000 for *_, age in answers) >= quorum.majority
-        if not (sure or len(answers) == quorum.size or any(mark for mark, *_ in answers)):
-            yield (request := Request(command, None, min(_MOMENT, timeout)))
-            answers += votes(request.replies)
+
+        def is_certain(replies: list[Any]) -> bool:
+            answers = votes(replies)
+            if any(mark for mark, *_ in answers) or len(answers) == quorum.size:
+                return len(answers) >= quorum.majority
+            return bool(sum(age >= lasts * 1000 for *_, age in answers) >= quorum.majority)
+
+        yield (request := Request(command, is_certain, timeout))
+        answers = quorum.answers(request.replies)
+        if not is_certain(request.replies) and now() - request.sent_at >= timeout:
+            raise LockUnavailable("A node that may know of an earlier run did not answer in time")
         pairs = [mark.decode().split(" ", 1) for mark, *_ in answers if mark]
         return Reading(
             sorted(((int(stamp), note) for stamp, note in pairs), reverse=True),

@@ -12,8 +12,6 @@ from ..support.site import results
 from ..support.waiting import throughout, until
 
 LATE = {"lock_key": "k", "acks_late": True}
-#: So that a busy machine cannot make a node seem hung.
-PATIENT = "from celery_redlock._quorum import marks; marks._MOMENT = 2"
 FORGETFUL = "from celery_redlock._celery.context import Context; Context.mark_done = lambda *_: 0"
 
 
@@ -57,13 +55,17 @@ def test_without_the_mark_the_copy_would_run(site):
     assert site.witness.wait("start", 2).id == site.witness.wait("start").id
 
 
-def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(site, servers, stack):
+@pytest.mark.parametrize("limit", [None, 1], ids=["no time limit", "a short one"])
+def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
+    site, servers, stack, limit
+):
     missed, restarted, slow = servers(3)
     nodes = [missed.url, restarted.url, (proxy := stack.enter_context(Proxy(slow.port))).url]
-    worker = site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, PATIENT, job=LATE).start()
+    worker = site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, job=LATE).start()
     call = site.job.delay(1, gate="go")
     site.witness.wait("start")
-    (message,) = site.redis.client.hvals("unacked")
+    message = json.loads(*site.redis.client.hvals("unacked"))[0]
+    message["headers"]["timelimit"] = [limit, None]
     site.witness.open("go")
     assert call.get(30) == 1
     marks = until(lambda: missed.client.keys("*:done:*"))
@@ -71,8 +73,11 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(site, s
     missed.client.delete(*marks)
     restarted.restart()
     await_guards(site.locks)
-    proxy.delay = 0.05
-    site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(json.loads(message)[0]))
+    proxy.delay = 0.3  # each way
+    site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
+    if limit:
+        until(lambda: site.witness.events("waiting") or site.witness.events("start")[1:])
+        proxy.delay = 0
     until(lambda: "has run already" in worker.logs() or site.witness.events("start")[1:])
     assert len(site.witness.events("start")) == 1
 
