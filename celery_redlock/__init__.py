@@ -18,7 +18,7 @@ lazy from ._celery.workflow import locked
 lazy from ._lease.lease import Lease
 lazy from ._redlock import Redlock
 
-__version__ = "0.2.2"
+__version__ = "0.2.3"
 __all__ = [
     "ConfigurationError",
     "DuplicateTask",

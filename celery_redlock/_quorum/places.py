@@ -17,6 +17,7 @@ from .._node.request import ALWAYS, Request
 from .._node.script import Argument, pack
 from .claims import PATIENCE
 from .locking import RELEASE, Attempt
+from .rules import Rule
 from .votes import Quorum, blocking, script
 
 _TAKE, _PUT, _END, _KEEP, _CHECKS, _LOOK, _COMPARE, _JUDGE = (
@@ -24,7 +25,7 @@ _TAKE, _PUT, _END, _KEEP, _CHECKS, _LOOK, _COMPARE, _JUDGE = (
     for name in ("take", "put", "end", "keep", "checks", "look", "compare", "judge")
 )
 _PARTS = ("sequences", "places", "checks", "ended", "workers")
-_BATCH = 200
+_BATCH, _PAGE, _DAY = 200, 1000, 86_400
 #: The nonce of a workflow's own place. It sorts before those of its steps.
 OWN = "!"
 
@@ -103,6 +104,7 @@ class Report(NamedTuple):
     queues: list[str]
     #: How long ago it had read all that they had sent it.
     behind: float
+    #: If it is not above 0, the worker has gone, and its messages went back so long ago.
     remembered_for: float
 
 
@@ -113,11 +115,20 @@ class Look(NamedTuple):
     #: By route, how long ago the latest message that has come by it was sent.
     routes: dict[str, float]
     workers: list[Report]
+    departed: list[Report]
 
     @property
     def own(self) -> Sighting | None:
         """A workflow's own place."""
         return next((place for place in self.places if place.nonce == OWN), None)
+
+    @property
+    def workflow(self) -> Workflow | None:
+        """What that place says."""
+        if (own := self.own) is None:
+            return None
+        owner, token, rules = own.fields[:3]
+        return Workflow(owner, token, [*map(Rule.loads, rules)])
 
     @property
     def messages(self) -> list[Sighting]:
@@ -179,7 +190,7 @@ class Places:
                 yield (again := self._end([place], awaited=True))
                 left = [answer[0] for answer in self._quorum.answers(again.replies)]
             if place.workflow and sum(count < 2 for count in left) >= self._quorum.majority:
-                yield from self._release(place.key, place.ticket, place.workflow)
+                yield from self._release(place.key, place.workflow)
 
     @blocking
     def skip(self, key: str, ticket: int) -> Operation[None]:
@@ -205,52 +216,56 @@ class Places:
             raise LockLost("Too few lock nodes could hand the lock to the workflow")
 
     @blocking
-    def release(self, key: str, ticket: int, workflow: Workflow) -> Operation[None]:
+    def release(self, key: str, workflow: Workflow) -> Operation[None]:
         """Free the keys of a workflow that has no step left."""
-        return self._release(key, ticket, workflow)
+        return self._release(key, workflow)
 
     @blocking
     def report(
-        self, worker: str, lasts: float, behind: float, queues: Sequence[str], *, returned: bool
+        self, worker: str, lasts: float, behind: float, queues: Sequence[str]
     ) -> Operation[list[str]]:
         """Report on a worker, and return the keys of the sequences that it should look at.
 
-        `returned` says that its messages have gone back to their queues since the last report.
+        A report that `lasts` no time says that its messages have gone back to their queues.
         """
         terms = math.ceil(lasts * 1000), math.ceil(behind * 1000), json.dumps(queues)
-        yield (
-            request := Request(
-                _CHECKS(self._keys, worker, *terms, self._compare_ms, int(returned), self._idle_ms)
-            )
-        )
+        command = _CHECKS(self._keys, worker, *terms, self._compare_ms, self._idle_ms)
+        yield (request := Request(command))
         keys = {key for answer in self._quorum.answers(request.replies) for key in answer}
         return [key[len(self._quorum.root) :].decode(errors="surrogatepass") for key in keys]
 
     @blocking
-    def look(self, key: str, count: int, *, agreed: bool = False) -> Operation[Look]:
+    def look(self, key: str, count: int, *bounds: bytes, agreed: bool = False) -> Operation[Look]:
         """Read the first places that any node has, or with `agreed` those that hold others back."""
-        yield (request := Request(_LOOK(self._keys, _digest(key), count)))
+        yield (request := Request(_LOOK(self._keys, _digest(key), count, *bounds)))
         answers = self._quorum.answers(request.replies)
-        look, seen = Look([], {}, []), dict[bytes, list[Sighting]]()
+        look, seen = Look([], {}, [], []), dict[bytes, list[Sighting]]()
         for places, reports in answers:
             for nonce, ticket, due, unseen, text in places:
                 facts = int(ticket), nonce.decode(), due / 1000, unseen / 1000, json.loads(text)
                 seen.setdefault(nonce, []).append(Sighting(*facts))
             for field, age, left, queues in reports:
                 if queues:
-                    look.workers.append(Report(json.loads(queues), age / 1000, left / 1000))
+                    report = Report(json.loads(queues), age / 1000, left / 1000)
+                    (look.workers if left > 0 else look.departed).append(report)
                 else:
                     look.routes[field.decode().removeprefix("route ")] = age / 1000
         least = len(answers) - self._quorum.majority + 1 if agreed else 1
         look.places.extend(sorted(_latest(each) for each in seen.values() if each[least - 1 :]))
         return look
 
-    @blocking
-    def differ(self, key: str, workflow: Workflow, count: int) -> Operation[bool]:
-        """Say whether the nodes that answer disagree on a workflow's keys or first places."""
-        keys = [*self._keys, *self._held(workflow)]
-        yield (request := Request(_COMPARE(keys, _digest(key), count, workflow.owner)))
-        return len(set(self._quorum.answers(request.replies))) > 1
+    def differences(self, key: str, workflow: Workflow) -> Iterator[list[Sighting]]:
+        """Go through a workflow's steps by pages, and give those on which the nodes disagree.
+
+        The first page stands for its keys too. Steps that hold nobody back are left out.
+        """
+        after, keys = b"", self._held(workflow)
+        while after != b"~":
+            command = _COMPARE([*self._keys, *keys], _digest(key), _PAGE, after, workflow.owner)
+            digests, lasts = zip(*self._quorum.answers(self._quorum.ask(command)), strict=True)
+            if len(set(digests)) > 1:
+                yield self.look(key, -1, after, min(lasts), agreed=True).messages
+            after, keys = min(lasts), []
 
     @blocking
     def exist(self) -> Operation[bool]:
@@ -270,25 +285,27 @@ class Places:
 
     @blocking
     def judge(
-        self, key: str, verdicts: dict[str, float | str], again_in: float
+        self, key: str, verdicts: dict[str, float | str], returned: float, again_in: float
     ) -> Operation[list[str]]:
         """Give, by nonce, how long each missing message must stay so, or else "" or "fetched".
 
-        Return the nonces that a majority has now given up.
+        It counts from `returned` seconds ago at the earliest. Return the nonces that a majority has
+        now given up.
         """
         terms: list[Argument] = []
         for nonce, patience in verdicts.items():
             terms += nonce, patience if isinstance(patience, str) else math.ceil(patience * 1000)
-        command = _JUDGE(self._keys, self._full(key), _digest(key), int(again_in * 1000), *terms)
+        times = int(again_in * 1000), int(min(returned, _DAY) * 1000)
+        command = _JUDGE(self._keys, self._full(key), _digest(key), *times, *terms)
         yield (request := Request(command))
         gone = [nonce.decode() for each in self._quorum.answers(request.replies) for nonce in each]
         return [nonce for nonce in verdicts if gone.count(nonce) >= self._quorum.majority]
 
-    def _release(self, key: str, ticket: int, workflow: Workflow) -> Operation[None]:
+    def _release(self, key: str, workflow: Workflow) -> Operation[None]:
         # The keys go first: while its own place is there, some worker will try again.
         command = RELEASE((self._quorum.state_key, *self._held(workflow)), workflow.owner)
         yield Request(command, awaited=False, owed_since=ALWAYS)
-        yield self._end([Place(key, ticket, OWN, "")], awaited=False)
+        yield self._end([Place(key, workflow.token, OWN, "")], awaited=False)
         # Until then a worker could still copy them back to this node.
         yield Request(command, awaited=False, owed_since=ALWAYS)
 

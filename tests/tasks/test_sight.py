@@ -1,6 +1,13 @@
 """A worker gives up no call that is where it cannot look."""
 
+import functools
+import threading
+import time
+import uuid
+
 import pytest
+
+from celery_redlock._celery.context import Context
 
 from ..support.app import build
 from ..support.proxy import Proxy
@@ -73,6 +80,83 @@ def test_a_lost_call_that_holds_nobody_back_is_swept_too(site):
     site.witness.wait("vanished")
 
 
+def keep_leaving(site, stack, queue):
+    """Report, five times a second, that a worker of this queue has stopped."""
+    places, over = Context.of(site.app).places, threading.Event()
+
+    def leave():
+        while not over.wait(0.2):
+            places.report(uuid.uuid4().hex, 0, 0, [queue])
+
+    (thread := threading.Thread(target=leave)).start()
+    stack.callback(thread.join)
+    stack.callback(over.set)
+    return over
+
+
+def test_only_the_workers_of_its_own_queue_put_off_giving_a_call_up(site, stack):
+    site.declare(job=ORDERED).start(concurrency=1)
+    leaving = keep_leaving(site, stack, "busy")
+    for key in ("busy", "calm"):
+        site.job.apply_async([key, "lost"], queue=key)
+        site.redis.client.delete(key)
+    busy, calm = site.job.delay("busy"), site.job.delay("calm")
+    assert calm.get(30) == "calm"
+    throughout(2, lambda: not busy.ready())
+    leaving.set()
+    assert busy.get(30) == "busy"
+
+
+def test_a_worker_that_reconnects_has_left_and_come_again(site, stack):
+    proxy = stack.enter_context(Proxy(site.redis.port))
+    site.declare({"broker_url": proxy.url, "redlock_nodes": site.redis.url}, job=ORDERED)
+    site.start(concurrency=1)
+    look = functools.partial(Context.of(site.app).places.look, "order:k", 1)
+    queue = site.app.conf.task_default_queue
+    throughout(2, lambda: not look().departed)
+    proxy.cut()
+    assert until(lambda: look().departed)[0].queues == [queue]
+    assert len(look().workers) == 1
+
+
+def test_a_worker_that_left_an_hour_ago_is_swept(site):
+    places = Context.of(site.declare(job=ORDERED).app).places
+    workers, moment = f"{site.app.conf.redlock_prefix}:{{v1}}:places:workers", time.time() - 3601
+    earlier = f"{(moment + 9999) * 1000:.0f} 1"
+    left = f'{moment * 1000:.0f} 1 ["queue"]'
+    site.redis.client.hset(workers, mapping={"worker old": left, "returned": earlier})
+    places.report("new", 0, 0, ["queue"])
+    fields = site.redis.client.hgetall(workers)
+    assert fields.keys() == {b"worker new", b"returned"}
+    assert fields[b"returned"].decode().split()[1] == left.split(maxsplit=1)[0]
+
+
+#: The second of each two looks takes longer than the margin for a report.
+SLOW_LOOK = """
+import time
+from celery_redlock._celery.worker import place_checker
+
+def slowly(*args, original=place_checker.locate_closely):
+    found = original(*args)
+    if app.witness.events("looked"):
+        time.sleep(6)
+    app.witness.note("looked")
+    return found
+
+place_checker.locate_closely = slowly
+"""
+
+
+def test_a_slow_look_gives_up_no_call_that_a_stalled_worker_may_have(site):
+    site.declare(sabotage=SLOW_LOOK, job=ORDERED).start(concurrency=1)
+    site.job.apply_async(["k"], queue="stalled")
+    Context.of(site.app).places.report("stalled", 300, 0, ["stalled"])
+    site.redis.client.delete("stalled")
+    site.job.delay("k")
+    site.witness.wait("looked", 2)
+    throughout(2, lambda: not site.witness.events("vanished"))
+
+
 def test_a_worker_learns_the_other_names_of_its_broker(site):
     site.declare({"redlock_nodes": site.redis.url}, job=ORDERED).start(concurrency=1)
     with sender(site, site.broker_url.replace("127.0.0.1", "localhost")) as other:
@@ -101,6 +185,7 @@ UNREPORTED = """
 import sys
 from celery_redlock._celery.run.admission import Admission
 from celery_redlock._celery.worker.place_checker import PlaceChecker
+from celery_redlock._celery.worker.place_reporter import PlaceReporter
 from tests.support.waiting import until
 
 def check(self, key, original=PlaceChecker._check):
@@ -114,7 +199,7 @@ def decide(*args, original=Admission.decide):
     return original(*args)
 
 if "w1@test" not in sys.argv:
-    PlaceChecker.received = lambda *_: None
+    PlaceReporter.received = lambda *_: None
 if "w2@test" in sys.argv:
     PlaceChecker._check, Admission.decide = check, decide
 """

@@ -108,6 +108,27 @@ def test_so_does_one_with_a_countdown_which_it_keeps(site, servers, route):
     assert not site.is_free("k")
 
 
+def test_every_step_of_a_large_workflow_is_copied(site, servers):
+    nodes = declare(site, servers, ttl=6)
+    site.start(concurrency=1)
+    call = locked(site.plain.si(1) | site.plain.si(2).set(queue="late"), "k").delay()
+    site.witness.wait("end")
+    stem = f"{site.app.conf.redlock_prefix}:{{v1}}:places:"
+    until(lambda: all(node.client.zcard(stem + "sequences") == 2 for node in nodes))
+    member = nodes[0].client.zrange(stem + "sequences", -1, -1)[0].decode()
+    text = nodes[0].client.hget(stem + "places", member[:16] + member[32:])
+    nonces = [f"{n:012x}" for n in range(12_000)]  # a group this large takes long to send
+    for node in nodes:
+        node.client.hset(stem + "places", mapping={member[:16] + each: text for each in nonces})
+        node.client.zadd(stem + "sequences", {member[:32] + each: 0 for each in nonces})
+    nodes[0].restart()
+    until(lambda: has_workflow(site, nodes[0]) and call.id in due_times(site, nodes[0]))
+    until(lambda: nodes[0].client.zcard(stem + "sequences") == 12_002)
+    nodes[1].client.zrem(stem + "sequences", last := member[:32] + nonces[-1])
+    nodes[1].client.hdel(stem + "places", member[:16] + nonces[-1])
+    until(lambda: nodes[1].client.zscore(stem + "sequences", last) is not None)
+
+
 @pytest.mark.wide
 def test_a_node_that_comes_back_with_an_earlier_step_gets_the_present_one(site, servers):
     nodes = declare(site, servers, ttl=2)
@@ -254,7 +275,7 @@ def restore(context, lease, places, original=workflow_keys.restore):
         time.sleep(600)
     original(context, lease, places)
 
-workflow_keys.restore, Places.differ = restore, lambda *_: True
+workflow_keys.restore, Places.differences = restore, lambda *_: iter([[]])
 """
 
 

@@ -1,5 +1,6 @@
 """Whether the message that keeps a place is still coming."""
 
+import math
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -33,11 +34,12 @@ class Whereabouts(NamedTuple):
     stranded: str | None = None
     fetched: bool = False
     entry: Entry | None = None
+    #: If it was not found: how many seconds ago such a worker may last have given it back.
+    returned: float = math.inf
 
-    @property
-    def verdict(self) -> float | str:
-        """As `Places.judge` takes it."""
-        return "fetched" * self.fetched if self.missing is None else self.missing
+    def verdict(self, age: float) -> float | str:
+        """Give it as `Places.judge` takes it, `age` seconds after the reports were read."""
+        return "fetched" * self.fetched if self.missing is None else self.missing + age
 
 
 def known_queues(context: Context, address: tuple[str, str]) -> list[str]:
@@ -100,7 +102,9 @@ def locate(context: Context, store: Store | None, look: Look, place: Sighting) -
     workers = [each for each in look.workers if set(each.queues) & set(queues)]
     if store.shows_unacknowledged:  # then a worker that has gone silent hides nothing
         workers = [each for each in workers if SILENCE - each.remembered_for <= ttl]
-    return Whereabouts("missing", max((each.behind for each in workers), default=0.0))
+    behind = max((each.behind for each in workers), default=0.0)
+    ages = (-each.remembered_for for each in look.departed if set(each.queues) & set(queues))
+    return Whereabouts("missing", behind, returned=min(ages, default=math.inf) - QUIET)
 
 
 def locate_closely(

@@ -73,5 +73,5 @@ def _give_up(step: Step, place: Place) -> None:
         "Task %s holds its keys no more: a member of its chord has ended with no result", place.last
     )
     if place.workflow:
-        step.context.places.release(place.key, place.ticket, place.workflow)
+        step.context.places.release(place.key, place.workflow)
     step.context.places.skip(place.key, place.ticket)

@@ -5,19 +5,18 @@ and nodes that fail one at a time would add up to a majority.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 from ..._lease.lease import Lease
 from ..._lease.target import Target
 from ..._quorum.locking import Refusal
 from ..._quorum.owner import Holder
-from ..._quorum.places import OWN, Place, Workflow
-from ..._quorum.rules import Rule
+from ..._quorum.places import OWN, Place
 from ..call import held_by_workflows
 from ..context import Context
 
 #: Stands for the task in the lease under which a worker copies.
 COPYING = "celery_redlock.copy"
-_MOST_STEPS = 10_000
 
 
 def enter(context: Context, places: Sequence[Place], label: bytes) -> Lease | Refusal:
@@ -39,22 +38,20 @@ def restore(context: Context, lease: Lease, places: Sequence[Place]) -> None:
 
 def copy(context: Context, key: str) -> None:
     """Give every node a workflow's keys and its steps' places, whether or not a step runs."""
-    if (own := context.places.look(key, 1).own) is None:
+    if (workflow := context.places.look(key, 1).workflow) is None:
         return
-    owner, token, rules = own.fields[:3]
-    workflow = Workflow(owner, token, [*map(Rule.loads, rules)])
-    if not context.places.differ(key, workflow, _MOST_STEPS):
+    pages = context.places.differences(key, workflow)
+    if (first := next(pages, None)) is None:
         return
-    place = Place(key, own.ticket, OWN, "", workflow=workflow)
+    place = Place(key, workflow.token, OWN, "", workflow=workflow)
     if not isinstance(lease := enter(context, [place], Holder.label(COPYING)), Lease):
         if lease.lost:  # on the nodes that missed its end, it would keep the next workflow out
-            context.places.release(key, own.ticket, workflow)
+            context.places.release(key, workflow)
         return
     try:
-        look = context.places.look(key, _MOST_STEPS, agreed=True)
-        # The steps go first: a workflow that has none is over.
-        steps = [(place._replace(nonce=step.nonce), step.sent) for step in look.messages]
-        context.places.note("copied", steps, (-step.due_for for step in look.messages))
+        for page in chain([first], pages):  # the steps go first: a workflow that has none is over
+            steps = [(place._replace(nonce=step.nonce), step.sent) for step in page]
+            context.places.note("copied", steps, (-step.due_for for step in page))
         restore(context, lease, [place])
     finally:
         lease.release()

@@ -40,7 +40,7 @@ from .background import Background
 from .entries import claim_terms, entry_of
 from .held import Held, Settlement
 from .loop import Loop, is_stopping
-from .place_checker import PlaceChecker
+from .place_reporter import PlaceReporter
 from .rate_limited import is_limited
 from .replacements import Replacements
 from .taking import Taking, is_transient
@@ -70,7 +70,7 @@ class Deliveries:
         self.background = Background(self.context)
         self.taking = Taking(self.context, self.loop, self.background)
         self.waiting = Waiting(self.context, self.loop, self.background, self.taking)
-        self.places = PlaceChecker(self.context, self.loop)
+        self.places = PlaceReporter(self.context, self.loop)
         self.replacements = Replacements(self.context, self.background)
         signals.task_received.connect(self._on_any_message, sender=consumer)
         #: The requests that are only received, by serial. Celery may discard them.

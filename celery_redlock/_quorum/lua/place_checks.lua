@@ -2,17 +2,20 @@
 --
 -- ARGV     its name; ms for which to wait for it if it goes silent, or 0 as it leaves; how many ms
 --          ago it had read all that its queues had sent it; the JSON of those queues; ms after
---          which a workflow is named anyway, so that the nodes' copies are compared, or 0; 1 if a
---          connection of its has ended since its last report; ms for which a place that holds
---          nobody back is left alone
+--          which a workflow is named anyway, so that the nodes' copies are compared, or 0; ms for
+--          which a place that holds nobody back is left alone
 -- Returns  {the sequences' keys}
 clock()
 redis.call('HDEL', workers, 'worker ' .. ARGV[1])  -- also lets the writes through when out of memory
-note_return(ARGV[6] == '1' and 'HSET' or 'HSETNX')  -- it has expired if all workers were gone
-if ARGV[2] == '0' then return {} end
+-- The hash expires once all workers are gone, and with it the news of their leaving.
+redis.call('HSETNX', workers, 'returned', (now + DAY_MS) .. ' ' .. now)
 redis.call('HSET', workers, 'worker ' .. ARGV[1],
            table.concat({now + ARGV[2], now - ARGV[3], ARGV[4]}, ' '))
-last_at_least(workers, ARGV[2] + 0)
+last_at_least(workers, math.max(ARGV[2], 60000))
+if ARGV[2] == '0' then
+  reports()
+  return {}
+end
 
 local found, compare_ms = {}, ARGV[5] + 0
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 0, 200)) do
@@ -22,9 +25,9 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 
   local quiet = now - math.max(place.due, place.seen)
   local own = compare_ms > 0 and not is_order and read(string.sub(name, 1, 16) .. '!')
   -- One that holds nobody back can wait, unless a restart may have brought it back after its end.
-  if is_order and #load(key) < 2 and quiet < ARGV[7] + 0
+  if is_order and #load(key) < 2 and quiet < ARGV[6] + 0
       and not is_older_than_the_server(place.ticket) then
-    check_in(key, name, ARGV[7] + 0)
+    check_in(key, name, ARGV[6] + 0)
   elseif quiet < QUIET_MS and not (own and now - math.max(own.due, own.sent) >= compare_ms) then
     check_in(key, name, math.max(math.min(QUIET_MS - quiet, own and compare_ms or math.huge), 1000))
   else

@@ -1,8 +1,9 @@
--- Sum up a workflow's places and slots, so that this node's copy can be compared with the others'.
+-- Sum up some of a workflow's places, and its slots, so that this node's copy can be compared with
+-- the others'.
 --
 -- KEYS[7..]  the lock keys
--- ARGV       the sequence's digest; how many places; the workflow's owner
--- Returns    a digest of them
+-- ARGV       the sequence's digest; how many places; the bound that they come after; the owner
+-- Returns    {a digest of them, the bound of the last or '~' if there are no more}
 clock()
 local own = read(ARGV[1] .. '!')
 if own then
@@ -10,9 +11,10 @@ if own then
   own.sent = now
   write(ARGV[1] .. '!', own)
 end
-local parts = members(ARGV[1], ARGV[2])
+local parts = members(ARGV[1], ARGV[2], ARGV[3])
+local last = parts[ARGV[2] + 0]
 for i = 7, #KEYS do
-  local row = find(load(KEYS[i]), ARGV[3])
+  local row = find(load(KEYS[i]), ARGV[4])
   parts[#parts + 1] = row and row.slot or '-'
 end
-return redis.sha1hex(table.concat(parts, ' '))
+return {redis.sha1hex(table.concat(parts, ' ')), last and string.sub(last, 17) or '~'}

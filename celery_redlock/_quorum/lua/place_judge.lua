@@ -4,15 +4,16 @@
 -- be missing at two looks, with no sign of it in between. A worker that has left or lost its
 -- connection may have had it unseen at the first look, so both must come after that.
 --
--- ARGV     the sequence's key and digest; ms until the next look; then for each place its nonce,
---          and ms for which it must have been missing, or '' if it was found, or 'fetched' if it was
---          found out of its queue and may go back there
+-- ARGV     the sequence's key and digest; ms until the next look; ms since a worker of the missing
+--          messages' queues last left; then for each place its nonce, and ms for which it must have
+--          been missing, or '' if it was found, or 'fetched' if it was found out of its queue and
+--          may go back there
 -- Returns  {the nonces that are given up, less those that a restart may have brought back}
 clock()
 redis.call('HDEL', state, '')  -- lets the writes through when out of memory
 local key, digest, gone = ARGV[1], ARGV[2], {}
-local returned = string.match(redis.call('HGET', workers, 'returned') or '0', '%d+$') + 0
-for i = 4, #ARGV, 2 do
+local returned = math.max(last_return(), now - ARGV[4])
+for i = 5, #ARGV, 2 do
   local id = digest .. ARGV[i]
   local place, patience = read(id), tonumber(ARGV[i + 1])
   if patience and place and place.missing <= returned then place.missing = 0 end

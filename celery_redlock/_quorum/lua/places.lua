@@ -12,10 +12,11 @@
 --            "copied <id>" keeps out only a copy from other nodes
 -- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",
 --                  "route <route>" -> "<until ms> <sent ms of the latest message that came by it>",
---                  "returned" -> "<until ms> <when a worker's messages last went back to their queues>"
+--                  "returned" -> "<until ms> <when messages of any queue may last have gone back to it>".
+--            A worker's messages count as gone back at its "until", and its field stays an hour longer
 local sequences, places, checks, ended, workers = unpack(KEYS, 2)
 -- A place is looked for once nothing has been heard of it for this long.
-local QUIET_MS, DAY_MS = 2000, 86400000
+local QUIET_MS, HOUR_MS, DAY_MS = 2000, 3600000, 86400000
 
 local function digits(ticket)
   return string.format('%016.0f', ticket)
@@ -29,9 +30,11 @@ local function id_of(member)
   return string.sub(member, 1, 16) .. string.sub(member, 33)
 end
 
-local function members(id, count)
+-- The bounds are optional, and are members less their digest.
+local function members(id, count, after, up_to)
   local digest = string.sub(id, 1, 16)
-  return redis.call('ZRANGEBYLEX', sequences, '[' .. digest, '(' .. digest .. '~', 'LIMIT', 0, count)
+  return redis.call('ZRANGEBYLEX', sequences, '(' .. digest .. (after or ''),
+                    '[' .. digest .. (up_to or '~'), 'LIMIT', 0, count)
 end
 
 local function read(id)
@@ -121,8 +124,23 @@ local function is_older_than_the_server(ticket)
   return ticket + 0 < birth() * 1000
 end
 
+local function last_return()
+  return string.match(redis.call('HGET', workers, 'returned') or '0', '%d+$') + 0
+end
 
-local function note_return(command)
-  redis.call(command, workers, 'returned', (now + DAY_MS) .. ' ' .. now)
-  last_at_least(workers, 60000)
+-- Sweep `workers`, and give each field as {field, ms since its moment, ms to its "until", JSON}.
+local function reports()
+  local fields, found = redis.call('HGETALL', workers), {}
+  for i = 1, #fields, 2 do
+    local lasts, moment, queues = string.match(fields[i + 1], '^(%d+) (%d+) ?(.*)$')
+    if lasts + (queues ~= '' and HOUR_MS or 0) >= now then
+      found[#found + 1] = {fields[i], now - moment, lasts - now, queues}
+    else
+      redis.call('HDEL', workers, fields[i])
+      if queues ~= '' and lasts + 0 > last_return() then
+        redis.call('HSET', workers, 'returned', (now + DAY_MS) .. ' ' .. lasts)
+      end
+    end
+  end
+  return found
 end
