@@ -134,7 +134,7 @@ def configure(app, kind, nodes):
 
 def key_of(task, *args):
     """Return the lock key of a call to a `LockedTask`, which has no public way to ask."""
-    return task._options.keys(args, {})[0]
+    return task._options.keys(args, {})[0][0]
 
 
 if "BENCHMARK_APP" in os.environ:

@@ -21,13 +21,12 @@ def lacking(
     has: Sequence[Place],
 ) -> list[Place]:
     """List the places that a call needs beside those it `has`. They have no ticket yet."""
-    known = {place.key for place in has}
+    joined = {place.key.removeprefix("order:") for place in has if not place.workflow}
     # Calls from outside wait for the workflow, so its own steps must not wait for them.
-    known |= {f"order:{r.name}" for p in has if p.workflow for r in p.workflow.rules}
+    joined |= {rule.name for place in has if place.workflow for rule in place.workflow.rules}
     return [
-        Place(key, 0, new_name(6), task_id, brief)
-        for name, brief in task._options.sequences(args, kwargs).items()
-        if (key := f"order:{name}") not in known
+        Place(f"order:{name}", 0, new_name(6), task_id, brief)
+        for name, brief in task._options.sequences(args, kwargs, joined).items()
     ]
 
 

@@ -1,10 +1,8 @@
 """Marks: short-lived facts, such as "this message has run" or "this call is the latest"."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._base.clock import now
-from .._base.errors import LockUnavailable
 from .._base.operations import Operation
 from .._node.request import ALWAYS, Request
 from .votes import Quorum, blocking, script, votes
@@ -36,20 +34,15 @@ class Marks:
         """Read a mark, and perhaps look at a lock key in the same step.
 
         A node that has restarted within the time that the mark `lasts` may have forgotten it. If
-        the majority needs such a node, the others are waited for until they count as down.
+        the majority needed such a node, the others are waited for until they count as down. That
+        gets only a quarter of `timeout`, or a slow minority would use up a task's time limit.
         """
         quorum, command = self._quorum, _MARK((self._quorum.state_key, key, *lock_key))
-
-        def is_certain(replies: list[Any]) -> bool:
-            answers = votes(replies)
-            if any(mark for mark, *_ in answers) or len(answers) == quorum.size:
-                return len(answers) >= quorum.majority
-            return bool(sum(age >= lasts * 1000 for *_, age in answers) >= quorum.majority)
-
-        yield (request := Request(command, is_certain, timeout))
-        answers = quorum.answers(request.replies)
-        if not is_certain(request.replies) and now() - request.sent_at >= timeout:
-            raise LockUnavailable("A node that may know of an earlier run did not answer in time")
+        answers = yield from quorum.poll(command, timeout)
+        sure = sum(age >= lasts * 1000 for *_, age in answers) >= quorum.majority
+        if not (sure or len(answers) == quorum.size or any(mark for mark, *_ in answers)):
+            yield (request := Request(command, None, timeout / 4))
+            answers += votes(request.replies)
         pairs = [mark.decode().split(" ", 1) for mark, *_ in answers if mark]
         return Reading(
             sorted(((int(stamp), note) for stamp, note in pairs), reverse=True),

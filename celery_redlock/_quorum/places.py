@@ -230,7 +230,7 @@ class Places:
         """
         terms = math.ceil(lasts * 1000), math.ceil(behind * 1000), json.dumps(queues)
         command = _CHECKS(self._keys, worker, *terms, self._compare_ms, self._idle_ms)
-        yield (request := Request(command))
+        yield (request := Request(command, owed_since=math.inf if lasts else ALWAYS))
         keys = {key for answer in self._quorum.answers(request.replies) for key in answer}
         return [key[len(self._quorum.root) :].decode(errors="surrogatepass") for key in keys]
 

@@ -28,7 +28,7 @@ def keys_of(function, conf=(), **options):
     app.conf.update(conf)
     function.__name__ = "pay"  # Celery refuses a lambda's name
     task = app.task(function, base=LockedTask, name="shop.pay", shared=False, **options)
-    return lambda *args, **kwargs: task._options.keys(args, kwargs)
+    return lambda *args, **kwargs: [*itertools.chain(*task._options.keys(args, kwargs))]
 
 
 def key_of(function, conf=(), **options):

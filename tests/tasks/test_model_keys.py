@@ -16,6 +16,7 @@ from celery import Celery
 from celery_redlock import Limit, LockedTask
 
 from ..support.site import results
+from ..support.waiting import until
 from .test_keys import Account, Clashing, Point, keys_of
 
 #: Stands for all that differs between processes or moments.
@@ -133,8 +134,55 @@ class Loose(Computing):
 def test_values_that_look_alike_in_json_share_no_key():
     options, id_ = options_of(Loose), uuid.uuid4()
     values = [id_, str(id_), Decimal(1), "1", 1, b"1", b"\xff"]
-    keys = [key for value in values for key in options.keys([{"id": value}], {})]
+    keys = [key for value in values for key in options.keys([{"id": value}], {})[0]]
     assert len(keys) == len(set(keys))
+
+
+class Line(pydantic.BaseModel):
+    sku: str
+    amount: int
+
+
+class Cart(pydantic.BaseModel):
+    id: int
+    lines: list[Line]
+
+    def __iter__(self):
+        return iter(self.lines)
+
+
+class Stock(pydantic.RootModel[dict[str, int]]):
+    def __iter__(self):
+        return iter(self.root)
+
+
+class Private(pydantic.BaseModel):
+    _id: int = pydantic.PrivateAttr()
+
+    def __init__(self, **data):
+        super().__init__(**data)
+        self._id = data["id"]
+
+    @pydantic.computed_field
+    def id(self) -> int:
+        return self._id
+
+
+@pytest.mark.parametrize("model", [Cart, Private])
+def test_different_calls_do_not_count_as_equal(model):
+    unique = options_of(model, lock_unique="until_done").unique_key
+    one, other = ({"id": n, "lines": [{"sku": "a", "amount": n}]} for n in (1, 2))
+    assert unique([one], {}) != unique([other], {})
+
+
+def test_a_root_model_that_iterates_over_its_root_has_a_key():
+    assert options_of(Stock).rules([{"abc": 1}], {})
+
+
+def test_equal_calls_under_a_limit_share_an_order():
+    options = options_of(Computing, lock_key=Limit(["batch"], 1), lock_ordered=True)
+    one, equal = (options.sequences([{"id": 1}], {}, ()) for _ in range(2))
+    assert one.keys() & equal.keys()
 
 
 DECLARED = """
@@ -163,3 +211,29 @@ def test_so_two_processes_take_turns(site):
     assert len(site.witness.events("start")) == 1
     site.witness.open("go")
     assert results(calls) == [1, 1]
+
+
+RETRYING = """
+import time, pydantic
+from celery import shared_task
+from celery_redlock import LockedTask
+
+class Batch(pydantic.BaseModel):
+    id: int
+
+    @pydantic.computed_field
+    def age(self) -> float:
+        return time.time()
+
+@shared_task(base=LockedTask, name="load", pydantic=True, bind=True, lock_ordered=True)
+def load(self, batch: Batch):
+    if not self.request.retries:
+        raise self.retry(args=[{"id": batch.id}], countdown=0)
+    return batch.id
+"""
+
+
+def test_an_ordered_call_whose_dump_changes_is_retried(site):
+    site.declare(sabotage=RETRYING).start(concurrency=1)
+    assert site.app.send_task("load", [{"id": 1}]).get(30) == 1
+    until(lambda: not site.redis.client.keys(f"{site.app.conf.redlock_prefix}:*:places:sequences"))

@@ -55,7 +55,7 @@ def test_without_the_mark_the_copy_would_run(site):
     assert site.witness.wait("start", 2).id == site.witness.wait("start").id
 
 
-@pytest.mark.parametrize("limit", [None, 1], ids=["no time limit", "a short one"])
+@pytest.mark.parametrize("limit", [None, 20], ids=["no time limit", "a limit"])
 def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     site, servers, stack, limit
 ):
@@ -75,11 +75,27 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     await_guards(site.locks)
     proxy.delay = 0.3  # each way
     site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
-    if limit:
-        until(lambda: site.witness.events("waiting") or site.witness.events("start")[1:])
-        proxy.delay = 0
     until(lambda: "has run already" in worker.logs() or site.witness.events("start")[1:])
     assert len(site.witness.events("start")) == 1
+
+
+@pytest.mark.parametrize("fault", ["slow", "hung"])
+def test_a_minority_does_not_stall_a_task_with_a_short_time_limit(site, servers, stack, fault):
+    *quick, third = servers(3)
+    proxy = stack.enter_context(Proxy(third.port))
+    conf = {"redlock_nodes": [node.url for node in (*quick, proxy)]}
+    if fault == "hung":
+        conf["worker_max_tasks_per_child"] = 1
+    site.declare(conf, job={"acks_late": True, "time_limit": 2})
+    site.start(concurrency=1)
+    assert site.job.delay(0).get(30) == 0
+    if fault == "hung":
+        third.freeze()
+        stack.callback(third.thaw)
+    else:
+        proxy.delay = 0.6  # each way, so it answers within the node timeout
+    calls = [site.job.delay(n) for n in (1, 2)]
+    assert results(calls) == [1, 2]
 
 
 def test_a_countdown_beyond_the_visibility_timeout_runs_once(site):

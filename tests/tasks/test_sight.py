@@ -125,9 +125,10 @@ def test_a_worker_that_left_an_hour_ago_is_swept(site):
     earlier = f"{(moment + 9999) * 1000:.0f} 1"
     left = f'{moment * 1000:.0f} 1 ["queue"]'
     site.redis.client.hset(workers, mapping={"worker old": left, "returned": earlier})
-    places.report("new", 0, 0, ["queue"])
+    for name in "ab":
+        places.report(name, 0, 0, ["queue"])
     fields = site.redis.client.hgetall(workers)
-    assert fields.keys() == {b"worker new", b"returned"}
+    assert fields.keys() == {b'left ["queue"]', b"returned"}
     assert fields[b"returned"].decode().split()[1] == left.split(maxsplit=1)[0]
 
 

@@ -28,7 +28,7 @@ class KeyCompiler:
 
     def one(self, option: str, form: Any) -> Builder:
         """Compile `lock_key`."""
-        return self._reporting(option, self._rule(option, form), _texts)
+        return self._reporting(option, _alone(self._rule(option, form)), _spellings)
 
     def unique(self, option: str, form: Any) -> Builder:
         """Compile `lock_unique_key`, less the task's name where every key would begin with that."""
@@ -59,7 +59,7 @@ class KeyCompiler:
     def several(self, option: str, form: Any) -> Builder:
         """Compile `lock_keys`: templates or callables, or one callable that returns keys."""
         if callable(form):
-            return self._reporting(option, self._callable(option, form), _texts)
+            return self._reporting(option, self._callable(option, form), _listed)
         if isinstance(form, Ruled):
             form = [form]
         if isinstance(form, str):
@@ -72,9 +72,7 @@ class KeyCompiler:
                     f"{option} takes templates, not names: write 'prefix:{{{part.strip()}}}'"
                 )
         builders = [self._rule(option, part) for part in form]
-        return self._reporting(
-            option, lambda a, k: [key for build in builders for key in build(a, k)], _texts
-        )
+        return self._reporting(option, lambda a, k: [build(a, k) for build in builders], _spellings)
 
     def _compile(self, option: str, form: Any) -> Builder:
         """Give a function to the spellings of one key. Only a hashed key can have two."""
@@ -223,7 +221,11 @@ def _checked(check: Callable[..., Any], *values: Any) -> Any:
         raise Unfit(str(error)) from None
 
 
-def _texts(keys: Any) -> list[Key]:
+def _spellings(keys: list[list[Any]]) -> list[list[Key]]:
+    return [[*map(_key, spellings)] for spellings in keys]
+
+
+def _listed(keys: Any) -> list[list[Key]]:
     if not isinstance(keys, list | tuple | set | frozenset | Iterator):
         raise Unfit(f"it must give a list of keys, not {type(keys).__name__}")
-    return [_key(key) for key in keys]
+    return [[_key(key)] for key in keys]

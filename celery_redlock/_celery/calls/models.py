@@ -22,15 +22,17 @@ type Validate = Callable[[Any, Any], Any]
 
 def by_dump(validate: Validate, model: Any) -> Any:
     """Give what the model's own code makes of it."""
-    return _lossless(validate, model, _sorted_dump, model)
+    return _lossless(validate, model, _sorted_dump, iter)
 
 
 def by_fields(validate: Validate, model: Any) -> Any:
     """Give the values of its fields."""
-    return _lossless(validate, model, _sorted_fields, _fields(model).items())
+    return _lossless(validate, model, _sorted_fields, _state)
 
 
-def _lossless(validate: Validate, model: Any, form: Callable[[Any], Any], fields: Any) -> Any:
+def _lossless(
+    validate: Validate, model: Any, form: Callable[[Any], Any], pairs: Callable[[Any], Any]
+) -> Any:
     with suppress(Exception):  # its validators and serializers raise what they like
         dumped = form(model)
         if validate(model, dumped) == model:
@@ -38,16 +40,22 @@ def _lossless(validate: Validate, model: Any, form: Callable[[Any], Any], fields
     # The JSON hides something, such as a secret, in which two calls may differ.
     return {
         name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
-        for name, value in fields
+        for name, value in pairs(model)
     }
 
 
 def _fields(model: Any) -> dict[str, Any]:
-    """Leave out what a cached property has stored beside them."""
+    """Iterating over the model would run its `__iter__`, or give its cached properties too."""
     if not isinstance(model, pydantic.BaseModel):
         raise TypeError("not a model")
-    names = type(model).model_fields.keys() | (model.model_extra or {})
-    return {name: value for name, value in model if name in names}
+    declared = type(model).model_fields
+    stored = {name: value for name, value in vars(model).items() if name in declared}
+    return stored | (model.model_extra or {})
+
+
+def _state(model: Any) -> Any:
+    """A validator may have moved some of the input to a private attribute."""
+    return (_fields(model) | (model.__pydantic_private__ or {})).items()
 
 
 def _sorted_fields(value: Any) -> Any:

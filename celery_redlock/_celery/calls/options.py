@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ NAMES = [
 class Options:
     """Clean options. Durations are seconds."""
 
-    #: From a call to its list of keys.
+    #: From a call to its keys, each as a list of its spellings. Only the last is sure to be stable.
     keys: Builder
     #: From a call to what makes it equal to another.
     unique_key: Builder
@@ -58,21 +58,29 @@ class Options:
 
     def rules(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Rule]:
         """Say what a call must take."""
-        rules = rules_of(self.keys(args, kwargs), self.limit(args, kwargs))
+        keys = [key for spellings in self.keys(args, kwargs) for key in spellings]
+        rules = rules_of(keys, self.limit(args, kwargs))
         if self.cooldown:
             rules += [rate_rule(f"cooldown:{rule.name}", 1, self.cooldown) for rule in rules]
         return rules
 
-    def sequences(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, bool]:
+    def sequences(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], joined: Container[str]
+    ) -> dict[str, bool]:
         """Name the keys that a call is ordered on, each with whether others may run beside it.
 
         Those are its plain keys, or else its first. A limit that all calls share would order all.
+        A key is left out if the call has `joined` the order of its stable spelling.
         """
-        keys = self.keys(args, kwargs)
-        rules = rules_of(
-            [key for key in keys if isinstance(key, str)] or keys[:1], self.limit(args, kwargs)
-        )
-        return {rule.name: rule.limit > 1 or not rule.is_held for rule in rules}
+        keys, limit = self.keys(args, kwargs), self.limit(args, kwargs)
+        keys = [each for each in keys if isinstance(each[0], str)] or keys[:1]
+        rules_of([spellings[-1] for spellings in keys])  # refuses too few or too many
+        return {
+            rule.name: rule.limit > 1 or not rule.is_held
+            for rules in (rules_of(spellings, limit) for spellings in keys)
+            for rule in rules
+            if rules[-1].name not in joined and rule.name not in joined
+        }
 
     @classmethod
     def of(cls, task_class: Any, task: object = None, *, pickled: bool = False) -> Options:

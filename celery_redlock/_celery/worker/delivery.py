@@ -275,7 +275,8 @@ class Delivery:
         """Say whether a copy of the message has run, or is running."""
         with suppress(RedlockError):
             if self.message.exposed and not self.message.header.ambiguous:
-                return bool(self._context.progress(self.message.name))
+                timeout = self._context.locker.settings.timeout  # this is the worker's loop
+                return bool(self._context.progress(self.message.name, timeout))
         return False
 
     @property

@@ -9,7 +9,7 @@ clock()
 redis.call('HDEL', workers, 'worker ' .. ARGV[1])  -- also lets the writes through when out of memory
 -- The hash expires once all workers are gone, and with it the news of their leaving.
 redis.call('HSETNX', workers, 'returned', (now + DAY_MS) .. ' ' .. now)
-redis.call('HSET', workers, 'worker ' .. ARGV[1],
+redis.call('HSET', workers, ARGV[2] == '0' and 'left ' .. ARGV[4] or 'worker ' .. ARGV[1],
            table.concat({now + ARGV[2], now - ARGV[3], ARGV[4]}, ' '))
 last_at_least(workers, math.max(ARGV[2], 60000))
 if ARGV[2] == '0' then

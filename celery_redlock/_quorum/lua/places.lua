@@ -11,6 +11,7 @@
 -- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls.
 --            "copied <id>" keeps out only a copy from other nodes
 -- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",
+--                  "left <JSON of queues>" -> the same, for the last worker to have left those,
 --                  "route <route>" -> "<until ms> <sent ms of the latest message that came by it>",
 --                  "returned" -> "<until ms> <when messages of any queue may last have gone back to it>".
 --            A worker's messages count as gone back at its "until", and its field stays an hour longer
