@@ -12,12 +12,13 @@ from ._base.threads import log
 from ._celery.backlog import looking
 from ._celery.backlog.entry import Line
 from ._celery.backlog.looking import QueueState, WaiterState
-from ._celery.call import call_name, target_of, usual_scope
+from ._celery.call import call_name, usual_scope
 from ._celery.config import locker_for
 from ._celery.context import Context
 from ._celery.doctor import Report, examine
 from ._celery.task import LockedTask
 from ._lease.locker import Locker
+from ._lease.target import Target
 from ._quorum.claims import Claim, Claims, join_call
 from ._quorum.inspection.health import Fault, Finding, Health, NodeHealth
 from ._quorum.inspection.lookup import BATCH, Lookup, Pattern
@@ -147,7 +148,7 @@ class Inspector:
         rules = options.rules(args, kwargs)
         states = {
             name: self._on_nodes(name, *(rule.key for rule in rules if rule.name == name))
-            for name in target_of(task, args, kwargs).names
+            for name in Target(b"", rules).names
         }
         keys = tuple(states.values())
         claim, pending = None, []

@@ -14,7 +14,10 @@ import pytest
 from celery import Celery
 
 from celery_redlock import Limit, LockedTask
+from celery_redlock.inspect import Inspector
+from celery_redlock.testing import hold
 
+from ..support.looking import await_guards
 from ..support.site import results
 from ..support.waiting import until
 from .test_keys import Account, Clashing, Point, keys_of
@@ -183,6 +186,16 @@ def test_equal_calls_under_a_limit_share_an_order():
     options = options_of(Computing, lock_key=Limit(["batch"], 1), lock_ordered=True)
     one, equal = (options.sequences([{"id": 1}], {}, ()) for _ in range(2))
     assert one.keys() & equal.keys()
+
+
+def test_such_a_call_can_be_looked_up(site):
+    def load(batch: Computing): ...
+
+    task = site.declare().app.task(load, base=LockedTask, shared=False, pydantic=True)
+    await_guards(site.locks)
+    with hold(task, {"id": 1}):
+        assert Inspector(site.app).call(task, {"id": 1}).locked
+        assert not Inspector(site.app).call(task, {"id": 2}).locked
 
 
 DECLARED = """

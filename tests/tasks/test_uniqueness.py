@@ -559,3 +559,22 @@ def test_a_tick_that_is_sent_again_supersedes_no_debounced_call(site):
 def test_a_unique_key_that_starts_with_the_tasks_name_is_another_call(site):
     await_guards(site.declare(job={**UNIQUE, "lock_unique_key": "{key}"}).locks)
     assert [site.job.delay(key).deduplicated for key in ("job:7", "7", "7")] == [False, False, True]
+
+
+#: The background thread goes through the received requests while one is being built.
+SLOW_ARRIVAL = """
+import time
+from celery_redlock._celery.worker.delivery import Delivery
+
+def slowly(*args, original=Delivery.__init__):
+    original(*args)
+    time.sleep(1)
+
+Delivery.__init__ = slowly
+"""
+
+
+def test_claims_are_kept_only_for_requests_that_are_whole(site):
+    worker = site.declare(sabotage=SLOW_ARRIVAL, job={"lock_unique": "until_done"}).start()
+    assert site.job.delay(1).get(30) == 1
+    assert "cannot be used" not in worker.logs()

@@ -161,7 +161,6 @@ class Delivery:
         self.message = Message(next(_serials), name, header, exposed_at, place, limit, spared)
         fields = request.request_dict
         fields["properties"] = self.message.added_to(fields["properties"])
-        shared.received[self.message.serial] = request
         # A producer's own confirmation of the claim may come just after ours.
         self._claim_due = math.inf if self._held else 0.0
         self.keep_claim(again_in=0.5)

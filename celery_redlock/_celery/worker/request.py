@@ -52,6 +52,8 @@ class LockedRequest(internals.request_base()):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.delivery = Delivery(self.deliveries, self)
+        # Last, since other threads use whatever is there.
+        self.deliveries.received[self.delivery.message.serial] = self
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         """Note that the pool has the task, but hold back the acknowledgement and the event."""
