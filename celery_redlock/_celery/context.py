@@ -95,10 +95,14 @@ class Context:
             self.marks.write(self.key("done", message.shared), _SHARED, lasts)
         self.marks.write(self.key("done", message.own), "", lasts, wait=wait)
 
-    def progress(self, message: MessageName, timeout: float = math.inf) -> str:
+    def progress(
+        self, message: MessageName, timeout: float = math.inf, spare: float = math.inf
+    ) -> str:
         """Say whether some copy of a message is "done" or "running", or else ""."""
         keys = self.key("done", message.own), self.key("message", message.widest)
-        read = functools.partial(self.marks.read, timeout=timeout, lasts=self.longest_in_queue)
+        read = functools.partial(
+            self.marks.read, timeout=timeout, lasts=self.longest_in_queue, spare=spare
+        )
         reading = read(*keys)
         if message.shared and not reading.marks:
             shared = read(self.key("done", message.shared))

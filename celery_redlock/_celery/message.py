@@ -24,8 +24,9 @@ class Message(NamedTuple):
     exposed_at: float
     #: The place in the line that its attempt is made from.
     place: bytes
-    #: The hard one, in seconds.
+    #: In seconds.
     time_limit: float
+    soft_time_limit: float
     #: Set if it has passed Celery's `rate_limit` without a token. Then it may end, and may not run.
     spared: bool
 

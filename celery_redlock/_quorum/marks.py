@@ -29,19 +29,24 @@ class Marks:
 
     @blocking
     def read(
-        self, key: bytes, *lock_key: bytes, timeout: float = math.inf, lasts: float = 0.0
+        self,
+        key: bytes,
+        *lock_key: bytes,
+        timeout: float = math.inf,
+        lasts: float = 0.0,
+        spare: float = math.inf,
     ) -> Operation[Reading]:
         """Read a mark, and perhaps look at a lock key in the same step.
 
         A node that has restarted within the time that the mark `lasts` may have forgotten it. If
-        the majority needed such a node, the others are waited for until they count as down. That
-        gets only a quarter of `timeout`, or a slow minority would use up a task's time limit.
+        the majority needed such a node, the others are waited for until they count as down, or
+        for as long as the caller can `spare`.
         """
         quorum, command = self._quorum, _MARK((self._quorum.state_key, key, *lock_key))
         answers = yield from quorum.poll(command, timeout)
         sure = sum(age >= lasts * 1000 for *_, age in answers) >= quorum.majority
         if not (sure or len(answers) == quorum.size or any(mark for mark, *_ in answers)):
-            yield (request := Request(command, None, timeout / 4))
+            yield (request := Request(command, None, min(timeout, spare)))
             answers += votes(request.replies)
         pairs = [mark.decode().split(" ", 1) for mark, *_ in answers if mark]
         return Reading(

@@ -4,6 +4,7 @@ import datetime
 import enum
 import functools
 import itertools
+import multiprocessing
 import pathlib
 import uuid
 from decimal import Decimal
@@ -66,7 +67,28 @@ class Nesting(pydantic.BaseModel):
     parts: dict[str, list[Computing]] = {"a": [Computing(id=0)]}
 
 
-MODELS = [Computing, Caching, Serializing, OwnType, Nesting]
+class Memoizing(pydantic.BaseModel):
+    id: int
+    _trace: str | None = None
+
+    @pydantic.computed_field
+    def trace(self) -> str:
+        self._trace = self._trace or uuid.uuid4().hex
+        return self._trace
+
+
+class OwnDump(pydantic.BaseModel):
+    id: int
+
+    def model_dump(self, **terms):
+        return super().model_dump(**terms) | {"age": next(CHANGING)}
+
+
+class Untyped(pydantic.BaseModel):
+    id: Annotated[Any, pydantic.AfterValidator(lambda id_: Computing(id=id_))]
+
+
+MODELS = [Computing, Caching, Serializing, OwnType, Nesting, Memoizing, OwnDump, Untyped]
 
 
 def options_of(model, **options):
@@ -153,6 +175,10 @@ class Cart(pydantic.BaseModel):
     def __iter__(self):
         return iter(self.lines)
 
+    @pydantic.computed_field
+    def size(self) -> int:
+        return len(self.lines)
+
 
 class Stock(pydantic.RootModel[dict[str, int]]):
     def __iter__(self):
@@ -176,6 +202,34 @@ def test_different_calls_do_not_count_as_equal(model):
     unique = options_of(model, lock_unique="until_done").unique_key
     one, other = ({"id": n, "lines": [{"sku": "a", "amount": n}]} for n in (1, 2))
     assert unique([one], {}) != unique([other], {})
+
+
+class User(pydantic.BaseModel, serialize_by_alias=True):
+    id: Annotated[int, pydantic.Field(alias="user_id")]
+
+
+class Team(pydantic.BaseModel, serialize_by_alias=True):
+    id: Annotated[int, pydantic.Field(alias="team_id")]
+
+
+class Notice(pydantic.BaseModel):
+    to: User | Team
+
+    @pydantic.computed_field
+    def kind(self) -> str:
+        return "notice"
+
+
+def test_nor_do_members_of_a_union_with_the_same_fields():
+    unique = options_of(Notice, lock_unique="until_done").unique_key
+    assert unique([{"to": {"user_id": 7}}], {}) != unique([{"to": {"team_id": 7}}], {})
+
+
+def test_a_model_whose_state_has_no_spelling_keeps_the_key_of_its_dump():
+    class Connected(Doubling):
+        _lock = pydantic.PrivateAttr(default_factory=multiprocessing.Lock)
+
+    assert len(options_of(Connected).rules([Connected(id=1)], {})) == 1
 
 
 def test_a_root_model_that_iterates_over_its_root_has_a_key():

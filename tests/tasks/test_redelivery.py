@@ -79,21 +79,22 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     assert len(site.witness.events("start")) == 1
 
 
+@pytest.mark.parametrize("limit", [{"soft_time_limit": 1}, {"time_limit": 2}], ids=str)
 @pytest.mark.parametrize("fault", ["slow", "hung"])
-def test_a_minority_does_not_stall_a_task_with_a_short_time_limit(site, servers, stack, fault):
+def test_a_minority_does_not_use_up_a_short_time_limit(site, servers, stack, fault, limit):
     *quick, third = servers(3)
     proxy = stack.enter_context(Proxy(third.port))
     conf = {"redlock_nodes": [node.url for node in (*quick, proxy)]}
     if fault == "hung":
         conf["worker_max_tasks_per_child"] = 1
-    site.declare(conf, job={"acks_late": True, "time_limit": 2})
+    site.declare(conf, job={"acks_late": True, **limit})
     site.start(concurrency=1)
     assert site.job.delay(0).get(30) == 0
     if fault == "hung":
         third.freeze()
         stack.callback(third.thaw)
     else:
-        proxy.delay = 0.6  # each way, so it answers within the node timeout
+        proxy.delay = 0.8  # each way, so it answers within the node timeout
     calls = [site.job.delay(n) for n in (1, 2)]
     assert results(calls) == [1, 2]
 

@@ -24,15 +24,11 @@ _PAIRS = 500
 _CONVERTED_KEY = re.compile(r'\{"(?:[-\d][-+.e\d]*|true|false|NaN|-?Infinity)":')
 
 
-class HasModel(Exception):
-    """A value is a pydantic model, or has one in it."""
-
-
 class Spelling:
     """Writes values as JSON. With `pickled`, also any object that pickle could carry."""
 
-    def __init__(self, model: Callable[[Any], Any] | None = None, *, pickled: bool) -> None:
-        """`model` gives the form of a pydantic model. Without it, one raises `HasModel`."""
+    def __init__(self, model: Callable[[Any], Any], *, pickled: bool) -> None:
+        """`model` gives the form of a pydantic model."""
         self._model, self._pickled = model, pickled
         self._encode = json.JSONEncoder(
             sort_keys=True, separators=(",", ":"), check_circular=False, default=self._reduce
@@ -84,8 +80,6 @@ class Spelling:
         with suppress(TypeError):
             return self.plain(_KOMBU.default(value))
         if hasattr(value, "model_dump"):
-            if self._model is None:
-                raise HasModel
             return self.plain(self._model(value))
         if isinstance(value, set | frozenset):
             return _tagged("set", sorted(map(self, value)))

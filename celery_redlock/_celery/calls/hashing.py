@@ -6,11 +6,15 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from .canonical import HasModel, Spelling
-from .models import by_dump, by_fields
+from . import models
+from .canonical import Spelling
 from .parameters import Parameters, Unfit
 
 _PIECE = 32_768
+
+
+class _HasDumpCode(Exception):
+    pass
 
 
 class Hasher:
@@ -20,24 +24,29 @@ class Hasher:
         self, task_name: str, parameters: Parameters, names: set[str] | None, *, pickled: bool
     ) -> None:
         self._stem, self._parameters, self._names = f"{task_name}:", parameters, names
-        self._plain = Spelling(pickled=pickled)
-        self._dumps = Spelling(partial(by_dump, parameters.validate), pickled=pickled)
+        self._plain = Spelling(self._plain_dump, pickled=pickled)
+        self._dumps = Spelling(partial(models.dump, parameters.validate), pickled=pickled)
         # A field may hold any object that a validator makes.
-        self._fields = Spelling(partial(by_fields, parameters.validate), pickled=True)
-        self._usual_dumps, self._usual_fields = map(self._usual, (self._dumps, self._fields))
+        self._states = Spelling(models.state, pickled=True)
+        self._usual_states, self._usual_dumps = map(self._usual, (self._states, self._dumps))
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-        """Give the key, and a second one if some model's dump is more than its fields.
+        """Give the key, and a second one if some model's dump runs the user's code.
 
-        Workers of every version take the first. Only the second is the same in every process.
+        Workers of every version take the first. The second does not depend on that code.
         """
         given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
-        with suppress(HasModel):
+        with suppress(_HasDumpCode):
             return [self._hash(given, self._plain, self._usual_dumps)]
-        keys = [self._hash(given, self._dumps, self._usual_dumps)]
-        with suppress(Unfit):
-            keys.append(self._hash(given, self._fields, self._usual_fields))
-        return [*dict.fromkeys(keys)]
+        second = []
+        with suppress(Exception):  # as when a private attribute cannot be pickled
+            second = [self._hash(given, self._states, self._usual_states)]
+        return [self._hash(given, self._dumps, self._usual_dumps), *second]  # it may fill a cache
+
+    def _plain_dump(self, model: Any) -> Any:
+        if models.has_dump_code(model):
+            raise _HasDumpCode
+        return models.dump(self._parameters.validate, model)
 
     def _usual(self, spell: Spelling) -> dict[str | None, str]:
         """Spell the defaults.
@@ -47,7 +56,7 @@ class Hasher:
         """
         usual = {self._parameters.rest: "[]", self._parameters.extra: "{}"}
         for name, default in self._parameters.defaults.items():
-            with suppress(TypeError, RecursionError):
+            with suppress(Exception):
                 usual[name] = spell(default)
         return usual
 

@@ -12,9 +12,9 @@ from typing import Any
 from ..._base.errors import ConfigurationError
 from ..._base.rules import Key, Ruled
 from ..._base.values import refuse_unknown
+from . import models
 from .canonical import Spelling
 from .hashing import Hasher
-from .models import by_dump
 from .parameters import Parameters, Unfit, WrongArguments, signature_of
 
 type Builder = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -117,7 +117,7 @@ class KeyCompiler:
         if any(not field or field[0].isdigit() for field in fields):
             raise ConfigurationError(f"{option} {template!r} must name its parameters")
         self._refuse_strangers(option, {re.split(r"[.\[]", field)[0] for field in fields})
-        dump = partial(by_dump, self._parameters.validate)
+        dump = partial(models.dump, self._parameters.validate)
         formatter = _Formatter(Spelling(dump, pickled=self._pickled))
 
         def build(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

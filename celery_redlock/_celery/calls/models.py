@@ -1,11 +1,11 @@
-"""The two JSON forms of a pydantic model, each with its sets in order.
+"""The two forms of a pydantic model: its dump with each set in order, and its state.
 
 A set's order depends on the process's hash seed, and on the order in which it was filled. So may
-whatever a model's serializers and computed fields make. Only the form by fields runs none of those.
-For most models the two are the same.
+whatever a model's serializers and computed fields make. Its state is read without running those.
 """
 
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -13,65 +13,59 @@ from copy import deepcopy
 from itertools import chain, repeat
 from typing import Any
 
-lazy import pydantic  # not a dependency: whoever has a model has it
-lazy import pydantic_core
-
-#: Makes a model, of this one's class, from a JSON form.
+#: Makes a model, of this one's class, from its dump.
 type Validate = Callable[[Any, Any], Any]
 
 
-def by_dump(validate: Validate, model: Any) -> Any:
-    """Give what the model's own code makes of it."""
-    return _lossless(validate, model, _sorted_dump, iter)
-
-
-def by_fields(validate: Validate, model: Any) -> Any:
-    """Give the values of its fields."""
-    return _lossless(validate, model, _sorted_fields, _state)
-
-
-def _lossless(
-    validate: Validate, model: Any, form: Callable[[Any], Any], pairs: Callable[[Any], Any]
-) -> Any:
+def dump(validate: Validate, model: Any) -> Any:
+    """Give its JSON form, or else its fields."""
     with suppress(Exception):  # its validators and serializers raise what they like
-        dumped = form(model)
+        dumped = _sorted_dump(model)
         if validate(model, dumped) == model:
             return dumped
-    # The JSON hides something, such as a secret, in which two calls may differ.
+    # The dump hides something, such as a secret, in which two calls may differ.
     return {
         name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
-        for name, value in pairs(model)
+        for name, value in model
     }
 
 
-def _fields(model: Any) -> dict[str, Any]:
-    """Iterating over the model would run its `__iter__`, or give its cached properties too."""
-    if not isinstance(model, pydantic.BaseModel):
-        raise TypeError("not a model")
-    declared = type(model).model_fields
-    stored = {name: value for name, value in vars(model).items() if name in declared}
-    return stored | (model.model_extra or {})
+def state(model: Any) -> Any:
+    """Give all that `==` compares. A cached property is stored beside the fields, and left out."""
+    kind = type(model)
+    fields = {name: value for name, value in vars(model).items() if name in kind.model_fields}
+    return [
+        kind.__module__,
+        kind.__qualname__,
+        fields,
+        model.model_extra,
+        model.__pydantic_private__,
+    ]
 
 
-def _state(model: Any) -> Any:
-    """A validator may have moved some of the input to a private attribute."""
-    return (_fields(model) | (model.__pydantic_private__ or {})).items()
+def has_dump_code(value: Any) -> bool:
+    """Say whether dumping it runs any of the user's code."""
+    kind: Any = type(value)
+    own = hasattr(kind, "__pydantic_core_schema__") and _class_has_dump_code(kind)
+    return own or any(map(has_dump_code, _parts(value)))
 
 
-def _sorted_fields(value: Any) -> Any:
-    if isinstance(value, pydantic.RootModel):
-        return _sorted_fields(value.root)
-    if isinstance(value, pydantic.BaseModel):
-        value = _fields(value)
-    elif dataclasses.is_dataclass(type(value)):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, set | frozenset):
-        return sorted(map(_sorted_fields, value), key=_rank)
-    if isinstance(value, list | tuple | deque):
-        return [*map(_sorted_fields, value)]
-    if isinstance(value, Mapping):
-        value = {key: _sorted_fields(item) for key, item in value.items()}
-    return pydantic_core.to_jsonable_python(value)
+@functools.lru_cache(maxsize=1024)
+def _class_has_dump_code(kind: Any) -> bool:
+    overridden = hasattr(kind, "model_dump") and _is_users(kind.model_dump)
+    return overridden or _in_schema(kind.__pydantic_core_schema__)
+
+
+def _in_schema(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return isinstance(schema, list | tuple) and any(map(_in_schema, schema))
+    function = isinstance(how := schema.get("serialization"), dict) and how.get("function")
+    found = schema.get("computed_fields") or (function and _is_users(function))
+    return bool(found) or _in_schema([*schema.values()])
+
+
+def _is_users(function: Any) -> bool:
+    return not str(getattr(function, "__module__", "")).startswith("pydantic")
 
 
 class _Sorted:

@@ -29,7 +29,7 @@ NAMES = [
 class Options:
     """Clean options. Durations are seconds."""
 
-    #: From a call to its keys, each as a list of its spellings. Only the last is sure to be stable.
+    #: From a call to its keys, each as a list of its spellings.
     keys: Builder
     #: From a call to what makes it equal to another.
     unique_key: Builder
@@ -70,7 +70,7 @@ class Options:
         """Name the keys that a call is ordered on, each with whether others may run beside it.
 
         Those are its plain keys, or else its first. A limit that all calls share would order all.
-        A key is left out if the call has `joined` the order of its stable spelling.
+        A key is left out if the call has `joined` the order of any of its spellings: one may vary.
         """
         keys, limit = self.keys(args, kwargs), self.limit(args, kwargs)
         keys = [each for each in keys if isinstance(each[0], str)] or keys[:1]
@@ -78,8 +78,8 @@ class Options:
         return {
             rule.name: rule.limit > 1 or not rule.is_held
             for rules in (rules_of(spellings, limit) for spellings in keys)
+            if not any(rule.name in joined for rule in rules)
             for rule in rules
-            if rules[-1].name not in joined and rule.name not in joined
         }
 
     @classmethod

@@ -169,7 +169,8 @@ class Admission:
         held = name.widest if name else ""
         target = target_of(task, args, kwargs, call, held, self._also or (), self._places)
         scope = self._scope(queued=False) if self._options.scoped else ""
-        return Attempt(task, request, header, target, scope, name, self._deadline)
+        spare = min(self._message.time_limit, self._message.soft_time_limit) / 8
+        return Attempt(task, request, header, target, scope, name, self._deadline, spare)
 
     def _scope(self, *, queued: bool) -> str:
         scopes, route = self._context.scopes, Route.of_delivery(self._request["delivery_info"])

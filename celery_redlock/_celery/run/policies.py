@@ -40,6 +40,8 @@ class Attempt:
     message: MessageName | None = None
     #: When its hard time limit ends.
     deadline: float = math.inf
+    #: How much of its time limits a slow minority of nodes may take.
+    spare: float = math.inf
     #: The nodes' answer, once they have refused.
     refusal: Refusal = Refusal()  # noqa: RUF009  # a tuple
     #: For a singleton: how long ago it was sent, by the nodes' clocks.
@@ -169,4 +171,4 @@ def max_wait(attempt: Attempt) -> Exception | None:
 def _progress(attempt: Attempt) -> str:
     if not attempt.message or attempt.header.ambiguous:
         return ""
-    return attempt.task._context.progress(attempt.message, attempt.patience)
+    return attempt.task._context.progress(attempt.message, attempt.patience, attempt.spare)

@@ -48,6 +48,8 @@ from .waiting import Waiter, Waiting
 
 #: A connection may break this long before Celery notices, and swallow acknowledgements.
 _DOUBT = 30.0
+#: For how long a slow minority of nodes may hold up the worker's loop.
+_SPARE = 0.25
 _serials = itertools.count(1)
 
 
@@ -138,13 +140,10 @@ class Delivery:
         if header.route:
             request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
         place = self._held.place if self._held else shared.taking.place(self.queue)
-        limit = (
-            request.time_limits[0]
-            or request.task.time_limit
-            or shared.consumer.controller.time_limit
-        )
-        # Celery passes on whatever the sender wrote.
-        limit = limit if isinstance(limit, int | float) and limit > 0 else math.inf
+        hard, soft = request.time_limits
+        task, worker = request.task, shared.consumer.controller
+        hard = _seconds(hard or task.time_limit or worker.time_limit)
+        soft = _seconds(soft or task.soft_time_limit or worker.soft_time_limit)
         name = copies.name_of(request, header, self.queue, broadcast=self._broadcast)
         exposed_at = copies.exposed_at(
             request,
@@ -158,7 +157,7 @@ class Delivery:
         spared = bool(self._held and self._held.is_due) and is_limited(
             shared.consumer, request.type
         )
-        self.message = Message(next(_serials), name, header, exposed_at, place, limit, spared)
+        self.message = Message(next(_serials), name, header, exposed_at, place, hard, soft, spared)
         fields = request.request_dict
         fields["properties"] = self.message.added_to(fields["properties"])
         # A producer's own confirmation of the claim may come just after ours.
@@ -274,8 +273,7 @@ class Delivery:
         """Say whether a copy of the message has run, or is running."""
         with suppress(RedlockError):
             if self.message.exposed and not self.message.header.ambiguous:
-                timeout = self._context.locker.settings.timeout  # this is the worker's loop
-                return bool(self._context.progress(self.message.name, timeout))
+                return bool(self._context.progress(self.message.name, spare=_SPARE))
         return False
 
     @property
@@ -311,6 +309,11 @@ class Delivery:
 
         if how != "keep":
             self._shared.loop.post(settle)
+
+
+def _seconds(limit: object) -> float:
+    """Read a time limit. Celery passes on whatever the sender wrote."""
+    return limit if isinstance(limit, int | float) and limit > 0 else math.inf
 
 
 def withdraw(request: Any) -> None:

@@ -80,7 +80,8 @@ class PlaceReporter:
         if self._started.locked():
             self._due = math.inf
             with suppress(RedlockError):
-                self._context.places.report(self._name, 0, 0, self._queues)
+                for name in (*self._departed, self._name):
+                    self._context.places.report(name, 0, 0, self._queues)
 
     def received(self, request: Any) -> None:
         """Hear of any task's message."""
