@@ -14,7 +14,7 @@ import pydantic
 import pytest
 from celery import Celery
 
-from celery_redlock import Limit, LockedTask
+from celery_redlock import DuplicateTask, Limit, LockedTask
 from celery_redlock.inspect import Inspector
 from celery_redlock.testing import hold
 
@@ -107,12 +107,6 @@ def test_equal_calls_share_a_key_and_a_cooldown_and_others_do_not(model, key):
     assert not one & other
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_they_count_as_equal_too(model):
-    unique = options_of(model, lock_unique="until_done").unique_key
-    assert unique([{"id": 1}], {}) == unique([{"id": 1}], {}) != unique([{"id": 2}], {})
-
-
 class Colour(enum.Enum):
     RED = 1
 
@@ -185,51 +179,42 @@ class Stock(pydantic.RootModel[dict[str, int]]):
         return iter(self.root)
 
 
-class Private(pydantic.BaseModel):
-    _id: int = pydantic.PrivateAttr()
+class Patch(pydantic.BaseModel):
+    id: int
+    note: str | None = None
 
-    def __init__(self, **data):
-        super().__init__(**data)
-        self._id = data["id"]
-
-    @pydantic.computed_field
-    def id(self) -> int:
-        return self._id
+    @pydantic.model_serializer
+    def given(self):
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
 
-@pytest.mark.parametrize("model", [Cart, Private])
-def test_different_calls_do_not_count_as_equal(model):
-    unique = options_of(model, lock_unique="until_done").unique_key
-    one, other = ({"id": n, "lines": [{"sku": "a", "amount": n}]} for n in (1, 2))
-    assert unique([one], {}) != unique([other], {})
+def test_calls_that_differ_only_in_their_dumps_are_not_equal():
+    unique = options_of(Patch, lock_unique="until_done").unique_key
+    assert unique([{"id": 1}], {}) != unique([{"id": 1, "note": None}], {})
 
 
-class User(pydantic.BaseModel, serialize_by_alias=True):
-    id: Annotated[int, pydantic.Field(alias="user_id")]
+def test_a_models_own_iter_hides_no_field():
+    one, other = ({"id": 1, "lines": [{"sku": "a", "amount": n}]} for n in (1, 2))
+    assert not {*options_of(Cart).rules([one], {})} & {*options_of(Cart).rules([other], {})}
 
 
-class Team(pydantic.BaseModel, serialize_by_alias=True):
-    id: Annotated[int, pydantic.Field(alias="team_id")]
+def test_a_model_whose_fields_have_no_spelling_keeps_the_key_of_its_dump():
+    class Guarded(pydantic.BaseModel):
+        id: Annotated[
+            int,
+            pydantic.AfterValidator(lambda _: lock),
+            pydantic.PlainSerializer(lambda _: 1),
+        ]
+
+    lock = multiprocessing.Lock()
+    assert len(options_of(Guarded).rules([{"id": 1}], {})) == 1
 
 
-class Notice(pydantic.BaseModel):
-    to: User | Team
+def test_a_class_that_is_not_built_yet_is_looked_into():
+    class Deferred(Computing, defer_build=True):
+        pass
 
-    @pydantic.computed_field
-    def kind(self) -> str:
-        return "notice"
-
-
-def test_nor_do_members_of_a_union_with_the_same_fields():
-    unique = options_of(Notice, lock_unique="until_done").unique_key
-    assert unique([{"to": {"user_id": 7}}], {}) != unique([{"to": {"team_id": 7}}], {})
-
-
-def test_a_model_whose_state_has_no_spelling_keeps_the_key_of_its_dump():
-    class Connected(Doubling):
-        _lock = pydantic.PrivateAttr(default_factory=multiprocessing.Lock)
-
-    assert len(options_of(Connected).rules([Connected(id=1)], {})) == 1
+    assert len(options_of(Deferred).rules([Deferred.model_construct(id=1)], {})) == 2
 
 
 def test_a_root_model_that_iterates_over_its_root_has_a_key():
@@ -240,6 +225,17 @@ def test_equal_calls_under_a_limit_share_an_order():
     options = options_of(Computing, lock_key=Limit(["batch"], 1), lock_ordered=True)
     one, equal = (options.sequences([{"id": 1}], {}, ()) for _ in range(2))
     assert one.keys() & equal.keys()
+
+
+def test_calls_with_the_same_dump_are_still_dropped(site):
+    def load(batch: Doubling): ...
+
+    terms = {"shared": False, "pydantic": True, "lock_conflict": "drop", "lock_cooldown": 60}
+    task = site.declare().app.task(load, base=LockedTask, **terms)
+    await_guards(site.locks)
+    task({"id": 1})
+    with pytest.raises(DuplicateTask):
+        task({"id": 1})
 
 
 def test_such_a_call_can_be_looked_up(site):
@@ -264,13 +260,13 @@ class Batch(pydantic.BaseModel):
     def process(self) -> int:
         return os.getpid()
 
-@shared_task(base=LockedTask, name="load", pydantic=True)
+@shared_task(base=LockedTask, name="load", pydantic=True, lock_conflict="drop")
 def load(batch: Batch):
     return app.tasks["plain"].run(batch.id, gate="go")
 """
 
 
-def test_so_two_processes_take_turns(site):
+def test_so_two_processes_take_turns_and_drop_neither(site):
     site.declare(sabotage=DECLARED).start(concurrency=2)
     calls = [site.app.send_task("load", [{"id": 1}]) for _ in range(2)]
     site.witness.wait("waiting")

@@ -10,6 +10,8 @@ from . import models
 from .canonical import Spelling
 from .parameters import Parameters, Unfit
 
+#: Ends a call's second key. Calls that share only that take turns, and do not count as equal.
+BY_FIELDS = "#fields"
 _PIECE = 32_768
 
 
@@ -27,8 +29,8 @@ class Hasher:
         self._plain = Spelling(self._plain_dump, pickled=pickled)
         self._dumps = Spelling(partial(models.dump, parameters.validate), pickled=pickled)
         # A field may hold any object that a validator makes.
-        self._states = Spelling(models.state, pickled=True)
-        self._usual_states, self._usual_dumps = map(self._usual, (self._states, self._dumps))
+        self._fields = Spelling(models.fields, pickled=True)
+        self._usual_fields, self._usual_dumps = map(self._usual, (self._fields, self._dumps))
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
         """Give the key, and a second one if some model's dump runs the user's code.
@@ -38,10 +40,10 @@ class Hasher:
         given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
         with suppress(_HasDumpCode):
             return [self._hash(given, self._plain, self._usual_dumps)]
-        second = []
-        with suppress(Exception):  # as when a private attribute cannot be pickled
-            second = [self._hash(given, self._states, self._usual_states)]
-        return [self._hash(given, self._dumps, self._usual_dumps), *second]  # it may fill a cache
+        keys = [self._hash(given, self._dumps, self._usual_dumps)]
+        with suppress(Exception):  # as when a field's value cannot be pickled
+            keys.append(self._hash(given, self._fields, self._usual_fields) + BY_FIELDS)
+        return keys
 
     def _plain_dump(self, model: Any) -> Any:
         if models.has_dump_code(model):

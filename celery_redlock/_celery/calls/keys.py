@@ -36,7 +36,7 @@ class KeyCompiler:
         if callable(form) or (isinstance(form, str) and not form.strip().startswith(stem)):
             stem = ""
         build = self._compile(option, form)
-        return self._reporting(option, build, lambda keys: _text(keys[-1]).removeprefix(stem))
+        return self._reporting(option, build, lambda keys: _text(keys[0]).removeprefix(stem))
 
     def value(
         self, option: str, function: Callable[..., Any], check: Callable[[Any], Any]

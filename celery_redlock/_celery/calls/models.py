@@ -1,7 +1,7 @@
-"""The two forms of a pydantic model: its dump with each set in order, and its state.
+"""The two forms of a pydantic model: its dump with each set in order, and its fields.
 
 A set's order depends on the process's hash seed, and on the order in which it was filled. So may
-whatever a model's serializers and computed fields make. Its state is read without running those.
+whatever a model's serializers and computed fields make. Its fields are read without running those.
 """
 
 import dataclasses
@@ -30,17 +30,11 @@ def dump(validate: Validate, model: Any) -> Any:
     }
 
 
-def state(model: Any) -> Any:
-    """Give all that `==` compares. A cached property is stored beside the fields, and left out."""
+def fields(model: Any) -> Any:
+    """Give its class and values. A cached property is stored beside those, and left out."""
     kind = type(model)
-    fields = {name: value for name, value in vars(model).items() if name in kind.model_fields}
-    return [
-        kind.__module__,
-        kind.__qualname__,
-        fields,
-        model.model_extra,
-        model.__pydantic_private__,
-    ]
+    declared = {name: value for name, value in vars(model).items() if name in kind.model_fields}
+    return [kind.__module__, kind.__qualname__, declared, model.model_extra]
 
 
 def has_dump_code(value: Any) -> bool:
@@ -53,7 +47,7 @@ def has_dump_code(value: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _class_has_dump_code(kind: Any) -> bool:
     overridden = hasattr(kind, "model_dump") and _is_users(kind.model_dump)
-    return overridden or _in_schema(kind.__pydantic_core_schema__)
+    return overridden or _in_schema(dict(kind.__pydantic_core_schema__))  # which builds it
 
 
 def _in_schema(schema: Any) -> bool:

@@ -74,7 +74,7 @@ class Options:
         """
         keys, limit = self.keys(args, kwargs), self.limit(args, kwargs)
         keys = [each for each in keys if isinstance(each[0], str)] or keys[:1]
-        rules_of([spellings[-1] for spellings in keys])  # refuses too few or too many
+        rules_of([spellings[0] for spellings in keys])  # refuses too few or too many
         return {
             rule.name: rule.limit > 1 or not rule.is_held
             for rules in (rules_of(spellings, limit) for spellings in keys)

@@ -13,9 +13,10 @@ from ..._lease.target import Target
 from ..._lease.waiting import timeout_error
 from ..._quorum.locking import Refusal
 from ..._quorum.marks import Reading
-from ..._quorum.rules import RATE
+from ..._quorum.rules import RATE, name_of
 from ..._quorum.votes import Kind
 from .. import results
+from ..calls.hashing import BY_FIELDS
 from ..declared import DeclaredTask
 from ..header import Header, MessageName
 from .outcomes import Dropped, Repeated, Wait, Waiting
@@ -150,7 +151,10 @@ def conflict(attempt: Attempt) -> Exception | None:
     foreign = attempt.task._options.scoped and holder.scope != attempt.scope
     if own or foreign or not attempt.counts(holder.task_id):
         return None
-    cooling = target.rules[attempt.refusal.key_index].kind == RATE
+    rule = target.rules[attempt.refusal.key_index]
+    if (name_of(rule.key) or "").endswith(BY_FIELDS):
+        return None
+    cooling = rule.kind == RATE
     if not cooling and results.has_ended(attempt.task, holder.task_id):
         return None
     return Dropped(
