@@ -46,6 +46,8 @@ class Header(NamedTuple):
     digest: str = ""
     #: With that, the earliest that it can have reached a worker, in seconds since 1970.
     arrived: float = 0.0
+    #: Set if the broker has said that it delivered the message before.
+    redelivered: bool = False
 
     @classmethod
     def read(cls, headers: Mapping[str, Any] | None, task_id: str | None) -> Header | None:
@@ -111,7 +113,7 @@ class Header(NamedTuple):
 
 _TYPES = (
     *(str, str, bool | None, str, int, int | float),
-    *(bool, bool, str | None, list | None, list | None, bool, str, int | float),
+    *(bool, bool, str | None, list | None, list | None, bool, str, int | float, bool),
 )
 _FIELDS = frozenset(Header._fields)
 _DEFAULTS = tuple(map(Header._field_defaults.get, Header._fields))

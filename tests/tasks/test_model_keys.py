@@ -300,3 +300,37 @@ def test_an_ordered_call_whose_dump_changes_is_retried(site):
     site.declare(sabotage=RETRYING).start(concurrency=1)
     assert site.app.send_task("load", [{"id": 1}]).get(30) == 1
     until(lambda: not site.redis.client.keys(f"{site.app.conf.redlock_prefix}:*:places:sequences"))
+
+
+#: Two modules whose models refer to each other. `Line` is built only as a part of `Order`.
+CIRCULAR = '''
+import sys, types, pydantic
+from celery import shared_task
+from celery_redlock import LockedTask
+
+lines = sys.modules["lines"] = types.ModuleType("lines")
+exec("""
+from typing import TYPE_CHECKING
+import pydantic
+
+if TYPE_CHECKING:
+    from orders import Order
+
+class Line(pydantic.BaseModel):
+    sku: str
+    order: Order | None = None
+""", vars(lines))
+
+class Order(pydantic.BaseModel):
+    id: int
+    lines: list[lines.Line]
+
+@shared_task(base=LockedTask, name="load", pydantic=True)
+def load(order: Order):
+    return order.id
+'''
+
+
+def test_a_model_with_a_part_that_is_not_built_on_its_own_has_a_key(site):
+    site.declare(sabotage=CIRCULAR).start(concurrency=1)
+    assert results([site.app.send_task("load", [{"id": 1, "lines": [{"sku": "a"}]}])]) == [1]

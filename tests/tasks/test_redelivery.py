@@ -12,6 +12,7 @@ from ..support.site import results
 from ..support.waiting import throughout, until
 
 LATE = {"lock_key": "k", "acks_late": True}
+ALL_REDELIVERED = "from celery_redlock._celery.run import admission; admission.SPARE = 99"
 FORGETFUL = "from celery_redlock._celery.context import Context; Context.mark_done = lambda *_: 0"
 
 
@@ -55,7 +56,7 @@ def test_without_the_mark_the_copy_would_run(site):
     assert site.witness.wait("start", 2).id == site.witness.wait("start").id
 
 
-@pytest.mark.parametrize("limit", [None, 20], ids=["no time limit", "a limit"])
+@pytest.mark.parametrize("limit", [None, 20], ids=["after waiting", "with a time limit"])
 def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     site, servers, stack, limit
 ):
@@ -66,6 +67,7 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     site.witness.wait("start")
     message = json.loads(*site.redis.client.hvals("unacked"))[0]
     message["headers"]["timelimit"] = [limit, None]
+    message["properties"]["delivery_info"]["redelivered"] = True
     site.witness.open("go")
     assert call.get(30) == 1
     marks = until(lambda: missed.client.keys("*:done:*"))
@@ -74,7 +76,9 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     restarted.restart()
     await_guards(site.locks)
     proxy.delay = 0.3  # each way
-    site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
+    with site.locks.lock("another" if limit else "k"):
+        site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
+        until(lambda: limit or site.witness.events("waiting"))
     until(lambda: "has run already" in worker.logs() or site.witness.events("start")[1:])
     assert len(site.witness.events("start")) == 1
 
@@ -87,7 +91,7 @@ def test_a_minority_does_not_use_up_a_short_time_limit(site, servers, stack, fau
     conf = {"redlock_nodes": [node.url for node in (*quick, proxy)]}
     if fault == "hung":
         conf["worker_max_tasks_per_child"] = 1
-    site.declare(conf, job={"acks_late": True, **limit})
+    site.declare(conf, ALL_REDELIVERED, job={"acks_late": True, **limit})
     site.start(concurrency=1)
     assert site.job.delay(0).get(30) == 0
     if fault == "hung":
@@ -97,6 +101,17 @@ def test_a_minority_does_not_use_up_a_short_time_limit(site, servers, stack, fau
         proxy.delay = 0.8  # each way, so it answers within the node timeout
     calls = [site.job.delay(n) for n in (1, 2)]
     assert results(calls) == [1, 2]
+
+
+def test_nor_is_it_waited_for_by_a_call_that_shows_no_sign_of_being_a_copy(site, servers, stack):
+    nodes = servers(3)
+    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_restart_guard": False}
+    site.declare({**conf, "redlock_ttl": 600, "redlock_node_timeout": 200}, job=LATE)
+    site.start(concurrency=1)
+    assert site.job.delay(0).get(30) == 0
+    nodes[2].freeze()
+    stack.callback(nodes[2].thaw)
+    assert site.job.delay(1).get(30) == 1
 
 
 def test_a_countdown_beyond_the_visibility_timeout_runs_once(site):

@@ -47,7 +47,10 @@ def has_dump_code(value: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _class_has_dump_code(kind: Any) -> bool:
     overridden = hasattr(kind, "model_dump") and _is_users(kind.model_dump)
-    return overridden or _in_schema(dict(kind.__pydantic_core_schema__))  # which builds it
+    schema = {}
+    with suppress(Exception):  # one that cannot be built alone is in its parent's schema
+        schema = dict(kind.__pydantic_core_schema__)
+    return overridden or _in_schema(schema)
 
 
 def _in_schema(schema: Any) -> bool:

@@ -48,8 +48,6 @@ from .waiting import Waiter, Waiting
 
 #: A connection may break this long before Celery notices, and swallow acknowledgements.
 _DOUBT = 30.0
-#: For how long a slow minority of nodes may hold up the worker's loop.
-_SPARE = 0.25
 _serials = itertools.count(1)
 
 
@@ -137,6 +135,8 @@ class Delivery:
         header = Header.read(raw.headers, request.id) or copies.missing_header(
             request, shared.transport, self.queue, unread, broadcast=self._broadcast
         )
+        if request.delivery_info["redelivered"]:
+            header = header._replace(redelivered=True)
         if header.route:
             request.delivery_info["exchange"], request.delivery_info["routing_key"] = header.route
         place = self._held.place if self._held else shared.taking.place(self.queue)
@@ -273,7 +273,7 @@ class Delivery:
         """Say whether a copy of the message has run, or is running."""
         with suppress(RedlockError):
             if self.message.exposed and not self.message.header.ambiguous:
-                return bool(self._context.progress(self.message.name, spare=_SPARE))
+                return bool(self._context.progress(self.message.name))
         return False
 
     @property
