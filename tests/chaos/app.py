@@ -62,6 +62,7 @@ def body(self, keys, length=0.0, gate=None):
     """Take a token, work for `length` seconds or until `gate` opens, and write to the store."""
     witness, lease, run = self.app.witness, current_lease(), uuid.uuid4().hex[:12]
     limit = _ANY if self.name in ("reader", "metered") else self.lock_limit
+    self.request.run = run
     witness.note(
         "start",
         run=run,
@@ -124,6 +125,12 @@ if not _RELEASED:
 def _once_it_is_granted(sender, lease, waited, **_):
     sender.request.asked_at = (lease._card.bid if _RELEASED else lease._entry.attempt).began
     sender.request.waited = waited > 0
+
+
+@signals.lock_released.connect
+def _once_it_has_left_its_mark(sender, **_):
+    if run := sender.request.get("run"):
+        sender.app.witness.note("released", run=run)
 
 
 def _route(name, *_, **__):

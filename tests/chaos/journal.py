@@ -27,6 +27,8 @@ class Body:
     waited: bool = False
     #: The same for every copy of one message. A retry is another.
     message: str = ""
+    #: Whether its process lived to leave its mark and release its lock.
+    released: bool = False
 
     def __str__(self):
         span = f"{self.start:.3f} to {self.last_seen:.3f}"
@@ -72,6 +74,9 @@ class Journal:
             self.steps.append({**note, "at": at})
         elif event == "vanished":
             self.given_up.add(note["id"])
+        elif event == "released":
+            if body := self._bodies.get(note["run"]):
+                body.released = True
         elif body := self._bodies.get(note.get("run")):
             body.last_seen, body.outcome = at, note.get("outcome")
             if note["held"]:

@@ -67,7 +67,13 @@ def lost_locks(calls, steps, refusals, faults, nodes):
         if call.id in refusals and call.id not in finished:
             span = call.sent_at, refusals[call.id]
             # A node that was out of reach as the workflow began never had its lock.
-            absent = {f.target for f in faults if f.target in nodes and f.start < span[0] < f.end}
+            own = (step["at"] for step in steps if step["sent_at"] == call.sent_at)
+            began = call.sent_at, min(own, default=call.sent_at)
+            absent = {
+                f.target
+                for f in faults
+                if f.target in nodes and any(f.start < at < f.end for at in began)
+            }
             if len(wiped(faults, nodes, *span) | absent) <= len(nodes) // 2:
                 yield f"{call} had lost its lock at {refusals[call.id]:.3f}"
 

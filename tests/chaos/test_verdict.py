@@ -15,6 +15,7 @@ NODES = {"n0", "n1", "n2"}
 def body(run, start, end, **facts):
     usual = {"task": "settle", "id": run, "keys": ["k"], "limit": 1, "interruptible": True}
     usual |= {"host": run, "pid": 1, "asked_at": start, "last_held": end, "outcome": "done"}
+    usual["released"] = True
     return Body(run=run, start=start, last_seen=end, **{**usual, **facts})
 
 
@@ -98,6 +99,19 @@ def test_all_but_the_marker_and_expiring_schedules_is_left_over(servers):
 )
 def test_a_second_run_needs_a_reason(start, faults, kind):
     bodies = [body("a", 0, 1), body("b", start, start + 1, id="a")]
+    assert list(verdict.second_runs(bodies, faults, NODES)) == [kind]
+
+
+@pytest.mark.parametrize(("released", "kind"), [(False, "died"), (True, "unexplained")])
+def test_a_later_kill_excuses_only_a_run_that_had_not_released(released, kind):
+    bodies = [body("a", 0, 1, released=released), body("b", 4, 5, id="a")]
+    assert list(verdict.second_runs(bodies, [Fault("a", 2, 3, "kill")], NODES)) == [kind]
+
+
+@pytest.mark.parametrize(("host", "kind"), [("released", "wiped"), ("b", "unexplained")])
+def test_a_missed_mark_excuses_only_version_0_1(host, kind):
+    bodies = [body("a", 0, 1), body("b", 4, 5, id="a", host=host)]
+    faults = [Fault("n0", 0, 2, "cut off"), Fault("n1", 2, 3, "kill")]
     assert list(verdict.second_runs(bodies, faults, NODES)) == [kind]
 
 

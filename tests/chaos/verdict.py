@@ -126,7 +126,8 @@ def second_runs(bodies, faults, nodes):
             killed = any(
                 f.target == first.host
                 and f.deed in ("kill", "kill all of", "kill a child of")
-                and f.start - 0.5 < ended < f.end
+                and ended < f.end
+                and f.start < (ended + 0.5 if first.released else body.start)
                 for f in faults
             )
             away = {
@@ -134,13 +135,15 @@ def second_runs(bodies, faults, nodes):
                 for f in faults
                 if f.deed in _OUT_OF_REACH and f.start - 0.5 < ended < f.end
             }
+            # Version 0.1 asks only a majority, which may have missed the mark or forgotten it.
+            missed = away & nodes if body.host == "released" else set()
             if not first.outcome or killed:
                 kind = "died"
             elif first.outcome == "lost" or first.last_held < ended:
                 kind = "lost"
             elif body.start - ended > RETENTION:
                 kind = "late"
-            elif len(wiped(faults, nodes, ended, body.start)) > len(nodes) // 2:
+            elif len(wiped(faults, nodes, ended, body.start) | missed) > len(nodes) // 2:
                 kind = "wiped"
             elif first.host in away or len(away & nodes) > len(nodes) // 2:
                 kind = "cut off"
