@@ -21,9 +21,6 @@ from .config import locker_for, setting, unique_ttl
 from .header import MessageName
 
 _DEFAULT_VISIBILITY_TIMEOUT = 3600
-#: For how long a slow minority of nodes is waited for, if nothing suggests that a message is a
-#: copy. Any longer, and it would set the pace of a backlog.
-SPARE = 0.25
 #: The note of a mark whose message has left another under a name of its own.
 _SHARED = "+"
 
@@ -98,9 +95,7 @@ class Context:
             self.marks.write(self.key("done", message.shared), _SHARED, lasts)
         self.marks.write(self.key("done", message.own), "", lasts, wait=wait)
 
-    def progress(
-        self, message: MessageName, timeout: float = math.inf, spare: float = SPARE
-    ) -> str:
+    def progress(self, message: MessageName, spare: float, timeout: float = math.inf) -> str:
         """Say whether some copy of a message is "done" or "running", or else ""."""
         keys = self.key("done", message.own), self.key("message", message.widest)
         read = functools.partial(

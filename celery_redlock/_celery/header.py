@@ -1,6 +1,7 @@
 """The `redlock` message header. It is a stored format: fields may be added, never changed."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from itertools import compress
@@ -11,7 +12,7 @@ from .._quorum.claims import Claim
 from .._quorum.rules import Rule
 
 NAME = "redlock"
-_VERSION = 1
+_VERSION, _MOMENT = 1, 0.25
 _NONCE = re.compile(r"[!-~]{1,2048}")
 
 
@@ -104,6 +105,14 @@ class Header(NamedTuple):
         if self.digest:  # it was no copy when it first came, and its copies go by its digest
             return MessageName(own, named(self.digest), self.arrived)
         return MessageName(f"{own}:{queue}", own) if queue and not worker else MessageName(own)
+
+    @property
+    def spare(self) -> float:
+        """For how long a slow minority of nodes is waited for, to hear whether a copy has run.
+
+        If every message waited in full, one slow node would set the pace of a backlog.
+        """
+        return math.inf if self.redelivered else _MOMENT
 
     @property
     def claim(self) -> Claim:

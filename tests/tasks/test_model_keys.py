@@ -210,6 +210,18 @@ def test_a_model_whose_fields_have_no_spelling_keeps_the_key_of_its_dump():
     assert len(options_of(Guarded).rules([{"id": 1}], {})) == 1
 
 
+def test_a_serializer_counts_whatever_its_module_is_called():
+    def pad(id_):
+        return id_
+
+    pad.__module__ = "pydantic_models"
+
+    class Batch(pydantic.BaseModel):
+        id: Annotated[int, pydantic.PlainSerializer(pad)]
+
+    assert len(options_of(Batch).rules([{"id": 1}], {})) == 2
+
+
 def test_a_class_that_is_not_built_yet_is_looked_into():
     class Deferred(Computing, defer_build=True):
         pass

@@ -12,7 +12,7 @@ from ..support.site import results
 from ..support.waiting import throughout, until
 
 LATE = {"lock_key": "k", "acks_late": True}
-ALL_REDELIVERED = "from celery_redlock._celery.run import admission; admission.SPARE = 99"
+ALL_REDELIVERED = "from celery_redlock._celery import header; header._MOMENT = 99"
 FORGETFUL = "from celery_redlock._celery.context import Context; Context.mark_done = lambda *_: 0"
 
 
@@ -56,31 +56,40 @@ def test_without_the_mark_the_copy_would_run(site):
     assert site.witness.wait("start", 2).id == site.witness.wait("start").id
 
 
-@pytest.mark.parametrize("limit", [None, 20], ids=["after waiting", "with a time limit"])
+@pytest.mark.parametrize("copy", ["has waited", "has a time limit", "has expired"])
 def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
-    site, servers, stack, limit
+    site, servers, stack, copy
 ):
     missed, restarted, slow = servers(3)
     nodes = [missed.url, restarted.url, (proxy := stack.enter_context(Proxy(slow.port))).url]
-    worker = site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, job=LATE).start()
-    call = site.job.delay(1, gate="go")
+    site.declare({"redlock_nodes": nodes, "redlock_ttl": 6}, job=LATE).start(concurrency=1)
+    call = site.job.delay(1, gate="go", do="fail")
     site.witness.wait("start")
     message = json.loads(*site.redis.client.hvals("unacked"))[0]
-    message["headers"]["timelimit"] = [limit, None]
     message["properties"]["delivery_info"]["redelivered"] = True
+    message["headers"] |= {
+        "has a time limit": {"timelimit": [20, None]},
+        "has expired": {"expires": "2020-01-01T00:00:00+00:00"},
+    }.get(copy, {})
     site.witness.open("go")
-    assert call.get(30) == 1
+    assert isinstance(call.get(30, propagate=False), ValueError)
     marks = until(lambda: missed.client.keys("*:done:*"))
     until(lambda: slow.client.exists(*marks) and restarted.client.exists(*marks))
     missed.client.delete(*marks)
     restarted.restart()
     await_guards(site.locks)
-    proxy.delay = 0.3  # each way
-    with site.locks.lock("another" if limit else "k"):
+    proxy.delay = 0.2  # each way
+    with site.locks.lock("k" if copy == "has waited" else "another"):
         site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
-        until(lambda: limit or site.witness.events("waiting"))
-    until(lambda: "has run already" in worker.logs() or site.witness.events("start")[1:])
+        until(lambda: copy != "has waited" or site.witness.events("waiting"))
+    until(lambda: site.workers[0].logs().count(f"{call.id}] received") > 1 and drained(site))
+    if copy != "has expired":
+        until(
+            lambda: "has run already" in site.workers[0].logs() or site.witness.events("start")[1:]
+        )
     assert len(site.witness.events("start")) == 1
+    stored = site.app.backend.get(site.app.backend.get_key_for_task(call.id))
+    assert json.loads(stored)["status"] == "FAILURE"
 
 
 @pytest.mark.parametrize("limit", [{"soft_time_limit": 1}, {"time_limit": 2}], ids=str)

@@ -116,7 +116,7 @@ def revoke(context: Context, queue: str, taken: Taken) -> None:
     fed = queue if header.route and header.route[0] else ""
     name = header.name(stored.headers.get("retries") or 0, queue=fed)
     with suppress(RedlockError):
-        if context.progress(name):  # a copy, which must leave its original alone
+        if context.progress(name, header.spare):  # a copy, which must leave its original alone
             return
         if header.stamp:  # so that it supersedes no earlier call
             context.cancellations.revoke([entry.task_id], wait=True)

@@ -62,7 +62,8 @@ def _in_schema(schema: Any) -> bool:
 
 
 def _is_users(function: Any) -> bool:
-    return not str(getattr(function, "__module__", "")).startswith("pydantic")
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package not in ("pydantic", "pydantic_core")
 
 
 class _Sorted:

@@ -22,7 +22,6 @@ from ..._quorum.owner import Holder
 from .. import events, steps
 from ..call import call_name, held_by_workflows, share_token, target_of
 from ..calls.scope import Route
-from ..context import SPARE
 from ..declared import DeclaredTask
 from ..message import Message
 from . import outcomes, policies
@@ -170,8 +169,8 @@ class Admission:
         held = name.widest if name else ""
         target = target_of(task, args, kwargs, call, held, self._also or (), self._places)
         scope = self._scope(queued=False) if self._options.scoped else ""
-        spare = min(self._message.time_limit, self._message.soft_time_limit) / 8
-        spare = spare if header.redelivered else min(spare, SPARE)
+        limit = min(self._message.time_limit, self._message.soft_time_limit)
+        spare = min(header.spare, limit / 8)
         return Attempt(task, request, header, target, scope, name, self._deadline, spare)
 
     def _scope(self, *, queued: bool) -> str:

@@ -175,4 +175,4 @@ def max_wait(attempt: Attempt) -> Exception | None:
 def _progress(attempt: Attempt) -> str:
     if not attempt.message or attempt.header.ambiguous:
         return ""
-    return attempt.task._context.progress(attempt.message, attempt.patience, attempt.spare)
+    return attempt.task._context.progress(attempt.message, attempt.spare, attempt.patience)

@@ -251,7 +251,8 @@ class Sending:
     def _has_run(self) -> bool:
         """Say whether this tick was sent before and has started. Then it must claim nothing."""
         with suppress(RedlockError):
-            return bool(self._task._context.progress(Header(self._task_id, self._nonce).name(0)))
+            header = Header(self._task_id, self._nonce)
+            return bool(self._task._context.progress(header.name(0), header.spare))
         return False
 
     def _collapse(self, rival: Rival) -> Any:

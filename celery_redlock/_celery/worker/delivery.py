@@ -273,7 +273,7 @@ class Delivery:
         """Say whether a copy of the message has run, or is running."""
         with suppress(RedlockError):
             if self.message.exposed and not self.message.header.ambiguous:
-                return bool(self._context.progress(self.message.name))
+                return bool(self._context.progress(self.message.name, self.message.header.spare))
         return False
 
     @property
