@@ -12,7 +12,8 @@ from .._quorum.claims import Claim
 from .._quorum.rules import Rule
 
 NAME = "redlock"
-_VERSION, _MOMENT = 1, 0.25
+_VERSION = 1
+MOMENT = 0.25
 _NONCE = re.compile(r"[!-~]{1,2048}")
 
 
@@ -112,7 +113,7 @@ class Header(NamedTuple):
 
         If every message waited in full, one slow node would set the pace of a backlog.
         """
-        return math.inf if self.redelivered else _MOMENT
+        return math.inf if self.redelivered else MOMENT
 
     @property
     def claim(self) -> Claim:

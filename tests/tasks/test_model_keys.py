@@ -222,6 +222,14 @@ def test_a_serializer_counts_whatever_its_module_is_called():
     assert len(options_of(Batch).rules([{"id": 1}], {})) == 2
 
 
+def test_an_omitted_default_shares_a_key_with_the_same_model_given():
+    def load(batch: Computing = Computing(id=1)): ...  # noqa: B008
+
+    keys = keys_of(load, pydantic=True)
+    assert {*keys()} & {*keys({"id": 1})}
+    assert not {*keys()} & {*keys({"id": 2})}
+
+
 def test_a_class_that_is_not_built_yet_is_looked_into():
     class Deferred(Computing, defer_build=True):
         pass

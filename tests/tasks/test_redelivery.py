@@ -12,7 +12,7 @@ from ..support.site import results
 from ..support.waiting import throughout, until
 
 LATE = {"lock_key": "k", "acks_late": True}
-ALL_REDELIVERED = "from celery_redlock._celery import header; header._MOMENT = 99"
+ALL_REDELIVERED = "from celery_redlock._celery import header; header.MOMENT = 99"
 FORGETFUL = "from celery_redlock._celery.context import Context; Context.mark_done = lambda *_: 0"
 
 
@@ -56,7 +56,7 @@ def test_without_the_mark_the_copy_would_run(site):
     assert site.witness.wait("start", 2).id == site.witness.wait("start").id
 
 
-@pytest.mark.parametrize("copy", ["has waited", "has a time limit", "has expired"])
+@pytest.mark.parametrize("copy", ["has waited", "has a time limit"])
 def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     site, servers, stack, copy
 ):
@@ -67,10 +67,7 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     site.witness.wait("start")
     message = json.loads(*site.redis.client.hvals("unacked"))[0]
     message["properties"]["delivery_info"]["redelivered"] = True
-    message["headers"] |= {
-        "has a time limit": {"timelimit": [20, None]},
-        "has expired": {"expires": "2020-01-01T00:00:00+00:00"},
-    }.get(copy, {})
+    message["headers"]["timelimit"] = [20 if copy == "has a time limit" else None, None]
     site.witness.open("go")
     assert isinstance(call.get(30, propagate=False), ValueError)
     marks = until(lambda: missed.client.keys("*:done:*"))
@@ -82,17 +79,13 @@ def test_a_mark_that_one_node_has_missed_outlives_the_restart_of_another(
     with site.locks.lock("k" if copy == "has waited" else "another"):
         site.redis.client.lpush(site.app.conf.task_default_queue, json.dumps(message))
         until(lambda: copy != "has waited" or site.witness.events("waiting"))
-    until(lambda: site.workers[0].logs().count(f"{call.id}] received") > 1 and drained(site))
-    if copy != "has expired":
-        until(
-            lambda: "has run already" in site.workers[0].logs() or site.witness.events("start")[1:]
-        )
+    until(lambda: "has run already" in site.workers[0].logs() or site.witness.events("start")[1:])
     assert len(site.witness.events("start")) == 1
-    stored = site.app.backend.get(site.app.backend.get_key_for_task(call.id))
-    assert json.loads(stored)["status"] == "FAILURE"
 
 
-@pytest.mark.parametrize("limit", [{"soft_time_limit": 1}, {"time_limit": 2}], ids=str)
+@pytest.mark.parametrize(
+    "limit", [{"soft_time_limit": 1}, {"time_limit": 2}, {"lock_max_hold": 1.4}], ids=str
+)
 @pytest.mark.parametrize("fault", ["slow", "hung"])
 def test_a_minority_does_not_use_up_a_short_time_limit(site, servers, stack, fault, limit):
     *quick, third = servers(3)

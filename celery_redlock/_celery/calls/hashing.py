@@ -31,6 +31,11 @@ class Hasher:
         # A field may hold any object that a validator makes.
         self._fields = Spelling(models.fields, pickled=True)
         self._usual_fields, self._usual_dumps = map(self._usual, (self._fields, self._dumps))
+        # A call that leaves such a default out must meet one that spells it out.
+        self._default_has_dump_code = False
+        with suppress(RecursionError):
+            defaults = [v for name, v in parameters.defaults.items() if not names or name in names]
+            self._default_has_dump_code = models.has_dump_code(defaults)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
         """Give the key, and a second one if some model's dump runs the user's code.
@@ -38,8 +43,9 @@ class Hasher:
         Workers of every version take the first. The second does not depend on that code.
         """
         given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
-        with suppress(_HasDumpCode):
-            return [self._hash(given, self._plain, self._usual_dumps)]
+        if not self._default_has_dump_code:
+            with suppress(_HasDumpCode):
+                return [self._hash(given, self._plain, self._usual_dumps)]
         keys = [self._hash(given, self._dumps, self._usual_dumps)]
         with suppress(Exception):  # as when a field's value cannot be pickled
             keys.append(self._hash(given, self._fields, self._usual_fields) + BY_FIELDS)

@@ -169,8 +169,8 @@ class Admission:
         held = name.widest if name else ""
         target = target_of(task, args, kwargs, call, held, self._also or (), self._places)
         scope = self._scope(queued=False) if self._options.scoped else ""
-        limit = min(self._message.time_limit, self._message.soft_time_limit)
-        spare = min(header.spare, limit / 8)
+        limits = self._message.time_limit, self._message.soft_time_limit, self._options.max_hold
+        spare = min(header.spare, min(filter(None, limits)) / 8)
         return Attempt(task, request, header, target, scope, name, self._deadline, spare)
 
     def _scope(self, *, queued: bool) -> str:

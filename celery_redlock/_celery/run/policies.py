@@ -41,7 +41,7 @@ class Attempt:
     message: MessageName | None = None
     #: When its hard time limit ends.
     deadline: float = math.inf
-    #: How much of its time limits a slow minority of nodes may take.
+    #: How much of its time limits and `lock_max_hold` a slow minority of nodes may take.
     spare: float = math.inf
     #: The nodes' answer, once they have refused.
     refusal: Refusal = Refusal()  # noqa: RUF009  # a tuple

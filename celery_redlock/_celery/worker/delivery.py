@@ -32,7 +32,7 @@ from .. import exposure, internals, results
 from ..backlog.stored import Stored
 from ..carried import Carried
 from ..context import Context
-from ..header import Header, MessageName
+from ..header import MOMENT, Header, MessageName
 from ..message import Message
 from ..run.outcomes import Wait
 from . import copies
@@ -273,7 +273,8 @@ class Delivery:
         """Say whether a copy of the message has run, or is running."""
         with suppress(RedlockError):
             if self.message.exposed and not self.message.header.ambiguous:
-                return bool(self._context.progress(self.message.name, self.message.header.spare))
+                # No longer, even for a redelivery: this holds up the worker's loop.
+                return bool(self._context.progress(self.message.name, MOMENT))
         return False
 
     @property
