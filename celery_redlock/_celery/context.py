@@ -9,11 +9,11 @@ from typing import ClassVar
 
 from celery import Celery
 
-from .._base.clock import wall
+from .._base.clock import now, wall
 from .._base.errors import ConfigurationError
 from .._quorum.cancellations import Cancellations
 from .._quorum.claims import Claims
-from .._quorum.marks import Marks
+from .._quorum.marks import Marks, Reading
 from .._quorum.places import Places
 from .calls.options import is_locked
 from .calls.scope import Scopes
@@ -95,12 +95,19 @@ class Context:
             self.marks.write(self.key("done", message.shared), _SHARED, lasts)
         self.marks.write(self.key("done", message.own), "", lasts, wait=wait)
 
-    def progress(self, message: MessageName, spare: float, timeout: float = math.inf) -> str:
-        """Say whether some copy of a message is "done" or "running", or else ""."""
+    def progress(
+        self, message: MessageName, spare: float, timeout: float = math.inf, until: float = math.inf
+    ) -> str:
+        """Say whether some copy of a message is "done" or "running", or else "".
+
+        Each read can `spare` so many seconds for a slow minority, `until` that moment at most.
+        """
+
+        def read(*keys: bytes) -> Reading:
+            left = min(spare, until - now())
+            return self.marks.read(*keys, timeout=timeout, lasts=self.longest_in_queue, spare=left)
+
         keys = self.key("done", message.own), self.key("message", message.widest)
-        read = functools.partial(
-            self.marks.read, timeout=timeout, lasts=self.longest_in_queue, spare=spare
-        )
         reading = read(*keys)
         if message.shared and not reading.marks:
             shared = read(self.key("done", message.shared))

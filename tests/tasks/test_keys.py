@@ -33,7 +33,7 @@ def keys_of(function, conf=(), **options):
 
 def key_of(function, conf=(), **options):
     keys = keys_of(function, conf, **options)
-    return lambda *args, **kwargs: "+".join(keys(*args, **kwargs))
+    return lambda *args, **kwargs: keys(*args, **kwargs)[0]
 
 
 def pay(account, amount=0, *, note=None):

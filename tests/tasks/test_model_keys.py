@@ -1,11 +1,12 @@
 """Equal calls share a key whatever a model's own code makes of it, with old workers too."""
 
+import contextvars
 import datetime
 import enum
 import functools
 import itertools
-import multiprocessing
 import pathlib
+import re
 import uuid
 from decimal import Decimal
 from typing import Annotated, Any
@@ -25,6 +26,7 @@ from .test_keys import Account, Clashing, Point, keys_of
 
 #: Stands for all that differs between processes or moments.
 CHANGING = itertools.count()
+PROCESS = contextvars.ContextVar("process", default=0)
 
 
 class Computing(pydantic.BaseModel):
@@ -88,7 +90,30 @@ class Untyped(pydantic.BaseModel):
     id: Annotated[Any, pydantic.AfterValidator(lambda id_: Computing(id=id_))]
 
 
+class Unpicklable(Computing):
+    pattern: re.Pattern = re.compile("a")
+
+
+class Validating(pydantic.BaseModel):
+    id: int
+    tags: list[str] = []
+
+    @pydantic.model_validator(mode="after")
+    def distinct(self):
+        self.tags = [str(PROCESS.get())]
+        return self
+
+
+class Initializing(pydantic.BaseModel):
+    id: int
+    tags: list[str] = []
+
+    def model_post_init(self, _):
+        self.tags = [str(PROCESS.get())]
+
+
 MODELS = [Computing, Caching, Serializing, OwnType, Nesting, Memoizing, OwnDump, Untyped]
+MODELS += [Unpicklable, Validating, Initializing]
 
 
 def options_of(model, **options):
@@ -102,7 +127,12 @@ def options_of(model, **options):
 @pytest.mark.parametrize("key", [None, ["batch"], Limit(["batch"], 2)], ids=str)
 def test_equal_calls_share_a_key_and_a_cooldown_and_others_do_not(model, key):
     options = options_of(model, lock_key=key, lock_cooldown=1)
-    one, equal, other = ({rule.key for rule in options.rules([{"id": n}], {})} for n in (1, 1, 2))
+
+    def keys_in(process, id_):
+        with PROCESS.set(process):
+            return {rule.key for rule in options.rules([{"id": id_}], {})}
+
+    one, equal, other = keys_in(1, 1), keys_in(2, 1), keys_in(1, 2)
     assert {key.partition(":")[0] for key in one & equal} == {"lock", "cooldown"}
     assert not one & other
 
@@ -196,18 +226,6 @@ def test_calls_that_differ_only_in_their_dumps_are_not_equal():
 def test_a_models_own_iter_hides_no_field():
     one, other = ({"id": 1, "lines": [{"sku": "a", "amount": n}]} for n in (1, 2))
     assert not {*options_of(Cart).rules([one], {})} & {*options_of(Cart).rules([other], {})}
-
-
-def test_a_model_whose_fields_have_no_spelling_keeps_the_key_of_its_dump():
-    class Guarded(pydantic.BaseModel):
-        id: Annotated[
-            int,
-            pydantic.AfterValidator(lambda _: lock),
-            pydantic.PlainSerializer(lambda _: 1),
-        ]
-
-    lock = multiprocessing.Lock()
-    assert len(options_of(Guarded).rules([{"id": 1}], {})) == 1
 
 
 def test_a_serializer_counts_whatever_its_module_is_called():

@@ -6,6 +6,10 @@ import signal
 
 import pytest
 
+from celery_redlock._base.clock import now
+from celery_redlock._celery.context import Context
+from celery_redlock._celery.header import MessageName
+
 from ..support.looking import await_guards
 from ..support.proxy import Proxy
 from ..support.site import results
@@ -103,6 +107,18 @@ def test_a_minority_does_not_use_up_a_short_time_limit(site, servers, stack, fau
         proxy.delay = 0.8  # each way, so it answers within the node timeout
     calls = [site.job.delay(n) for n in (1, 2)]
     assert results(calls) == [1, 2]
+
+
+def test_all_the_reads_of_an_attempt_share_its_time_for_that(site, servers, stack):
+    nodes = servers(3)
+    conf = {"redlock_nodes": [node.url for node in nodes], "redlock_restart_guard": False}
+    site.declare({**conf, "redlock_ttl": 600, "redlock_node_timeout": 200})
+    context, name = Context.of(site.app), MessageName("own", "shared")
+    assert context.progress(name, math.inf) == ""
+    nodes[2].freeze()
+    stack.callback(nodes[2].thaw)
+    assert context.progress(name, math.inf, until=(began := now()) + 0.1) == ""
+    assert now() - began < 100
 
 
 def test_nor_is_it_waited_for_by_a_call_that_shows_no_sign_of_being_a_copy(site, servers, stack):

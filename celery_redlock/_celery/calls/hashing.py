@@ -10,8 +10,8 @@ from . import models
 from .canonical import Spelling
 from .parameters import Parameters, Unfit
 
-#: Ends a call's second key. Calls that share only that take turns, and do not count as equal.
-BY_FIELDS = "#fields"
+#: End a call's further keys. Calls that share only those take turns, and do not count as equal.
+FURTHER = _FIELDS, _SENT = "#fields", "#sent"
 _PIECE = 32_768
 
 
@@ -38,18 +38,29 @@ class Hasher:
             self._default_has_dump_code = models.has_dump_code(defaults)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-        """Give the key, and a second one if some model's dump runs the user's code.
+        """Give the key, and further ones if a model runs the user's code, whose results may vary.
 
-        Workers of every version take the first. The second does not depend on that code.
+        Workers of every version take the first.
         """
         given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
+        keys, is_covered = self._by_models(given)
+        declared = [kind for name, kind in self._parameters.models.items() if name in given]
+        if declared and (not is_covered or any(map(models.has_validators, declared))):
+            sent = self._chosen(self._parameters.as_sent(args, kwargs))
+            if any(sent[name] is not given[name] for name in given):
+                with suppress(Exception):
+                    keys.append(self._hash(sent, self._fields, self._usual_fields) + _SENT)
+        return keys
+
+    def _by_models(self, given: dict[str, Any]) -> tuple[list[str], bool]:
+        """Also say whether one of these keys is free of the user's dump code."""
         if not self._default_has_dump_code:
             with suppress(_HasDumpCode):
-                return [self._hash(given, self._plain, self._usual_dumps)]
-        keys = [self._hash(given, self._dumps, self._usual_dumps)]
+                return [self._hash(given, self._plain, self._usual_dumps)], True
+        first = self._hash(given, self._dumps, self._usual_dumps)
         with suppress(Exception):  # as when a field's value cannot be pickled
-            keys.append(self._hash(given, self._fields, self._usual_fields) + BY_FIELDS)
-        return keys
+            return [first, self._hash(given, self._fields, self._usual_fields) + _FIELDS], True
+        return [first], False
 
     def _plain_dump(self, model: Any) -> Any:
         if models.has_dump_code(model):

@@ -45,20 +45,38 @@ def has_dump_code(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
+def has_validators(kind: Any) -> bool:
+    """Say whether making a model of this class runs any of the user's code."""
+    return any(
+        each.get("custom_init") is True
+        or isinstance(each.get("post_init"), str)
+        or (each.get("type") in ("no-info", "with-info") and _is_users(each.get("function")))
+        for each in _schemas_of(kind)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def _class_has_dump_code(kind: Any) -> bool:
-    overridden = hasattr(kind, "model_dump") and _is_users(kind.model_dump)
-    schema = {}
+    schemas = _schemas_of(kind)
+    serializers = (each.get("serialization") for each in schemas)
+    functions = [each.get("function") for each in serializers if isinstance(each, dict)]
+    functions.append(getattr(kind, "model_dump", None))
+    computes = any(each.get("computed_fields") for each in schemas)
+    return computes or any(map(_is_users, filter(None, functions)))
+
+
+def _schemas_of(kind: Any) -> list[dict[str, Any]]:
     with suppress(Exception):  # one that cannot be built alone is in its parent's schema
-        schema = dict(kind.__pydantic_core_schema__)
-    return overridden or _in_schema(schema)
+        return [*_dicts(dict(kind.__pydantic_core_schema__))]
+    return []
 
 
-def _in_schema(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return isinstance(schema, list | tuple) and any(map(_in_schema, schema))
-    function = isinstance(how := schema.get("serialization"), dict) and how.get("function")
-    found = schema.get("computed_fields") or (function and _is_users(function))
-    return bool(found) or _in_schema([*schema.values()])
+def _dicts(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+        value = [*value.values()]
+    if isinstance(value, list | tuple):
+        yield from chain.from_iterable(map(_dicts, value))
 
 
 def _is_users(function: Any) -> bool:

@@ -44,10 +44,11 @@ class Parameters:
         self._simple = all(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in listed)
         self._known = set(self.names)
         self._required = self._known - self.defaults.keys()
-        self._models = _models(function)
+        #: By name, the classes that Celery's `pydantic=True` turns arguments into.
+        self.models = _models(function)
         self._context: dict[str, Any] | None
-        self._context, self._strict = validation_terms(function) if self._models else (None, True)
-        decorated = hasattr(function, "__wrapped__") and not self._models
+        self._context, self._strict = validation_terms(function) if self.models else (None, True)
+        decorated = hasattr(function, "__wrapped__") and not self.models
         self._advice = f". {SHIFTED}" if decorated else ""
 
     def bind(
@@ -57,6 +58,17 @@ class Parameters:
 
         With `stable`, a dict stays one if its model would fill in a random or current value.
         """
+        given = self.as_sent(args, kwargs)
+        for name, model in self.models.items():
+            if isinstance(value := given.get(name), dict):
+                with suppress(ValueError):  # the body's own validation will report it
+                    instance = self.validate(model, value)
+                    if not stable or instance == self.validate(model, value):
+                        given[name] = instance
+        return given
+
+    def as_sent(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return them before any has become a model. Raises `Unfit`."""
         given = dict(zip(self.names, args, strict=False), **kwargs)
         if not (
             self._simple
@@ -67,18 +79,12 @@ class Parameters:
                 given = self.signature.bind(*args, **kwargs).arguments
             except TypeError as error:
                 raise WrongArguments(f"{error}{self._advice}") from None
-        for name, model in self._models.items():
-            if isinstance(value := given.get(name), dict):
-                with suppress(ValueError):  # the body's own validation will report it
-                    instance = self.validate(model, value)
-                    if not stable or instance == self.validate(model, value):
-                        given[name] = instance
         return given
 
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """Name the fields that keep an argument from becoming its model, and no value."""
-        given = self.bind(args, kwargs, stable=False) if self._models else {}
-        for name, model in self._models.items():
+        given = self.bind(args, kwargs, stable=False) if self.models else {}
+        for name, model in self.models.items():
             try:
                 if isinstance(given.get(name), dict):
                     self.validate(model, given[name])

@@ -170,8 +170,8 @@ class Admission:
         target = target_of(task, args, kwargs, call, held, self._also or (), self._places)
         scope = self._scope(queued=False) if self._options.scoped else ""
         limits = self._message.time_limit, self._message.soft_time_limit, self._options.max_hold
-        spare = min(header.spare, min(filter(None, limits)) / 8)
-        return Attempt(task, request, header, target, scope, name, self._deadline, spare)
+        spare_until = now() + min(filter(None, limits)) / 8
+        return Attempt(task, request, header, target, scope, name, self._deadline, spare_until)
 
     def _scope(self, *, queued: bool) -> str:
         scopes, route = self._context.scopes, Route.of_delivery(self._request["delivery_info"])

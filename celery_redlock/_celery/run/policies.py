@@ -16,7 +16,7 @@ from ..._quorum.marks import Reading
 from ..._quorum.rules import RATE, name_of
 from ..._quorum.votes import Kind
 from .. import results
-from ..calls.hashing import BY_FIELDS
+from ..calls.hashing import FURTHER
 from ..declared import DeclaredTask
 from ..header import Header, MessageName
 from .outcomes import Dropped, Repeated, Wait, Waiting
@@ -41,8 +41,8 @@ class Attempt:
     message: MessageName | None = None
     #: When its hard time limit ends.
     deadline: float = math.inf
-    #: How much of its time limits and `lock_max_hold` a slow minority of nodes may take.
-    spare: float = math.inf
+    #: Until when a slow minority of nodes may use up its time limits and `lock_max_hold`.
+    spare_until: float = math.inf
     #: The nodes' answer, once they have refused.
     refusal: Refusal = Refusal()  # noqa: RUF009  # a tuple
     #: For a singleton: how long ago it was sent, by the nodes' clocks.
@@ -152,7 +152,7 @@ def conflict(attempt: Attempt) -> Exception | None:
     if own or foreign or not attempt.counts(holder.task_id):
         return None
     rule = target.rules[attempt.refusal.key_index]
-    if (name_of(rule.key) or "").endswith(BY_FIELDS):
+    if (name_of(rule.key) or "").endswith(FURTHER):
         return None
     cooling = rule.kind == RATE
     if not cooling and results.has_ended(attempt.task, holder.task_id):
@@ -175,4 +175,6 @@ def max_wait(attempt: Attempt) -> Exception | None:
 def _progress(attempt: Attempt) -> str:
     if not attempt.message or attempt.header.ambiguous:
         return ""
-    return attempt.task._context.progress(attempt.message, attempt.spare, attempt.patience)
+    return attempt.task._context.progress(
+        attempt.message, attempt.header.spare, attempt.patience, attempt.spare_until
+    )
