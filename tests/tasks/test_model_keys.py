@@ -104,6 +104,16 @@ class Validating(pydantic.BaseModel):
         return self
 
 
+class Defaulting(pydantic.BaseModel):
+    id: int
+    at: int = pydantic.Field(default_factory=PROCESS.get)
+
+
+class Wavering(pydantic.BaseModel):
+    id: int
+    at: int = pydantic.Field(default_factory=lambda: next(CHANGING) * (PROCESS.get() - 1))
+
+
 class Initializing(pydantic.BaseModel):
     id: int
     tags: list[str] = []
@@ -112,8 +122,8 @@ class Initializing(pydantic.BaseModel):
         self.tags = [str(PROCESS.get())]
 
 
-MODELS = [Computing, Caching, Serializing, OwnType, Nesting, Memoizing, OwnDump, Untyped]
-MODELS += [Unpicklable, Validating, Initializing]
+DUMPING = [Computing, Caching, Serializing, OwnType, Nesting, Memoizing, OwnDump, Untyped]
+MODELS = [*DUMPING, Unpicklable, Validating, Defaulting, Wavering, Initializing]
 
 
 def options_of(model, **options):
@@ -135,6 +145,12 @@ def test_equal_calls_share_a_key_and_a_cooldown_and_others_do_not(model, key):
     one, equal, other = keys_in(1, 1), keys_in(2, 1), keys_in(1, 2)
     assert {key.partition(":")[0] for key in one & equal} == {"lock", "cooldown"}
     assert not one & other
+
+
+@pytest.mark.parametrize("model", DUMPING)
+def test_so_do_two_spellings_of_one_model(model):
+    one, equal = ({*options_of(model).rules([{"id": id_}], {})} for id_ in (1, "1"))
+    assert one & equal
 
 
 class Colour(enum.Enum):
@@ -168,12 +184,13 @@ def test_the_keys_of_models_are_a_stored_format():
     def doubling(batch: Doubling): ...
 
     assert keys_of(usual, pydantic=True)({"more": 1}) == [
-        "shop.pay:244b020db098492ff9a2a71ec62da184"
+        "shop.pay:244b020db098492ff9a2a71ec62da184",
+        "shop.pay:2d1ca226e500ae207dc494937b0c3e7a#sent",
     ]
-    assert (
-        keys_of(doubling, pydantic=True)({"id": 1})[0]
-        == "shop.pay:c0733c969d0d2fa993799d49025ab179"
-    )
+    assert keys_of(doubling, pydantic=True)({"id": 1})[:2] == [
+        "shop.pay:c0733c969d0d2fa993799d49025ab179",
+        "shop.pay:c6a3be7869ab75b67a0a95db3de94664#fields",
+    ]
 
 
 class Loose(Computing):
@@ -237,7 +254,7 @@ def test_a_serializer_counts_whatever_its_module_is_called():
     class Batch(pydantic.BaseModel):
         id: Annotated[int, pydantic.PlainSerializer(pad)]
 
-    assert len(options_of(Batch).rules([{"id": 1}], {})) == 2
+    assert len(options_of(Batch).rules([Batch(id=1)], {})) == 2
 
 
 def test_an_omitted_default_shares_a_key_with_the_same_model_given():

@@ -1,6 +1,7 @@
 """Promise 9: one message runs once, however often the broker delivers it."""
 
 import json
+import math
 import os
 import signal
 

@@ -1,5 +1,6 @@
 """A key that is a hash of a call's arguments. It is a stored format."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,8 +11,8 @@ from . import models
 from .canonical import Spelling
 from .parameters import Parameters, Unfit
 
-#: End a call's further keys. Calls that share only those take turns, and do not count as equal.
-FURTHER = _FIELDS, _SENT = "#fields", "#sent"
+#: Finds a call's further keys. Calls that share only those take turns, and do not count as equal.
+FURTHER = re.compile(r":[0-9a-f]{32}#(fields|sent)\Z")
 _PIECE = 32_768
 
 
@@ -38,29 +39,26 @@ class Hasher:
             self._default_has_dump_code = models.has_dump_code(defaults)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-        """Give the key, and further ones if a model runs the user's code, whose results may vary.
+        """Give the key, and further ones that do not depend on what a model's own code makes.
 
         Workers of every version take the first.
         """
-        given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
-        keys, is_covered = self._by_models(given)
-        declared = [kind for name, kind in self._parameters.models.items() if name in given]
-        if declared and (not is_covered or any(map(models.has_validators, declared))):
-            sent = self._chosen(self._parameters.as_sent(args, kwargs))
-            if any(sent[name] is not given[name] for name in given):
-                with suppress(Exception):
-                    keys.append(self._hash(sent, self._fields, self._usual_fields) + _SENT)
+        parameters = self._parameters
+        keys = self._by_models(self._chosen(parameters.bind(args, kwargs, stable=True)))
+        sent = self._chosen(parameters.as_sent(args, kwargs)) if parameters.models else {}
+        if any(isinstance(sent.get(name), dict) for name in parameters.models):
+            with suppress(Exception):
+                keys.append(self._hash(sent, self._fields, self._usual_fields) + "#sent")
         return keys
 
-    def _by_models(self, given: dict[str, Any]) -> tuple[list[str], bool]:
-        """Also say whether one of these keys is free of the user's dump code."""
+    def _by_models(self, given: dict[str, Any]) -> list[str]:
         if not self._default_has_dump_code:
             with suppress(_HasDumpCode):
-                return [self._hash(given, self._plain, self._usual_dumps)], True
-        first = self._hash(given, self._dumps, self._usual_dumps)
+                return [self._hash(given, self._plain, self._usual_dumps)]
+        keys = [self._hash(given, self._dumps, self._usual_dumps)]
         with suppress(Exception):  # as when a field's value cannot be pickled
-            return [first, self._hash(given, self._fields, self._usual_fields) + _FIELDS], True
-        return [first], False
+            keys.append(self._hash(given, self._fields, self._usual_fields) + "#fields")
+        return keys
 
     def _plain_dump(self, model: Any) -> Any:
         if models.has_dump_code(model):

@@ -45,17 +45,6 @@ def has_dump_code(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def has_validators(kind: Any) -> bool:
-    """Say whether making a model of this class runs any of the user's code."""
-    return any(
-        each.get("custom_init") is True
-        or isinstance(each.get("post_init"), str)
-        or (each.get("type") in ("no-info", "with-info") and _is_users(each.get("function")))
-        for each in _schemas_of(kind)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
 def _class_has_dump_code(kind: Any) -> bool:
     schemas = _schemas_of(kind)
     serializers = (each.get("serialization") for each in schemas)

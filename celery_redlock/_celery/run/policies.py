@@ -152,7 +152,7 @@ def conflict(attempt: Attempt) -> Exception | None:
     if own or foreign or not attempt.counts(holder.task_id):
         return None
     rule = target.rules[attempt.refusal.key_index]
-    if (name_of(rule.key) or "").endswith(FURTHER):
+    if FURTHER.search(name_of(rule.key) or ""):
         return None
     cooling = rule.kind == RATE
     if not cooling and results.has_ended(attempt.task, holder.task_id):
