@@ -21,7 +21,7 @@ from celery_redlock.testing import hold
 
 from ..support.looking import await_guards
 from ..support.site import results
-from ..support.waiting import until
+from ..support.waiting import throughout, until
 from .test_keys import Account, Clashing, Point, keys_of
 
 #: Stands for all that differs between processes or moments.
@@ -389,3 +389,27 @@ def load(order: Order):
 def test_a_model_with_a_part_that_is_not_built_on_its_own_has_a_key(site):
     site.declare(sabotage=CIRCULAR).start(concurrency=1)
     assert results([site.app.send_task("load", [{"id": 1, "lines": [{"sku": "a"}]}])]) == [1]
+
+
+ORDERED = """
+from celery import shared_task
+from celery_redlock import LockedTask
+from tests.tasks.test_model_keys import Doubling
+
+@shared_task(base=LockedTask, name="load", pydantic=True, lock_ordered=True)
+def load(batch: Doubling):
+    return batch.id
+"""
+
+
+def test_a_lost_call_is_reported_once(site):
+    def load(batch: Doubling): ...
+
+    terms = {"name": "load", "shared": False, "pydantic": True, "lock_ordered": True}
+    task = site.declare(sabotage=ORDERED).app.task(load, base=LockedTask, **terms)
+    site.start(concurrency=1)
+    task.apply_async([{"id": 1}], queue="lost")
+    site.redis.client.delete("lost")
+    assert task.delay({"id": 1}).get(40) == 1
+    site.witness.wait("vanished")
+    throughout(1, lambda: len(site.witness.events("vanished")) == 1)

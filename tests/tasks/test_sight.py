@@ -80,6 +80,14 @@ def test_a_lost_call_that_holds_nobody_back_is_swept_too(site):
     site.witness.wait("vanished")
 
 
+def test_a_lost_call_is_looked_for_on_all_its_keys_at_once(site):
+    keys = [f"{n}:{{key}}" for n in range(12)]  # one after another, they would take over a minute
+    site.declare(job={"lock_keys": keys, "lock_ordered": True}).start(concurrency=1)
+    site.job.apply_async(["k"], queue="lost")
+    site.redis.client.delete("lost")
+    assert site.job.delay("k").get(40) == "k"
+
+
 def keep_leaving(site, stack, queue):
     """Report, five times a second, that a worker of this queue has stopped."""
     places, over = Context.of(site.app).places, threading.Event()

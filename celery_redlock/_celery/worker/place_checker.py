@@ -15,6 +15,7 @@ from .. import events
 from ..backlog import deadlocks, stores
 from ..backlog.entry import Entry
 from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_closely, queues_of
+from ..calls.hashing import FURTHER
 from ..calls.options import is_locked
 from ..context import Context
 from .background import Background
@@ -91,6 +92,8 @@ class PlaceChecker:
             [each.returned for each in found],
         )
         gone = places.judge(key, verdicts, min(returned, default=math.inf), again_in)
+        if FURTHER.search(key):  # the call is reported under its first key
+            return
         for sent in (place.sent for place in messages if place.nonce in gone):
             events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
 

@@ -26,7 +26,8 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', checks, '-inf', now, 'LIMIT', 
   local own = compare_ms > 0 and not is_order and read(string.sub(name, 1, 16) .. '!')
   -- One that holds nobody back can wait, unless a restart may have brought it back after its end.
   if is_order and #load(key) < 2 and quiet < ARGV[6] + 0
-      and not is_older_than_the_server(place.ticket) then
+      and not is_older_than_the_server(place.ticket)
+      and not redis.call('ZSCORE', ended, 'awaited ' .. id_of(first[1])) then
     check_in(key, name, ARGV[6] + 0)
   elseif quiet < QUIET_MS and not (own and now - math.max(own.due, own.sent) >= compare_ms) then
     check_in(key, name, math.max(math.min(QUIET_MS - quiet, own and compare_ms or math.huge), 1000))

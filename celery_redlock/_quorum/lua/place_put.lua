@@ -23,7 +23,7 @@ for i = 2, #ARGV, 7 do
     if not read(theirs) then put(key, theirs, their_ticket, their_text, 0) end
   end
   if place and event == 'arrived' then
-    hasten(key, id, ticket)
+    hasten(key, id, ticket, #ARGV > 8)
     local latest = string.match(redis.call('HGET', workers, 'route ' .. route) or '0', '%d+$')
     if place.sent > latest + 0 then
       redis.call('HSET', workers, 'route ' .. route, (now + 60000) .. ' ' .. place.sent)

@@ -17,6 +17,6 @@ for i = 3, #ARGV, 2 do
   results[#results + 1] =
       last and table.concat({string.sub(last, 33), before.ticket, before.text}, ' ') or ''
   put(ARGV[i], id, ticket, ARGV[1], 0, ARGV[2] == '1')
-  if ARGV[2] == '0' then hasten(ARGV[i], id, ticket) end
+  if ARGV[2] == '0' then hasten(ARGV[i], id, ticket, #ARGV > 4) end
 end
 return results

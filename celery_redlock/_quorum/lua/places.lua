@@ -9,7 +9,7 @@
 --            A workflow's own place has as "sent" when its copies were last compared
 -- checks     sorted set of "<digest><the sequence's key>", by when its first place is looked for
 -- ended      sorted set of the ids that must not come back, and "<digest><ticket>" of skipped calls.
---            "copied <id>" keeps out only a copy from other nodes
+--            "copied <id>" keeps out only a copy from other nodes, and "awaited <id>" is for `hasten`
 -- workers    hash: "worker <name>" -> "<until ms> <has read all up to ms> <JSON of its queues>",
 --                  "left <JSON of queues>" -> the same, for the last worker to have left those,
 --                  "route <route>" -> "<until ms> <sent ms of the latest message that came by it>",
@@ -106,11 +106,6 @@ local function remove(key, id)
   advance(key, id, was)
 end
 
--- Have the first place looked for soon, if it holds this one back.
-local function hasten(key, id, ticket)
-  if members(id, 1)[1] ~= member(id, ticket) then check_in(key, id, QUIET_MS, true) end
-end
-
 local function last_at_least(key, ms)
   if redis.call('PTTL', key) < ms then redis.call('PEXPIRE', key, ms) end
 end
@@ -119,6 +114,15 @@ local function bury(id, ms)
   redis.call('ZREMRANGEBYSCORE', ended, '-inf', now)
   redis.call('ZADD', ended, now + ms, id)
   last_at_least(ended, ms)
+end
+
+-- Have the first place looked for soon, if it holds this one back. A call with several places waits
+-- in the line of only one, so the others need a sign that somebody is behind them.
+local function hasten(key, id, ticket, has_several)
+  local first = members(id, 1)[1]
+  if first == member(id, ticket) then return end
+  check_in(key, id, QUIET_MS, true)
+  if first and has_several then bury('awaited ' .. id_of(first), 60000) end
 end
 
 local function is_older_than_the_server(ticket)
