@@ -17,7 +17,7 @@ from .._node.transport import Transport
 type Kind = Literal[
     "lock", "run", "message", "cooldown", "claim", "revoked",
     "done", "latest", "began", "beat", "backlog", "places", "burst", "replacement", "deadlock",
-    "waits", "unsent", "polled",
+    "waits", "unsent", "polled", "vanished",
 ]  # fmt: skip
 
 

@@ -394,19 +394,22 @@ def test_a_model_with_a_part_that_is_not_built_on_its_own_has_a_key(site):
 ORDERED = """
 from celery import shared_task
 from celery_redlock import LockedTask
-from tests.tasks.test_model_keys import Doubling
+from tests.tasks.test_model_keys import {model} as Batch
 
 @shared_task(base=LockedTask, name="load", pydantic=True, lock_ordered=True)
-def load(batch: Doubling):
+def load(batch: Batch):
     return batch.id
 """
 
 
-def test_a_lost_call_is_reported_once(site):
-    def load(batch: Doubling): ...
+@pytest.mark.parametrize("model", [Computing, Doubling])
+def test_a_lost_call_is_reported_once(site, model):
+    def load(batch: model): ...
 
     terms = {"name": "load", "shared": False, "pydantic": True, "lock_ordered": True}
-    task = site.declare(sabotage=ORDERED).app.task(load, base=LockedTask, **terms)
+    task = site.declare(sabotage=ORDERED.format(model=model.__name__)).app.task(
+        load, base=LockedTask, **terms
+    )
     site.start(concurrency=1)
     task.apply_async([{"id": 1}], queue="lost")
     site.redis.client.delete("lost")

@@ -13,6 +13,8 @@ from .parameters import Parameters, Unfit
 
 #: Finds a call's further keys. Calls that share only those take turns, and do not count as equal.
 FURTHER = re.compile(r":[0-9a-f]{32}#(fields|sent)\Z")
+#: Finds those and its first.
+HASHED = re.compile(r":[0-9a-f]{32}(#fields|#sent)?\Z")
 _PIECE = 32_768
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from kombu.utils.functional import LRUCache
 
 from ..._base.chance import dice
 from ..._base.clock import now
+from ..._base.errors import RedlockError
 from ..._base.threads import log
 from ..._quorum.places import Sighting, Workflow
 from ..._quorum.rules import name_of
@@ -15,7 +17,7 @@ from .. import events
 from ..backlog import deadlocks, stores
 from ..backlog.entry import Entry
 from ..backlog.whereabouts import QUIET, SILENCE, Whereabouts, locate, locate_closely, queues_of
-from ..calls.hashing import FURTHER
+from ..calls.hashing import HASHED
 from ..calls.options import is_locked
 from ..context import Context
 from .background import Background
@@ -92,10 +94,21 @@ class PlaceChecker:
             [each.returned for each in found],
         )
         gone = places.judge(key, verdicts, min(returned, default=math.inf), again_in)
-        if FURTHER.search(key):  # the call is reported under its first key
-            return
-        for sent in (place.sent for place in messages if place.nonce in gone):
-            events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
+        for place in messages:
+            if place.nonce in gone and not self._was_reported(key, place):
+                sent = place.sent
+                events.vanished(context.app.tasks.get(sent.task), sent.task, sent.task_id, names)
+
+    def _was_reported(self, key: str, place: Sighting) -> bool:
+        """Say so of a call with a hashed key, which may have further ones. Else note that it is."""
+        context, sent = self._context, place.sent
+        if HASHED.search(key):
+            mark = context.key("vanished", f"{sent.task_id}:{place.ticket}")
+            with suppress(RedlockError):
+                if context.marks.read(mark).marks:
+                    return True
+                context.marks.write(mark, "", context.longest_in_queue)
+        return False
 
     def _break_deadlock(self, key: str, workflow: Workflow, step: Entry) -> None:
         """Take the workflow's lock from it. Its step then fails, and finds the reason in a mark."""
