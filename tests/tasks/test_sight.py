@@ -83,9 +83,10 @@ def test_a_lost_call_that_holds_nobody_back_is_swept_too(site):
 def test_a_lost_call_is_looked_for_on_all_its_keys_at_once(site):
     keys = [f"{n}:{{key}}" for n in range(12)]  # one after another, they would take over a minute
     site.declare(job={"lock_keys": keys, "lock_ordered": True}).start(concurrency=1)
-    site.job.apply_async(["k"], queue="lost")
+    site.job.apply_async([key := uuid.uuid4().hex], queue="lost")  # which looks like a hash
     site.redis.client.delete("lost")
-    assert site.job.delay("k").get(40) == "k"
+    assert site.job.delay(key).get(40) == key
+    site.witness.wait("vanished", 12)
 
 
 def keep_leaving(site, stack, queue):

@@ -102,7 +102,7 @@ class PlaceChecker:
     def _was_reported(self, key: str, place: Sighting) -> bool:
         """Say so of a call with a hashed key, which may have further ones. Else note that it is."""
         context, sent = self._context, place.sent
-        if HASHED.search(key):
+        if key.startswith(f"order:{sent.task}:") and HASHED.search(key):
             mark = context.key("vanished", f"{sent.task_id}:{place.ticket}")
             with suppress(RedlockError):
                 if context.marks.read(mark).marks:
