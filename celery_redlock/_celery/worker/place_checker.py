@@ -89,11 +89,8 @@ class PlaceChecker:
             # Only a locked task is safe from running twice, should that worker be merely paused.
             if store and where.stranded and is_locked(context.app.tasks.get(place.sent.task)):
                 store.restore(where.stranded)
-        verdicts, returned = (
-            self._verdicts(key, pairs, looked_at),
-            [each.returned for each in found],
-        )
-        gone = places.judge(key, verdicts, min(returned, default=math.inf), again_in)
+        returned = min((where.returned for where in found), default=math.inf)
+        gone = places.judge(key, self._verdicts(key, pairs, looked_at), returned, again_in)
         for place in messages:
             if place.nonce in gone and not self._was_reported(key, place):
                 sent = place.sent
