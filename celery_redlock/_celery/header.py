@@ -13,6 +13,7 @@ from .._quorum.rules import Rule
 
 NAME = "redlock"
 _VERSION = 1
+#: For how many seconds a slow minority of nodes is waited for, unless `Header.spare` is longer.
 MOMENT = 0.25
 _NONCE = re.compile(r"[!-~]{1,2048}")
 

@@ -53,6 +53,11 @@ class Hasher:
                 keys.append(self._hash(sent, self._fields, self._usual_fields) + "#sent")
         return keys
 
+    def first(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Give only the key by which calls count as equal."""
+        given = self._chosen(self._parameters.bind(args, kwargs, stable=True))
+        return self._hash(given, self._dumps, self._usual_dumps)
+
     def _by_models(self, given: dict[str, Any]) -> list[str]:
         if not self._default_has_dump_code:
             with suppress(_HasDumpCode):

@@ -36,7 +36,8 @@ class KeyCompiler:
         if callable(form) or (isinstance(form, str) and not form.strip().startswith(stem)):
             stem = ""
         build = self._compile(option, form)
-        return self._reporting(option, build, lambda keys: _text(keys[0]).removeprefix(stem))
+        first = build.first if isinstance(build, Hasher) else lambda a, k: build(a, k)[0]
+        return self._reporting(option, first, lambda key: _text(key).removeprefix(stem))
 
     def value(
         self, option: str, function: Callable[..., Any], check: Callable[[Any], Any]
@@ -75,7 +76,7 @@ class KeyCompiler:
         return self._reporting(option, lambda a, k: [build(a, k) for build in builders], _spellings)
 
     def _compile(self, option: str, form: Any) -> Builder:
-        """Give a function to the spellings of one key. Only a hashed key can have two."""
+        """Give a function to the spellings of one key. Only a hashed key can have several."""
         if form is None:
             return Hasher(self._task_name, self._parameters, None, pickled=self._pickled)
         if isinstance(form, str) and form.strip():
