@@ -265,6 +265,14 @@ def test_an_omitted_default_shares_a_key_with_the_same_model_given():
     assert not {*keys()} & {*keys({"id": 2})}
 
 
+def test_models_with_a_field_that_pickle_cannot_carry_share_a_key():
+    one, equal, other = (
+        {*options_of(Unpicklable).rules([Unpicklable(id=n)], {})} for n in (1, 1, 2)
+    )
+    assert one & equal
+    assert not one & other
+
+
 def test_a_class_that_is_not_built_yet_is_looked_into():
     class Deferred(Computing, defer_build=True):
         pass

@@ -22,6 +22,18 @@ class _HasDumpCode(Exception):
     pass
 
 
+class _Lenient(Spelling):
+    """Spells what pickle cannot carry by its type. A key that only excludes may be too coarse."""
+
+    def _reduce(self, value: Any) -> Any:
+        try:
+            return super()._reduce(value)
+        except RecursionError:
+            raise
+        except Exception:  # noqa: BLE001  # an object's `__reduce_ex__` raises what it likes
+            return type(value).__qualname__
+
+
 class Hasher:
     """Hashes the arguments with these names, or all."""
 
@@ -32,7 +44,7 @@ class Hasher:
         self._plain = Spelling(self._plain_dump, pickled=pickled)
         self._dumps = Spelling(partial(models.dump, parameters.validate), pickled=pickled)
         # A field may hold any object that a validator makes.
-        self._fields = Spelling(models.fields, pickled=True)
+        self._fields = _Lenient(models.fields, pickled=True)
         self._usual_fields, self._usual_dumps = map(self._usual, (self._fields, self._dumps))
         # A call that leaves such a default out must meet one that spells it out.
         self._default_has_dump_code = False
@@ -63,7 +75,7 @@ class Hasher:
             with suppress(_HasDumpCode):
                 return [self._hash(given, self._plain, self._usual_dumps)]
         keys = [self._hash(given, self._dumps, self._usual_dumps)]
-        with suppress(Exception):  # as when a field's value cannot be pickled
+        with suppress(Exception):  # as when a field's value contains itself
             keys.append(self._hash(given, self._fields, self._usual_fields) + "#fields")
         return keys
 
